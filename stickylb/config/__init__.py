@@ -1,0 +1,1 @@
+"""Reading a YAML file into a checked configuration."""

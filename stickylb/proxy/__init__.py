@@ -1,0 +1,1 @@
+"""The traffic. `exchange` follows one request from socket to socket."""

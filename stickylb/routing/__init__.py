@@ -1,0 +1,1 @@
+"""Where a client belongs: the ring, client keys and the router. No I/O."""

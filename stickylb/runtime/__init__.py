@@ -1,0 +1,1 @@
+"""The control process and its workers: the wiring of the other layers."""

@@ -1,0 +1,132 @@
+import hashlib
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from stickylb import Ring
+from stickylb.routing.ring import SIZE, arcs, edited, from_buffer, to_bytes
+
+WEB = ["web-1", "web-2", "web-3", "web-4"]
+FOUR = {"first": [0], "second": [15], "third": [30], "fourth": [45]}
+
+names = st.text(min_size=1, max_size=6)
+weighted = st.dictionaries(names, st.sampled_from([0.5, 1, 2, 3]), min_size=2, max_size=6)
+keys = st.lists(st.text() | st.integers(0, SIZE - 1), min_size=20, max_size=40)
+# So few positions that backends often share one.
+crowded = st.dictionaries(names, st.lists(st.integers(0, 12), min_size=1, max_size=5), max_size=6)
+
+
+def moves(before, after):
+    pairs = {key: (before.owner(key), after.owner(key)) for key in [*range(100), SIZE - 1]}
+    return {key: pair for key, pair in pairs.items() if pair[0] != pair[1]}
+
+
+def test_a_key_belongs_to_the_first_point_at_or_after_it():
+    ring = Ring.from_points(FOUR)
+    assert [ring.owner(key) for key in (8, 15, 16, 46)] == ["second", "second", "third", "first"]
+
+
+def test_a_fifth_node_takes_one_arc_from_the_first():
+    moved = moves(Ring.from_points(FOUR), Ring.from_points(FOUR | {"fifth": [50]}))
+    assert moved == dict.fromkeys(range(46, 51), ("first", "fifth"))
+
+
+def test_losing_the_second_sends_its_keys_to_the_third():
+    rest = {name: points for name, points in FOUR.items() if name != "second"}
+    moved = moves(Ring.from_points(FOUR), Ring.from_points(rest))
+    assert moved == dict.fromkeys(range(1, 16), ("second", "third"))
+
+
+@pytest.mark.parametrize(
+    ("key", "position", "preference"),
+    [
+        ("203.0.113.7", 2668127088, ["web-2", "web-1", "web-3", "web-4"]),
+        ("198.51.100.23", 1569209343, ["web-1", "web-3", "web-4", "web-2"]),
+        ("2001:db8:0:1::", 2764225055, ["web-4", "web-2", "web-3", "web-1"]),
+    ],
+)
+def test_published_vectors(key, position, preference):
+    ring = Ring(WEB)
+    assert (ring.position(key), ring.preference(key)) == (position, preference)
+
+
+def test_recorded_placement_of_a_weighted_ring():
+    ring = Ring({"a": 0.5, "b": 1, "ü": 2.25}, vnodes=101)
+    placement = " ".join("".join(ring.preference(f"key-{i}")) for i in range(5000))
+    assert hashlib.sha256(placement.encode()).hexdigest()[:16] == "550e3bf6c2e4b2b9"
+
+
+def test_equal_points_are_ordered_by_name():
+    assert Ring.from_points({"b": [7], "c": [7], "a": [7]}).preference(3) == ["a", "b", "c"]
+
+
+def test_shares_are_arc_lengths():
+    shares = Ring.from_points(FOUR).shares()
+    assert shares == dict.fromkeys(FOUR, 15 / SIZE) | {"first": (SIZE - 45) / SIZE}
+
+
+def test_shares_follow_weights():
+    shares = Ring({"small": 1, "large": 3}).shares()
+    assert shares["large"] == pytest.approx(0.75, abs=0.02)
+    assert sum(shares.values()) == 1
+
+
+@given(weighted, st.randoms(), keys)
+def test_order_never_matters(backends, random, keys):
+    shuffled = dict(random.sample(list(backends.items()), len(backends)))
+    one, other = Ring(backends, vnodes=16), Ring(shuffled, vnodes=16)
+    assert [one.preference(key) for key in keys] == [other.preference(key) for key in keys]
+
+
+@given(weighted, keys)
+def test_a_join_moves_keys_only_to_the_newcomer(backends, keys):
+    after = Ring(backends, vnodes=16)
+    newcomer, _ = backends.popitem()
+    before = Ring(backends, vnodes=16)
+    assert all(after.owner(key) in (before.owner(key), newcomer) for key in keys)
+
+
+@given(weighted, keys)
+def test_a_loss_moves_only_its_own_keys_and_each_to_its_next_choice(backends, keys):
+    before = Ring(backends, vnodes=16)
+    lost, _ = backends.popitem()
+    after = Ring(backends, vnodes=16)
+    for key in keys:
+        assert after.preference(key) == [name for name in before.preference(key) if name != lost]
+
+
+@given(crowded, crowded, st.data())
+def test_an_edited_ring_equals_one_built_afresh(old, added, data):
+    removed = {name for name in old if name in added or data.draw(st.booleans())}
+    fresh = Ring.from_points({n: p for n, p in old.items() if n not in removed} | added)
+    ring = edited(Ring.from_points(old), removed, added)
+    assert (ring.backends, to_bytes(ring)) == (fresh.backends, to_bytes(fresh))
+
+
+def test_a_ring_reads_the_same_from_a_buffer():
+    ring = Ring(WEB, vnodes=50)
+    copy = from_buffer(ring.backends, memoryview(to_bytes(ring)))
+    assert list(arcs(copy, WEB)) == list(arcs(ring, WEB))
+
+
+def test_an_empty_ring_has_no_owner():
+    ring = Ring([])
+    assert (ring.preference("x"), ring.shares()) == ([], {})
+    with pytest.raises(LookupError):
+        ring.owner("x")
+
+
+@pytest.mark.parametrize(
+    "mistake",
+    [
+        lambda: Ring({"a": 0}),
+        lambda: Ring({"a": float("nan")}),
+        lambda: Ring.from_points({"a": [SIZE]}),
+        lambda: Ring.from_points({"a": []}),
+        lambda: Ring(WEB, vnodes=1).owner(-1),
+    ],
+)
+def test_impossible_points_are_refused(mistake):
+    with pytest.raises(ValueError, match=r"points|position"):
+        mistake()
