@@ -1,0 +1,22 @@
+"""How a bad file is reported."""
+
+from collections.abc import Collection
+from difflib import get_close_matches
+
+
+class ConfigError(Exception):
+    """All that is wrong with a file. Each fault is one line: `FILE:LINE: KEY: what to mend`."""
+
+    def __init__(self, faults: list[str]) -> None:
+        super().__init__(faults)
+        self.faults = faults
+
+    def __str__(self) -> str:
+        return "\n".join(self.faults)
+
+
+def suggest(word: str, known: Collection[str]) -> str:
+    """The mend for a word that should have been one of `known`."""
+    if close := get_close_matches(word.lower(), known, n=1, cutoff=0.7):
+        return f"did you mean {close[0]}?"
+    return f"choose from {', '.join(known)}"

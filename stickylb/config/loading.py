@@ -1,0 +1,91 @@
+"""From a file to `Settings`, or to all of its faults at once.
+
+A value with a fault is dropped from the tree, and the rest is judged without it. A rule about
+something absent first asks whether that place is `intact`, so that one mistake is one fault.
+"""
+
+import os
+from collections.abc import Mapping
+from functools import reduce
+from operator import getitem
+from pathlib import Path
+
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+
+from stickylb.config import document, listeners, pools, schema
+from stickylb.config.document import Node
+from stickylb.config.machine import Files, cpus
+from stickylb.settings import Headers, Limits, Log, Settings, Timeouts
+
+
+def load(path: str | Path, environ: Mapping[str, str] = os.environ) -> Settings:
+    """Raises ConfigError for a bad file. Opens no socket, resolves no name, writes nothing."""
+    root = document.read(path, environ)
+    file = _validate(root)
+    files = Files(os.path.dirname(os.path.abspath(path)), environ)
+    listen, admin, cluster = listeners.build(file, root, files)
+    named_pools, routes = pools.build(file, root, files, listen)
+    settings = Settings(
+        pools=named_pools,
+        routes=routes,
+        listeners=listen,
+        admin=admin,
+        cluster=cluster,
+        workers=file.workers or min(cpus(), schema.MAX_WORKERS),
+        trusted_proxies=tuple(dict.fromkeys(file.trusted_proxies)),
+        timeouts=Timeouts(**dict(file.timeouts)),
+        limits=Limits(**dict(file.limits)),
+        headers=_headers(file.headers, root["headers"]),
+        log=Log(**dict(file.log)),
+        state_dir=files.state_dir(file.state_dir, root["state_dir"]),
+    )
+    if root.faults:
+        raise root.error(path)
+    return settings
+
+
+def _validate(root: Node) -> schema.File:
+    """What is left of the file once each value that the schema refuses is reported and dropped."""
+    while True:
+        try:
+            return schema.File.model_validate(root.plain())
+        except ValidationError as refusal:
+            # Dropping an item renumbers its list, so all are found before any is dropped.
+            for node in [_report(root, error) for error in refusal.errors()]:
+                node.dropped = True
+
+
+def _report(root: Node, error: ErrorDetails) -> Node:
+    """Lays the fault on its line, and returns the node to drop."""
+    *steps, last = error["loc"]
+    parent: Node = reduce(getitem, steps, root)
+    node = parent if last == "[key]" and "[key]" not in parent else parent[last]
+    match error["type"]:
+        case "missing":
+            if parent.intact:
+                node.fault("is required; add it")
+            return parent
+        case "extra_forbidden" if node.value is None and steps[:1] in (["admin"], ["cluster"]):
+            # This may be a secret, or a piece of one, that YAML took for a key.
+            Node(parent.key, node.line, root.faults).fault(
+                f"unknown key with no value (is a space or a quote missing?); {error['input']}"
+            )
+        case "extra_forbidden":
+            node.fault(f"unknown key; {error['input']}")
+        case "dict_type":
+            node.fault("expected `name: value` pairs")
+        case _:
+            node.fault(error["msg"].removeprefix("Value error, "))
+    return node
+
+
+def _headers(section: schema.Headers, at: Node) -> Headers:
+    for side, headers in section:
+        seen: dict[str, str] = {}
+        for name, value in headers.items():
+            if (first := seen.setdefault(name.lower(), name)) != name:
+                at[side][name].fault(f"also given as {first}; keep one")
+            if (side, name.lower()) == ("request", "host") and not value:
+                at[side][name].fault("every request needs a Host; give a value, or leave it out")
+    return Headers(section.request, section.response)
