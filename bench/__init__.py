@@ -1,0 +1,1 @@
+"""Measures stickylb beside other proxies. See `python -m bench --help`."""

@@ -1,0 +1,166 @@
+"""The command line: finds the proxies, runs the scenarios, and prints Markdown."""
+
+import json
+import os
+import platform
+import re
+import resource
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+from dataclasses import asdict
+from pathlib import Path
+
+import click
+
+from bench.configs import CONFIGS
+from bench.report import Report, Run
+from bench.rig import CHECKOUT, Fault, Proxy, Rig
+from bench.scenarios import DEFAULT, ON_REQUEST, SCENARIOS
+
+RIVALS = {
+    "haproxy": ("HAProxy", "-v"),
+    "nginx": ("nginx", "-v"),
+    "traefik": ("Traefik", "version"),
+    "caddy": ("Caddy", "version"),
+}
+STOPS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+POSITIVE = click.FloatRange(0.1)
+
+
+def _version(*command: str) -> str:
+    result = subprocess.run(command, capture_output=True, text=True, cwd=CHECKOUT)
+    found = re.search(r"\d+\.\d+\.\d+", result.stdout + result.stderr)
+    return found[0] if found else "unknown"
+
+
+def _find(kinds: list[str], pythons: list[str]) -> tuple[list[Proxy], list[str]]:
+    """The proxies to measure, and a note for each that is missing."""
+    proxies: list[Proxy] = []
+    notes = []
+    for python in pythons if "stickylb" in kinds else []:
+        release = _version(python, "--version")
+        name = f"stickylb on {release}"
+        if any(proxy.name == name for proxy in proxies):
+            name += f" #{len(proxies) + 1}"
+        version = _version(python, "-c", "import stickylb; print(stickylb.__version__)")
+        numbers = tuple(map(int, re.findall(r"\d+", release)))
+        proxies.append(Proxy("stickylb", name, python, version, numbers))
+    for kind, (name, argument) in RIVALS.items():
+        if kind not in kinds:
+            continue
+        if program := shutil.which(kind):
+            proxies.append(Proxy(kind, name, os.path.abspath(program), _version(program, argument)))
+        else:
+            notes.append(f"{name} is skipped: `{kind}` is not on PATH.")
+    return proxies, notes
+
+
+def _method(rig: Rig, skipped: list[str]) -> Report:
+    model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    versions = [
+        ["What", "Version"],
+        *([proxy.name, proxy.version] for proxy in rig.proxies),
+        ["wrk", _version("wrk", "-v")],
+        ["Linux", platform.release()],
+        ["CPU", model[1] if model else platform.machine()],
+    ]
+    title = (
+        f"Each proxy has core {rig.proxy_core} for all its processes; the load and the origin share"
+        f" core {rig.load_core}. Interleaved rounds: {rig.rounds}, of {rig.seconds:g} s after a"
+        " warm-up. A figure is the median (least to greatest), and a ratio is taken within each"
+        " round. Memory is the PSS of the process tree."
+    )
+    return Report(title, [versions], skipped)
+
+
+def _stop(number: int, _frame: object) -> None:
+    for stop in STOPS:  # a second Ctrl-C must not cut the cleaning up short
+        signal.signal(stop, signal.SIG_IGN)
+    sys.exit(128 + number)
+
+
+@click.command(
+    epilog=f"Default scenarios: {', '.join(DEFAULT)}. Only when named: {', '.join(ON_REQUEST)}.",
+    context_settings={"show_default": True},
+)
+@click.argument("names", metavar="[SCENARIO]...", nargs=-1, type=click.Choice(list(SCENARIOS)))
+@click.option("--rounds", default=3, type=click.IntRange(1), help="Runs of each proxy.")
+@click.option("--seconds", default=2.0, type=POSITIVE, help="Length of a run.")
+@click.option("--soak-seconds", default=600.0, type=POSITIVE, help="Length of the soak.")
+@click.option("--only", default=",".join(CONFIGS), metavar="PROXY,...", help="What to measure.")
+@click.option(
+    "--python",
+    "pythons",
+    multiple=True,
+    type=click.Path(exists=True, dir_okay=False, executable=True),
+    help="A further interpreter that has the dependencies, for a stickylb row. Repeatable.",
+)
+@click.option(
+    "--json",
+    "json_file",
+    type=click.Path(dir_okay=False, writable=True, path_type=Path),
+    help="Also write every run's figures here.",
+)
+def main(
+    names: tuple[str, ...],
+    rounds: int,
+    seconds: float,
+    soak_seconds: float,
+    only: str,
+    pythons: tuple[str, ...],
+    json_file: Path | None,
+) -> None:
+    """Measures stickylb beside other proxies, on Linux with two cores or more.
+
+    Exits 1 if a run was flagged for errors. A missed target is only reported.
+    """
+    kinds = only.lower().split(",")
+    if unknown := [kind for kind in kinds if kind not in CONFIGS]:
+        raise click.UsageError(f"--only: {unknown[0]!r} is not one of {', '.join(CONFIGS)}")
+    if json_file and not json_file.parent.is_dir():
+        raise click.UsageError(f"--json: there is no directory {json_file.parent}")
+    if missing := [p for p in ("wrk", "nginx", "taskset", "setpriv") if not shutil.which(p)]:
+        raise click.ClickException(f"not on PATH: {', '.join(missing)}")
+    cores = sorted(os.sched_getaffinity(0))
+    if len(cores) < 2:
+        raise click.ClickException("needs two cores: one for the proxy, and one for the load")
+    proxies, skipped = _find(kinds, [sys.executable, *map(os.path.abspath, pythons)])
+    if not proxies:
+        raise click.ClickException(" ".join(skipped))
+
+    proxy_core, load_core = cores[1], cores[0]
+    os.sched_setaffinity(0, {load_core})
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+    for stop in STOPS:
+        signal.signal(stop, _stop)
+
+    reports: dict[str, Report] = {}
+
+    def publish(name: str, report: Report) -> None:
+        reports[name] = report
+        print(f"## {name}\n\n{report.markdown()}", flush=True)
+        if json_file:
+            json_file.write_text(json.dumps({k: asdict(v) for k, v in reports.items()}, indent=1))
+
+    with (
+        tempfile.TemporaryDirectory(prefix="stickylb-bench-") as scratch,
+        Rig(proxies, rounds, seconds, soak_seconds, proxy_core, load_core, Path(scratch)) as rig,
+    ):
+        rig.scratch.chmod(0o755)
+        publish("method", _method(rig, skipped))
+        for name in names or DEFAULT:
+            print(name, file=sys.stderr)
+            try:
+                report = SCENARIOS[name](rig)
+            except Fault as fault:
+                report = Report("Did not run.", runs={name: [Run(faults=[str(fault)])]})
+            publish(name, report)
+    sys.exit(any(report.flags() for report in reports.values()))
+
+
+if __name__ == "__main__":
+    main(prog_name="python -m bench")

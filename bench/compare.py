@@ -1,0 +1,104 @@
+"""Interleaved rounds, and the tables that compare their throughput."""
+
+import statistics
+import sys
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+
+from bench.configs import Setup
+from bench.instance import Instance, running
+from bench.report import Report, Run, Runs, clean, medians, outcome, spread
+from bench.rig import Fault, Proxy, Rig
+
+Load = Callable[[Instance, float], Run]  # for so many seconds
+
+COLUMNS = {
+    "rate": ("Requests/s", ",.0f"),
+    "cpu_us": ("CPU µs/request", ".1f"),
+    "p50_ms": ("p50 ms", ".2f"),
+    "p99_ms": ("p99 ms", ".1f"),
+    "memory_mb": ("Memory MB", ".0f"),
+    "proxy_core_percent": ("Proxy core %", ".0f"),
+    "load_core_percent": ("Load core %", ".0f"),
+}
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A row of a scenario's table."""
+
+    proxy: Proxy
+    setup: Setup
+    measure: Callable[[Instance], Run]
+
+
+def interleave(rig: Rig, entries: Mapping[str, Entry], rounds: int | None = None) -> Runs:
+    """Measures each entry once a round, each round starting one further on.
+
+    Every run has a new process and the core to itself: an idle proxy would still be probing.
+    """
+    names = list(entries)
+    runs: Runs = {name: [] for name in names}
+    for number in range(rounds or rig.rounds):
+        for turn in range(len(names)):
+            name = names[(number + turn) % len(names)]
+            entry = entries[name]
+            run = Run()
+            try:
+                with running(rig, entry.proxy, entry.setup) as instance:
+                    run = entry.measure(instance)
+            except (Fault, OSError) as error:
+                run.faults.append(str(error))
+            runs[name].append(run)
+            print(f"  round {number + 1}, {name}", *run.faults, sep=": ", file=sys.stderr)
+    return runs
+
+
+def warmed(load: Load, warm_up: float = 0.5) -> Callable[[Instance], Run]:
+    def measure(instance: Instance) -> Run:
+        faults = [f"{fault} in the warm-up" for fault in load(instance, warm_up).faults]
+        run = load(instance, instance.rig.seconds)
+        return Run(run.figures, faults + run.faults)
+
+    return measure
+
+
+def throughput(title: str, runs: Runs, pairs: Iterable[tuple[str, str, float | None]]) -> Report:
+    """Each pair is our row, the row to compare it with, and the target for the ratio, if any."""
+    ratios = [["Of", "To", "Ratio of rates", "Of requests per CPU second", "Target", "Result"]]
+    for ours, theirs, target in pairs:
+        rounds = [
+            (a.figures, b.figures)
+            for a, b in zip(runs[ours], runs[theirs], strict=True)
+            if not a.faults and not b.faults
+        ]
+        rates = [a["rate"] / b["rate"] for a, b in rounds]
+        work = [b["cpu_us"] / a["cpu_us"] for a, b in rounds]
+        judged = ["", ""]
+        if target:
+            met = bool(rates) and statistics.median(rates) >= target
+            result = outcome(met, runs[ours] + runs[theirs])
+            if _load_bound(runs[ours]) or _load_bound(runs[theirs]):
+                result += " (load-bound)"
+            judged = [f"{target:.2f} or more", result]
+        ratios.append([ours, theirs, spread(rates, ".2f"), spread(work, ".2f"), *judged])
+    notes = []
+    if bound := [name for name in runs if _load_bound(runs[name])]:
+        notes.append(
+            f"Load-bound: {', '.join(bound)}. The load core was the busier one and nearly full, so"
+            " the rate may understate the proxy; compare CPU per request too."
+        )
+    if disturbed := [name for name in runs if any(map(_disturbed, runs[name]))]:
+        notes.append(
+            f"Other work took over 10% of the proxy core in runs of: {', '.join(disturbed)}."
+        )
+    return Report(title, [medians(runs, COLUMNS), ratios], notes, runs)
+
+
+def _load_bound(runs: list[Run]) -> bool:
+    load, proxy = clean(runs, "load_core_percent"), clean(runs, "proxy_core_percent")
+    return bool(load) and statistics.median(load) > max(90, statistics.median(proxy))
+
+
+def _disturbed(run: Run) -> bool:
+    return not run.faults and run.figures["proxy_core_percent"] - run.figures["proxy_percent"] > 10

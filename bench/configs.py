@@ -1,0 +1,186 @@
+"""Each proxy's configuration. A function here writes the files and returns the command.
+
+All get the same job: one thread, a hash of the client's address, kept-alive backend connections,
+X-Forwarded-For, an HTTP probe of each backend every second, and metrics. None logs requests,
+compresses, buffers on disk or calls out. JSON is written where YAML is read, being a subset.
+"""
+
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from bench.origin import nginx_command
+
+POOL = 256  # idle connections kept per backend: more than any load here has open
+
+
+@dataclass(frozen=True)
+class Setup:
+    backends: list[str]
+    certificate: Path | None = None
+    # These three are for stickylb alone.
+    trust_forwarded: bool = False
+    hold: str | None = None
+    probe_interval: str = "1s"
+
+
+@dataclass(frozen=True)
+class Place:
+    program: str
+    directory: Path
+    address: str
+    admin: str  # serves /metrics
+
+    def write(self, name: str, content: object) -> Path:
+        file = self.directory / name
+        file.write_text(content if isinstance(content, str) else json.dumps(content, indent=1))
+        return file
+
+
+def stickylb(place: Place, setup: Setup) -> list[object]:
+    config: dict[str, object] = {
+        "listen": place.address,
+        "workers": 1,
+        "backends": setup.backends,
+        "health": {"path": "/health", "interval": setup.probe_interval},
+        "admin": {"listen": place.admin},
+        "state_dir": str(place.directory / "state"),
+    }
+    if setup.certificate:
+        tls = {"cert": str(setup.certificate), "key": str(setup.certificate)}
+        config["listen"] = [{"address": place.address, "tls": tls}]
+    if setup.trust_forwarded:
+        config["trusted_proxies"] = ["127.0.0.1"]
+    if setup.hold:
+        config["sticky"] = {"hold": setup.hold}
+    return [place.program, "-m", "stickylb", "run", "-c", place.write("lb.yaml", config)]
+
+
+def haproxy(place: Place, setup: Setup) -> list[object]:
+    servers = "\n".join(f"server b{i} {b} check inter 1s" for i, b in enumerate(setup.backends))
+    config = f"""
+        global
+            nbthread 1
+            maxconn 5000
+        defaults
+            mode http
+            timeout connect 2s
+            timeout client 75s
+            timeout server 60s
+            timeout tunnel 1h
+        frontend metrics
+            bind {place.admin}
+            http-request use-service prometheus-exporter
+        listen app
+            bind {place.address} {f"ssl crt {setup.certificate}" if setup.certificate else ""}
+            balance source
+            hash-type consistent
+            http-reuse always
+            option forwardfor
+            option httpchk GET /health
+            {servers}
+    \n"""
+    return [place.program, "-db", "-f", place.write("haproxy.cfg", config)]
+
+
+def nginx(place: Place, setup: Setup) -> list[object]:
+    """Open-source nginx has no probes, and stub_status is all it has for metrics."""
+    tls = f"""
+        ssl_protocols TLSv1.2 TLSv1.3;
+        ssl_certificate {setup.certificate};
+        ssl_certificate_key {setup.certificate};
+    """
+    http_block = f"""
+        upstream app {{
+            hash $remote_addr consistent;
+            {" ".join(f"server {backend};" for backend in setup.backends)}
+            keepalive {POOL};
+            keepalive_requests 1000000000;
+        }}
+        server {{
+            listen {place.address} backlog=4096 {"ssl" if setup.certificate else ""};
+            {tls if setup.certificate else ""}
+            location / {{
+                proxy_pass http://app;
+                proxy_request_buffering off;
+                proxy_max_temp_file_size 0;
+                proxy_buffers 8 32k;  # the default would move a large body 4 KiB at a time
+            }}
+        }}
+        server {{
+            listen {place.admin};
+            location / {{ stub_status; }}
+        }}
+    """
+    return nginx_command(place.program, place.directory, http_block)
+
+
+def traefik(place: Place, setup: Setup) -> list[object]:
+    router: dict[str, object] = {
+        "rule": "PathPrefix(`/`)",
+        "entryPoints": ["app"],
+        "service": "app",
+    }
+    balancer = {
+        "strategy": "hrw",  # rendezvous hashing of the client's address
+        "servers": [{"url": f"http://{backend}"} for backend in setup.backends],
+        "healthCheck": {"path": "/health", "interval": "1s", "timeout": "1s"},
+    }
+    routes: dict[str, object] = {
+        "http": {"routers": {"app": router}, "services": {"app": {"loadBalancer": balancer}}}
+    }
+    if setup.certificate:
+        router["tls"] = {}
+        pair = {"certFile": str(setup.certificate), "keyFile": str(setup.certificate)}
+        routes["tls"] = {"stores": {"default": {"defaultCertificate": pair}}}
+    config = {
+        "global": {"checkNewVersion": False, "sendAnonymousUsage": False},
+        "entryPoints": {"app": {"address": place.address}, "metrics": {"address": place.admin}},
+        "metrics": {"prometheus": {"entryPoint": "metrics"}},
+        "serversTransport": {"maxIdleConnsPerHost": POOL},
+        "providers": {"file": {"filename": str(place.write("routes.yml", routes))}},
+    }
+    return [place.program, f"--configFile={place.write('traefik.yml', config)}"]
+
+
+def caddy(place: Place, setup: Setup) -> list[object]:
+    def server(address: str, handler: object) -> dict[str, object]:
+        return {
+            "listen": [address],
+            "protocols": ["h1"],
+            "automatic_https": {"disable": True},
+            "routes": [{"handle": [handler]}],
+        }
+
+    proxy = {
+        "handler": "reverse_proxy",
+        "upstreams": [{"dial": backend} for backend in setup.backends],
+        "load_balancing": {"selection_policy": {"policy": "ip_hash"}},
+        "health_checks": {"active": {"uri": "/health", "interval": "1s", "timeout": "1s"}},
+        "transport": {
+            "protocol": "http",
+            "compression": False,
+            "keep_alive": {"max_idle_conns_per_host": POOL},
+        },
+    }
+    app = server(place.address, proxy) | {"metrics": {}}
+    # With no `pki` app and no automatic HTTPS, there is no local authority to install.
+    tls: dict[str, object] = {"disable_ocsp_stapling": True}
+    if setup.certificate:
+        app["tls_connection_policies"] = [{}]
+        pair = {"certificate": str(setup.certificate), "key": str(setup.certificate)}
+        tls["certificates"] = {"load_files": [pair]}
+    servers = {"app": app, "metrics": server(place.admin, {"handler": "metrics"})}
+    config = {
+        "admin": {"disabled": True, "config": {"persist": False}},
+        "logging": {"logs": {"default": {"level": "ERROR"}}},
+        "storage": {"module": "file_system", "root": str(place.directory)},
+        "apps": {"http": {"servers": servers}, "tls": tls},
+    }
+    return [place.program, "run", "--config", place.write("caddy.json", config)]
+
+
+CONFIGS: dict[str, Callable[[Place, Setup], list[object]]] = {
+    config.__name__: config for config in (stickylb, haproxy, nginx, traefik, caddy)
+}

@@ -1,0 +1,102 @@
+"""A running proxy: started afresh on its core, checked, and scraped once a second."""
+
+import signal
+import ssl
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from bench import configs
+from bench.configs import Place, Setup
+from bench.origin import get
+from bench.rig import Fault, Process, Proxy, Rig
+from bench.usage import Meter
+
+
+@dataclass
+class Instance:
+    rig: Rig
+    process: Process
+    place: Place
+    setup: Setup
+    scraped: bytes = b""  # the latest metrics
+
+    @property
+    def pid(self) -> int:
+        return self.process.popen.pid
+
+    @property
+    def url(self) -> str:
+        return f"{'https' if self.setup.certificate else 'http'}://{self.place.address}"
+
+    def meter(self) -> Meter:
+        return Meter(self.pid, self.rig.proxy_core, self.rig.load_core)
+
+    def metric(self, name: str, containing: str = "") -> float:
+        """The sum of a metric's series in the latest scrape."""
+        return sum(
+            float(line.rpartition(" ")[2])
+            for line in self.scraped.decode().splitlines()
+            if line.startswith((name + "{", name + " ")) and containing in line
+        )
+
+    def reload(self, setup: Setup) -> None:
+        """For stickylb: rewrites the file and sends SIGHUP."""
+        self.setup = setup
+        configs.stickylb(self.place, setup)
+        self.process.popen.send_signal(signal.SIGHUP)
+
+    def wait_for_backends(self) -> None:
+        """For stickylb: waits until the backends that are up are as many as the file has."""
+        count = len(self.setup.backends)
+        self.process.wait_until(
+            lambda: self.metric("stickylb_backend_up") == count, f"{count} backends to be up"
+        )
+
+
+@contextmanager
+def running(rig: Rig, proxy: Proxy, setup: Setup) -> Iterator[Instance]:
+    address, admin = (f"127.0.0.1:{rig.free_port()}" for _ in range(2))
+    place = Place(proxy.program, rig.directory(), address, admin)
+    home = str(place.directory)
+    env = {"GOMAXPROCS": "1", "XDG_CONFIG_HOME": home, "XDG_DATA_HOME": home}
+    tls = ssl.create_default_context(cafile=setup.certificate) if setup.certificate else None
+    with rig.start(configs.CONFIGS[proxy.kind](place, setup), rig.proxy_core, env) as process:
+        instance = Instance(rig, process, place, setup)
+        ready = "/readyz" if proxy.kind == "stickylb" else "/metrics"
+        process.wait_until(lambda: get(admin, ready) is not None, ready)
+        # The origin repeats the X-Forwarded-For that it gets.
+        process.wait_until(
+            lambda: get(address, "/health", tls) == b"for 127.0.0.1", "a forwarded request", 10
+        )
+        with _scraping(instance):
+            if proxy.kind == "stickylb":
+                instance.wait_for_backends()
+            yield instance
+        process.check()
+
+
+@contextmanager
+def _scraping(instance: Instance) -> Iterator[None]:
+    done = threading.Event()
+    errors: list[Exception] = []
+
+    def scrape() -> None:
+        while not done.is_set():
+            try:
+                instance.scraped = get(instance.place.admin, "/metrics")
+            except (OSError, Fault) as error:
+                errors.append(error)
+            done.wait(1 - time.monotonic() % 1)
+
+    thread = threading.Thread(target=scrape, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+    thread.join()
+    if errors:
+        raise Fault(f"{len(errors)} scrapes of the metrics failed, the first with: {errors[0]}")

@@ -1,0 +1,79 @@
+"""What a process tree and a core have used, as Linux reports it in /proc (see proc(5))."""
+
+import os
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+TICKS = os.sysconf("SC_CLK_TCK")
+
+
+def tree(pid: int) -> list[int]:
+    """A process and all its descendants."""
+    pids = [pid]
+    with suppress(FileNotFoundError, ProcessLookupError):
+        for task in Path(f"/proc/{pid}/task").iterdir():
+            for child in (task / "children").read_text().split():
+                pids += tree(int(child))
+    return pids
+
+
+def _total(pid: int, read: Callable[[Path], float]) -> float:
+    total = 0.0
+    for member in tree(pid):
+        with suppress(FileNotFoundError, ProcessLookupError):  # it has just ended
+            total += read(Path(f"/proc/{member}"))
+    return total
+
+
+def cpu_seconds(pid: int) -> float:
+    def read(process: Path) -> float:
+        fields = (process / "stat").read_text().rpartition(")")[2].split()
+        return sum(map(int, fields[11:15])) / TICKS  # utime, stime, cutime, cstime
+
+    return _total(pid, read)
+
+
+def megabytes(pid: int) -> float:
+    """The tree's proportional set size, in which a shared page counts once."""
+
+    def read(process: Path) -> float:
+        words = (process / "smaps_rollup").read_text().split()
+        return int(words[words.index("Pss:") + 1]) * 1024 / 1e6
+
+    return _total(pid, read)
+
+
+def descriptors(pid: int) -> float:
+    return _total(pid, lambda process: len(os.listdir(process / "fd")))
+
+
+def idle_seconds(core: int) -> float:
+    words = Path("/proc/stat").read_text().split()
+    at = words.index(f"cpu{core}")
+    return (int(words[at + 4]) + int(words[at + 5])) / TICKS  # idle, iowait
+
+
+class Meter:
+    """Measures a proxy and both cores from the moment it is made."""
+
+    def __init__(self, pid: int, proxy_core: int, load_core: int) -> None:
+        self._pid = pid
+        self._cores = (proxy_core, load_core)
+        self._start = self._counters()
+
+    def _counters(self) -> list[float]:
+        return [time.monotonic(), cpu_seconds(self._pid), *map(idle_seconds, self._cores)]
+
+    def read(self, requests: int) -> dict[str, float]:
+        elapsed, cpu, proxy_idle, load_idle = (
+            now - then for now, then in zip(self._counters(), self._start, strict=True)
+        )
+        return {
+            "cpu_us": cpu / max(requests, 1) * 1e6,
+            "memory_mb": megabytes(self._pid),
+            "proxy_percent": 100 * cpu / elapsed,
+            "proxy_core_percent": 100 * (1 - proxy_idle / elapsed),
+            "load_core_percent": 100 * (1 - load_idle / elapsed),
+        }
