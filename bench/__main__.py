@@ -71,7 +71,8 @@ def _method(rig: Rig, skipped: list[str]) -> Report:
         f"Each proxy has core {rig.proxy_core} for all its processes; the load and the origin share"
         f" core {rig.load_core}. Interleaved rounds: {rig.rounds}, of {rig.seconds:g} s after a"
         " warm-up. A figure is the median (least to greatest), and a ratio is taken within each"
-        " round. Memory is the PSS of the process tree."
+        " round. Memory is the PSS of the process tree. A core's % is the time that it was"
+        " not idle; Stolen is the most that a hypervisor took of either."
     )
     return Report(title, [versions], skipped)
 

@@ -20,6 +20,7 @@ COLUMNS = {
     "memory_mb": ("Memory MB", ".0f"),
     "proxy_core_percent": ("Proxy core %", ".0f"),
     "load_core_percent": ("Load core %", ".0f"),
+    "stolen_percent": ("Stolen %", ".0f"),
 }
 
 
@@ -85,20 +86,15 @@ def throughput(title: str, runs: Runs, pairs: Iterable[tuple[str, str, float | N
     notes = []
     if bound := [name for name in runs if _load_bound(runs[name])]:
         notes.append(
-            f"Load-bound: {', '.join(bound)}. The load core was the busier one and nearly full, so"
+            f"Load-bound: {'; '.join(bound)}. The load core was the busier one and nearly full, so"
             " the rate may understate the proxy; compare CPU per request too."
         )
-    if disturbed := [name for name in runs if any(map(_disturbed, runs[name]))]:
-        notes.append(
-            f"Other work took over 10% of the proxy core in runs of: {', '.join(disturbed)}."
-        )
+    for figure, thief in (("others_percent", "Other work"), ("stolen_percent", "The hypervisor")):
+        if robbed := [name for name in runs if max(clean(runs[name], figure), default=0) > 10]:
+            notes.append(f"{thief} took over 10% of a core in runs of: {'; '.join(robbed)}.")
     return Report(title, [medians(runs, COLUMNS), ratios], notes, runs)
 
 
 def _load_bound(runs: list[Run]) -> bool:
     load, proxy = clean(runs, "load_core_percent"), clean(runs, "proxy_core_percent")
-    return bool(load) and statistics.median(load) > max(90, statistics.median(proxy))
-
-
-def _disturbed(run: Run) -> bool:
-    return not run.faults and run.figures["proxy_core_percent"] - run.figures["proxy_percent"] > 10
+    return bool(load) and statistics.median(load) > max(90, statistics.median(proxy) + 3)

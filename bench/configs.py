@@ -166,7 +166,7 @@ def caddy(place: Place, setup: Setup) -> list[object]:
     }
     app = server(place.address, proxy) | {"metrics": {}}
     # With no `pki` app and no automatic HTTPS, there is no local authority to install.
-    tls: dict[str, object] = {"disable_ocsp_stapling": True}
+    tls: dict[str, object] = {"disable_ocsp_stapling": True, "session_tickets": {}}
     if setup.certificate:
         app["tls_connection_policies"] = [{}]
         pair = {"certificate": str(setup.certificate), "key": str(setup.certificate)}

@@ -49,10 +49,12 @@ def descriptors(pid: int) -> float:
     return _total(pid, lambda process: len(os.listdir(process / "fd")))
 
 
-def idle_seconds(core: int) -> float:
+def idle_and_stolen_seconds(core: int) -> tuple[float, float]:
+    """Stolen time is what a hypervisor gave to others while this core had work."""
     words = Path("/proc/stat").read_text().split()
     at = words.index(f"cpu{core}")
-    return (int(words[at + 4]) + int(words[at + 5])) / TICKS  # idle, iowait
+    idle, iowait, _, _, steal = (int(word) / TICKS for word in words[at + 4 : at + 9])
+    return idle + iowait, steal
 
 
 class Meter:
@@ -64,16 +66,18 @@ class Meter:
         self._start = self._counters()
 
     def _counters(self) -> list[float]:
-        return [time.monotonic(), cpu_seconds(self._pid), *map(idle_seconds, self._cores)]
+        proxy, load = map(idle_and_stolen_seconds, self._cores)
+        return [time.monotonic(), cpu_seconds(self._pid), *proxy, *load]
 
     def read(self, requests: int) -> dict[str, float]:
-        elapsed, cpu, proxy_idle, load_idle = (
+        elapsed, cpu, proxy_idle, proxy_stolen, load_idle, load_stolen = (
             now - then for now, then in zip(self._counters(), self._start, strict=True)
         )
         return {
             "cpu_us": cpu / max(requests, 1) * 1e6,
             "memory_mb": megabytes(self._pid),
-            "proxy_percent": 100 * cpu / elapsed,
             "proxy_core_percent": 100 * (1 - proxy_idle / elapsed),
             "load_core_percent": 100 * (1 - load_idle / elapsed),
+            "stolen_percent": 100 * max(proxy_stolen, load_stolen) / elapsed,
+            "others_percent": 100 * (1 - (proxy_idle + proxy_stolen + cpu) / elapsed),
         }

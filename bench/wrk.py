@@ -41,7 +41,8 @@ class Wrk:
             *(word for header in headers for word in ("-H", header)),
             *("-s", Path(__file__).with_suffix(".lua"), instance.url + self.path, self.clients),
         ]
-        with instance.rig.start(command, instance.rig.load_core) as process:
+        env = {"OPENSSL_CONF": str(Path(__file__).with_suffix(".cnf"))}
+        with instance.rig.start(command, instance.rig.load_core, env) as process:
             # The script's preparations are over once wrk has started its second thread.
             threads = Path(f"/proc/{process.popen.pid}/task")
             process.wait_until(lambda: len(list(threads.iterdir())) > 1, "wrk")

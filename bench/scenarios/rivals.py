@@ -28,17 +28,20 @@ def websocket(rig: Rig) -> Report:
 
 
 def connect(rig: Rig) -> Report:
-    title = "A new connection for each 1 KiB reply, 64 at a time."
+    title = "A new connection for each 1 KiB reply, 64 at a time. Latency omits connecting."
     return _race(rig, title, Wrk(keep_alive=False), {"traefik": 1})
 
 
 def tls(rig: Rig) -> Report:
-    title = "1 KiB replies over TLS, 64 kept-alive connections."
+    title = "1 KiB replies over TLS 1.3, 64 kept-alive connections."
     return _race(rig, title, Wrk(), {"traefik": 1}, secure=True)
 
 
 def tls_connect(rig: Rig) -> Report:
-    title = "A TLS handshake (ECDSA P-256) for each 1 KiB reply, 64 at a time."
+    title = (
+        "A TLS 1.3 handshake (X25519) for each 1 KiB reply, 64 at a time. wrk resumes its sessions,"
+        " so all but the first 64 exchange keys without signing. Latency omits the handshake."
+    )
     return _race(rig, title, Wrk(keep_alive=False), {"traefik": 1}, secure=True)
 
 
