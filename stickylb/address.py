@@ -77,13 +77,13 @@ def parse(text: str) -> Address:
         if len(path.encode()) > _LONGEST_SOCKET_PATH:
             raise ValueError(f"a unix socket's path takes at most {_LONGEST_SOCKET_PATH} bytes")
         return Address(path=path)
-    scheme, _, rest = text.rpartition("://")
-    scheme = scheme.lower() or "http"
+    if "@" in text:
+        raise ValueError("an address takes no user name or password")
+    scheme, rest = text.split("://", 1) if "://" in text else ("http", text)
+    scheme = scheme.lower()
     if scheme not in _DEFAULT_PORTS:
         raise ValueError(f"the scheme {scheme!r} is not http or https")
     rest = rest.removesuffix("/")
-    if "@" in rest:
-        raise ValueError("an address takes no user name or password")
     if "/" in rest:
         raise ValueError(f"{text!r} has a path; requests reach a backend with their own")
     host, port = split(rest, _DEFAULT_PORTS[scheme])

@@ -14,7 +14,7 @@ from ruamel.yaml import YAML, nodes
 from ruamel.yaml.error import MarkedYAMLError
 from ruamel.yaml.reader import ReaderError
 
-from stickylb.config.faults import ConfigError
+from stickylb.config.faults import ConfigError, closest
 
 MAX_BYTES = 1 << 20
 MAX_VALUES = 200_000  # this and the next two count every use of an alias
@@ -24,6 +24,8 @@ MAX_DEPTH = 20
 _VARIABLE = re.compile(r"\$\$|\$\{(?:(?P<name>[A-Za-z_]\w*)(?::-(?P<default>[^{}]*))?\})?", re.A)
 _CORE_TAG = re.compile(r"tag:yaml\.org,2002:(map|seq|str|int|float|bool|null|timestamp|value)")
 _SYNTAX_MENDS = {  # by what the offending line looks like
+    r"^```": "remove the ``` lines",
+    r"\xa0": "replace the no-break space (U+00A0) with a plain one",
     r"^\s*\t|[:-] *\t": "use spaces, not tabs",
     r"\[[0-9a-fA-F.]*:[0-9a-fA-F:.]*\]:": 'put an IPv6 address in quotes: "[::]:8080"',
     r"[\[{,].*\$\{": 'inside [ ] or { }, put a variable in quotes: "${NAME}"',
@@ -41,23 +43,27 @@ class Node:
     faults: list[tuple[int, str]] = field(repr=False)  # one list for the whole tree
     value: "dict[str, Node] | list[Node] | str | None" = field(default=None, repr=False)
     dropped: bool = False  # it has a fault, and the rest is judged without it
+    kept: "list[Node]" = field(default_factory=list, repr=False)  # the items that `plain` gave
 
     def __getitem__(self, step: str | int) -> "Node":
         if isinstance(step, int):
-            if isinstance(self.value, list):
-                return [item for item in self.value if not item.dropped][step]
-            return self  # one item, standing for a list
-        if isinstance(self.value, dict) and step in self.value:
-            return self.value[step]
+            return self.kept[step] if self.kept else self  # a lone item stands for a list
         if isinstance(self.value, str):
-            return self  # a short form, standing for a mapping
-        return self.child(step, self.line)
+            return self  # and a short form for a mapping
+        entries = self.value if isinstance(self.value, dict) else {}
+        if step in entries:
+            return entries[step]
+        absent = self.child(step, self.line)
+        misspelt = any(node.dropped and closest(key, [step]) for key, node in entries.items())
+        absent.dropped = self.dropped or misspelt
+        return absent
 
     def __contains__(self, key: str) -> bool:
         return isinstance(self.value, dict) and key in self.value
 
     def child(self, key: str, line: int) -> "Node":
-        key = key if key.isprintable() else repr(key)
+        key = re.sub(r"(?s):.+", ":...", key)  # in `{token:abc}`, all of it is the key
+        key = key if key.isprintable() else ascii(key)
         return Node(f"{self.key}.{key}" if self.key else key, line, self.faults)
 
     def fault(self, message: str) -> None:
@@ -77,7 +83,8 @@ class Node:
         if isinstance(self.value, dict):
             return {key: node.plain() for key, node in self.value.items() if not node.dropped}
         if isinstance(self.value, list):
-            return [node.plain() for node in self.value if not node.dropped]
+            self.kept = [node for node in self.value if not node.dropped]
+            return [node.plain() for node in self.kept]
         return self.value
 
     def error(self, file: str | Path) -> ConfigError:

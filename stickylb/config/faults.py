@@ -15,8 +15,12 @@ class ConfigError(Exception):
         return "\n".join(self.faults)
 
 
+def closest(word: str, known: Collection[str]) -> str | None:
+    """Which of `known` the word is a misspelling of, if any."""
+    return next(iter(get_close_matches(word.lower(), known, n=1, cutoff=0.7)), None)
+
+
 def suggest(word: str, known: Collection[str]) -> str:
     """The mend for a word that should have been one of `known`."""
-    if close := get_close_matches(word.lower(), known, n=1, cutoff=0.7):
-        return f"did you mean {close[0]}?"
-    return f"choose from {', '.join(known)}"
+    meant = closest(word, known)
+    return f"did you mean {meant}?" if meant else f"choose from {', '.join(known)}"

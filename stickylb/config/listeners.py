@@ -43,12 +43,16 @@ def build(
 
 def answers(listener: Listener, host: str, port: int) -> bool:
     """Whether a connection to `host` is sure to reach the listener, judged with no lookup."""
-    local = address.is_loopback(host) or host in ("0.0.0.0", "::")
-    return port == listener.port and (local or host == listener.host) and _covers(listener, host)
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+    local = address.is_loopback(host) or host == listener.host
+    return local and port == listener.port and _covers(listener, host)
 
 
 def _covers(listener: Listener, host: str) -> bool:
-    own, host = ("127.0.0.1" if h == "localhost" else h for h in (listener.host, host))
+    own, host = (
+        "127.0.0.1" if address.is_loopback(each) and not address.is_ip(each) else each
+        for each in (listener.host, host)
+    )
     return own in ("", host, "::" if ":" in host else "0.0.0.0")
 
 

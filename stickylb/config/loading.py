@@ -51,9 +51,9 @@ def _validate(root: Node) -> schema.File:
         try:
             return schema.File.model_validate(root.plain())
         except ValidationError as refusal:
-            # Dropping an item renumbers its list, so all are found before any is dropped.
-            for node in [_report(root, error) for error in refusal.errors()]:
-                node.dropped = True
+            # Pydantic lists a missing key before the unknown one that was meant to be it.
+            for error in sorted(refusal.errors(), key=lambda error: error["type"] == "missing"):
+                _report(root, error).dropped = True
 
 
 def _report(root: Node, error: ErrorDetails) -> Node:
@@ -63,7 +63,7 @@ def _report(root: Node, error: ErrorDetails) -> Node:
     node = parent if last == "[key]" and "[key]" not in parent else parent[last]
     match error["type"]:
         case "missing":
-            if parent.intact:
+            if node.intact:
                 node.fault("is required; add it")
             return parent
         case "extra_forbidden" if node.value is None and steps[:1] in (["admin"], ["cluster"]):

@@ -41,24 +41,19 @@ def build(
         sections = {DEFAULT_POOL: (file, root)} | sections
     if len(sections) > MAX_POOLS:
         root["pools"].fault(f"{len(sections)} pools are too many; the most is {MAX_POOLS}")
+        return {}, ()
 
     _policy(file, root, file, root)  # judged even when it is only there to be inherited
     pools = {}
     for name, (section, at) in sections.items():
         ring, sticky, health = _policy(file, root, section, at)
         backends, discoveries = _backends(section.backends, at["backends"], files, listeners)
-        if not section.backends and at["backends"].intact and not _misspelt("backends", at):
+        if not section.backends and at["backends"].intact:
             at["backends"].fault("a pool needs a backend, such as `backends: [127.0.0.1:9001]`")
         if at["ring"].intact and root["ring"].intact:
             _check_size(section.backends, ring, at["backends"])
         pools[name] = Pool(backends, discoveries, ring, sticky, health)
     return pools, _routes(file.routes, root, list(pools))
-
-
-def _misspelt(key: str, at: Node) -> bool:
-    """Whether an absent key already has its fault, as another key that was meant to be it."""
-    keys = at.value if isinstance(at.value, dict) and key not in at else {}
-    return any(node.dropped and suggest(name, [key]).endswith("?") for name, node in keys.items())
 
 
 def _policy(
@@ -76,7 +71,7 @@ def _policy(
             at[section][key].fault(why)
         del merged[key]
 
-    if not health["status"] and at["health"]["status"].intact and "status" in at["health"]:
+    if not own.health.status and at["health"]["status"].intact:
         at["health"]["status"].fault("no status would pass; give one, such as 2xx")
     health["status"] = tuple(health["status"])
     if health["path"] is None and at["health"].intact and root["health"].intact:
@@ -130,9 +125,7 @@ def _backends(
                 Backend(name, text, entry.weight, entry.draining, ca, entry.server_name)
             )
         if identity in lines and here["name"].intact:
-            here["name" if entry.name else 0].fault(
-                f"{identity} is also on line {lines[identity]}; {mend}"
-            )
+            here.fault(f"{identity} is also on line {lines[identity]}; {mend}")
         lines.setdefault(identity, here.line)
     return tuple(backends), tuple(discoveries)
 

@@ -33,12 +33,6 @@ def boolean(text: str) -> bool:
     return text.lower() in TRUE
 
 
-def number(text: str) -> float:
-    if not re.fullmatch(NUMBER, text) or not math.isfinite(float(text)):
-        raise ValueError("not a number")
-    return float(text)
-
-
 def duration(value: str | float) -> float:
     """Seconds, from `250ms`, `1.5s`, `1h30m` or a bare number of seconds."""
     text, seconds = str(value).strip().lower(), math.nan
@@ -54,17 +48,23 @@ def duration(value: str | float) -> float:
 
 def size(text: str) -> int:
     """Bytes, from `64KiB`, `10MB` or a bare number of bytes."""
+    count = math.nan
     if match := re.fullmatch(SIZE, text):
-        return round(number(match[1]) * _BYTES[match[2].lower()])
-    if re.fullmatch(NUMBER, text) and number(text).is_integer():
-        return int(number(text))
-    raise ValueError("not a size; write 64KiB, 10MB or a number of bytes")
+        count = round(float(match[1]) * _BYTES[match[2].lower()], 0)
+    elif re.fullmatch(NUMBER, text):
+        count = float(text)
+    if not count.is_integer():
+        raise ValueError("not a size; write 64KiB, 10MB or a number of bytes")
+    return int(count)
 
 
 def name(text: str) -> str:
     """The name of a backend, a balancer or a cluster."""
-    if not (0 < len(text) <= 253 and text.isprintable() and text == text.strip()):
-        raise ValueError("a name is 1 to 253 printable characters, with no space at either end")
+    if not 0 < len(text) <= 253 or text != text.strip():
+        raise ValueError("a name is 1 to 253 characters, with no space at either end")
+    for character in text:
+        if not character.isprintable():
+            raise ValueError(f"a name is printable; remove the invisible U+{ord(character):04X}")
     return text
 
 
