@@ -197,6 +197,8 @@ class _Builder:
                         merged = entries | merged
                     else:
                         here.fault("<< takes a mapping or a list of them, such as `<<: *common`")
+            elif not key.value.isprintable():
+                node.child(key.value, here.line).fault("remove the invisible character in this key")
             elif key.value in own:
                 first = own[key.value].line
                 node.child(key.value, here.line).fault(f"also given on line {first}; keep one")

@@ -25,6 +25,7 @@ from stickylb.config.forms import (
 )
 
 MAX_WORKERS = 256
+_POOL_NAME = r"[A-Za-z0-9_.-]{1,64}"
 
 Boolean = Annotated[bool, BOOLEAN]
 Name = Annotated[str, Scalar(values.name, strip=False)]
@@ -35,7 +36,7 @@ Count = Annotated[int, whole(1, 100)]
 ListenAddress = Annotated[tuple[str, int], Scalar(values.listen_address)]
 PeerAddress = Annotated[tuple[str, int], Scalar(values.peer_address)]
 PoolName = Annotated[
-    str, matching(r"[A-Za-z0-9_.-]{1,64}", "a pool's name is 1 to 64 letters, digits, _ - or .")
+    str, matching(_POOL_NAME, "a pool's name is 1 to 64 letters, digits, _ - or .")
 ]
 HeaderValues = dict[
     Annotated[str, Scalar(values.header_name, strip=False)],
@@ -240,4 +241,6 @@ class File(Pool):
 
 def json_schema() -> dict[str, Any]:
     """The JSON Schema of a file, for editors."""
-    return {"$schema": "https://json-schema.org/draft/2020-12/schema"} | File.model_json_schema()
+    schema = File.model_json_schema()
+    schema["properties"]["pools"]["propertyNames"] = {"pattern": f"^{_POOL_NAME}$"}
+    return {"$schema": "https://json-schema.org/draft/2020-12/schema"} | schema

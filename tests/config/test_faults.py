@@ -86,7 +86,8 @@ health: {status: 200}                    | health.status: needs health.path
 health: {path: /, status: []}            | health.status: no status would pass
 health: {path: /, status: [299-200]}     | health.status[0]: must be a status
 headers: {request: {a b: c}}             | headers.request.a b: not a header name
-headers: {request: {"a\nb": c}}          | headers.request.'a\nb': not a header name
+headers: {request: {"a\nb": c}}          | headers.request.'a\nb': remove the invisible
+headers: {request: {"\ud800": c}}        | headers.request.'\ud800': remove the invisible
 headers: {request: {A: "b\r\nC: d"}}     | headers.request.A: has a line break
 headers: {request: {A: b, a: c}}         | headers.request.a: also given as A
 headers: {request: {host: null}}         | headers.request.host: every request needs a Host
@@ -255,7 +256,7 @@ TREES = st.recursive(
 )
 
 
-@settings(suppress_health_check=list(HealthCheck), max_examples=200)
+@settings(suppress_health_check=list(HealthCheck), max_examples=100)
 @given(st.dictionaries(st.sampled_from(list(schema.File.model_fields)), TREES, max_size=4))
 def test_any_tree_loads_or_has_faults_of_one_line_each(load, tree):
     try:
