@@ -25,7 +25,6 @@ _VARIABLE = re.compile(r"\$\$|\$\{(?:(?P<name>[A-Za-z_]\w*)(?::-(?P<default>[^{}
 _CORE_TAG = re.compile(r"tag:yaml\.org,2002:(map|seq|str|int|float|bool|null|timestamp|value)")
 _SYNTAX_MENDS = {  # by what the offending line looks like
     r"^```": "remove the ``` lines",
-    r"\xa0": "replace the no-break space (U+00A0) with a plain one",
     r"^\s*\t|[:-] *\t": "use spaces, not tabs",
     r"\[[0-9a-fA-F.]*:[0-9a-fA-F:.]*\]:": 'put an IPv6 address in quotes: "[::]:8080"',
     r"[\[{,].*\$\{": 'inside [ ] or { }, put a variable in quotes: "${NAME}"',
@@ -137,8 +136,11 @@ def _compose(file: str | Path, text: str) -> nodes.Node | None:
         mark = error.context_mark if unfinished else error.problem_mark
         line, source = mark.line + 1, (re.split(r"\r\n?|\n", text)[mark.line :] or [""])[0]
         mend = next(mend for looks, mend in _SYNTAX_MENDS.items() if re.search(looks, source))
-        cause = re.sub(r"(,? but|,? expected|\s*['\"]).*", "", error.problem or "", flags=re.S)
-        problem = f"not valid YAML{f' ({cause})' if cause.count(' ') > 1 else ''}; {mend}"
+        if stray := re.search(r"^[^#\n]*?(?:^|[:-]) *\xa0", text, re.M):
+            # YAML reads on past one of these, and stumbles some lines later.
+            line = text.count("\n", 0, stray.end()) + 1
+            mend = "replace the no-break space (U+00A0) with a plain one"
+        problem = f"not valid YAML; {mend}"  # the parser's own words may quote a secret
     except (AssertionError, ValueError, OverflowError):  # ruamel.yaml lets these two cases out
         line, problem = 1, "not valid YAML; check any %YAML line and any \\U escape"
     else:

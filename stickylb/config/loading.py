@@ -60,7 +60,9 @@ def _report(root: Node, error: ErrorDetails) -> Node:
     """Lays the fault on its line, and returns the node to drop."""
     *steps, last = error["loc"]
     parent: Node = reduce(getitem, steps, root)
-    node = parent if last == "[key]" and "[key]" not in parent else parent[last]
+    node = parent[last]
+    if last == "[key]" and steps[-1:] == [error["input"]]:  # pydantic's mark for a bad key
+        node = parent
     match error["type"]:
         case "missing":
             if node.intact:

@@ -92,6 +92,7 @@ headers: {request: {A: "b\r\nC: d"}}     | headers.request.A: has a line break
 headers: {request: {A: b, a: c}}         | headers.request.a: also given as A
 headers: {request: {host: null}}         | headers.request.host: every request needs a Host
 headers: {response: {Content-Length: }}  | headers.response.Content-Length: belongs to each
+headers: {request: {"[key]": a}}         | headers.request.[key]: not a header name
 headers: {response: [a]}                 | headers.response: expected `name: value` pairs
 pools: {a: {backends: a:1}}              | pools.a: no route leads to this pool
 pools: {a/b: {backends: a:1}}            | pools.a/b: a pool's name is 1 to 64
@@ -165,6 +166,7 @@ def test_every_fault_is_reported_in_line_order(load):
         (b"host: *.example.com\n", r":1: not valid YAML.*begins with \*"),
         (b"```yaml\na: 1\n```\n", ":1: not valid YAML.*remove the ```"),
         (b"a: 1\nb:\xc2\xa02\nc: 3\n", ":2: not valid YAML.*no-break space"),
+        (b"a:\xc2\xa01\n\nb:\n", ":1: not valid YAML.*no-break space"),
         (b"%YAML 1.9\n---\na: 1\n", ":1: not valid YAML"),
         (b'a: "\\UFFFFFFFF"\n', ":1: not valid YAML"),
         (b"a: &a [*a]\n", ":1: .*too large or too deep"),
