@@ -1,0 +1,85 @@
+"""Who a client is: one address, and so one key, however a proxy spelled it.
+
+Addresses travel packed: four bytes for IPv4, which an IPv4-mapped address is, and sixteen for
+IPv6.
+"""
+
+import re
+from collections.abc import Iterable
+from socket import AF_INET, AF_INET6, inet_ntop, inet_pton
+
+_MAPPED = bytes(10) + b"\xff\xff"
+_DECORATED = re.compile(
+    r"\[(?P<bracketed>[^\]%]+)(?:%[^\]]*)?\](?::\d+)?|(?P<zoned>[^%]+)%.*|(?P<ported>.+):\d+"
+)
+
+
+def _pack(text: str) -> bytes | None:
+    try:
+        return inet_pton(AF_INET6 if ":" in text else AF_INET, text)
+    except (OSError, ValueError):
+        return None
+
+
+def parse_ip(text: str) -> bytes | None:
+    """The address in `text`, which may have quotes, brackets, a zone or a port round it."""
+    address = _pack(text)
+    if address is None:
+        text = text.strip(' \t"')
+        address = _pack(text)
+        if address is None and (match := _DECORATED.fullmatch(text)):
+            address = _pack(match["bracketed"] or match["zoned"] or match["ported"])
+    return None if address is None else unmapped(address)
+
+
+def unmapped(address: bytes) -> bytes:
+    return address[12:] if address[:12] == _MAPPED else address
+
+
+def format_ip(address: bytes) -> str:
+    return inet_ntop(AF_INET if len(address) == 4 else AF_INET6, address)
+
+
+def ip_key(address: bytes, ipv4_prefix: int, ipv6_prefix: int) -> str:
+    """The text that is hashed for a client: its address, masked to its prefix."""
+    spare = 32 - ipv4_prefix if len(address) == 4 else 128 - ipv6_prefix
+    if spare:
+        address = (int.from_bytes(address) >> spare << spare).to_bytes(len(address))
+    return format_ip(address)
+
+
+class Networks:
+    """A set of networks. A lookup costs one step for each distinct prefix length."""
+
+    def __init__(self, networks: Iterable[str]) -> None:
+        self._prefixes: dict[int, dict[int, set[int]]] = {4: {}, 16: {}}
+        for network in networks:
+            host, _, length = network.partition("/")
+            address = inet_pton(AF_INET6 if ":" in host else AF_INET, host)
+            spare = len(address) * 8 - int(length)
+            prefixes = self._prefixes[len(address)].setdefault(spare, set())
+            prefixes.add(int.from_bytes(address) >> spare)
+
+    def __contains__(self, address: bytes) -> bool:
+        number = int.from_bytes(address)
+        for spare, prefixes in self._prefixes[len(address)].items():
+            if number >> spare in prefixes:
+                return True
+        return False
+
+
+def forwarded_client(forwarded_for: str, proxy: bytes, trusted: Networks) -> bytes:
+    """The client behind a trusted `proxy`: the rightmost entry that is not itself trusted.
+
+    Whatever stands left of that entry, or of one that is no address, anybody could have written.
+    """
+    client = proxy
+    for entry in reversed(forwarded_for.split(",")):
+        if entry := entry.strip(" \t"):
+            address = parse_ip(entry)
+            if address is None:
+                break
+            client = address
+            if client not in trusted:
+                break
+    return client

@@ -1,0 +1,78 @@
+"""How many clients go where, and how many a change moves: exact, from arc lengths."""
+
+from collections import Counter
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from stickylb.routing.ring import SIZE, arcs
+from stickylb.routing.router import Router
+
+
+class Moves(NamedTuple):
+    """Shares of all clients, from 0 to 1."""
+
+    before: dict[str, float]
+    after: dict[str, float]
+    flows: dict[tuple[str, str], float]  # (from, to)
+
+    @property
+    def moved(self) -> float:
+        return sum(self.flows.values())
+
+    @property
+    def least(self) -> float:
+        """What any scheme that reaches the same shares must move."""
+        if not self.after:
+            return 0.0
+        return sum(max(0.0, share - self.after.get(name, 0)) for name, share in self.before.items())
+
+
+def shares(router: Router) -> dict[str, float]:
+    """The share of newcomers that each backend gets. One that gets none is left out."""
+    lengths: Counter[str] = Counter()
+    previous = -1
+    for end, owner in arcs(router.ring, router.eligible):
+        lengths[owner] += end - previous
+        previous = end
+    return {name: lengths[name] / SIZE for name in sorted(lengths)}
+
+
+def moves(old: Router, new: Router) -> Moves:
+    """What moves between two routers that give a client the same position."""
+    if not (old.eligible and new.eligible):
+        return Moves(shares(old), shares(new), {})
+    lengths: Counter[tuple[str, str]] = Counter()
+    for length, pair in _overlay(arcs(old.ring, old.eligible), arcs(new.ring, new.eligible)):
+        lengths[pair] += length
+    before: Counter[str] = Counter()
+    after: Counter[str] = Counter()
+    for (source, target), length in lengths.items():
+        before[source] += length
+        after[target] += length
+    return Moves(
+        {name: before[name] / SIZE for name in sorted(before)},
+        {name: after[name] / SIZE for name in sorted(after)},
+        {pair: n / SIZE for pair, n in sorted(lengths.items()) if n and pair[0] != pair[1]},
+    )
+
+
+def reshuffle(old: Router, new: Router) -> Moves:
+    """What is expected to move when every client gets a new, unrelated position."""
+    before, after = shares(old), shares(new)
+    flows = {(a, b): before[a] * after[b] for a in before for b in after if a != b}
+    return Moves(before, after, flows)
+
+
+def _overlay(
+    old: Iterator[tuple[int, str]], new: Iterator[tuple[int, str]]
+) -> Iterator[tuple[int, tuple[str, str]]]:
+    """The length and both owners of each stretch between neighbouring points of either ring."""
+    previous = -1
+    new_end, target = next(new)
+    for end, source in old:
+        while new_end < end:
+            yield new_end - previous, (source, target)
+            previous = new_end
+            new_end, target = next(new)
+        yield end - previous, (source, target)
+        previous = end

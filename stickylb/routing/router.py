@@ -1,0 +1,62 @@
+"""Where a request goes: a pure function of a pool's view, its ring and the client's key.
+
+A hold or a cookie *pins* a client to a backend, which it names by a token. The order is:
+
+1. the pinned backend, unless it is released;
+2. the usable backends, in the key's preference order;
+3. the others, draining ones last, because a wrong verdict must not become an outage.
+"""
+
+from collections.abc import Iterator
+from functools import lru_cache
+from hashlib import sha256
+
+from stickylb.routing.ring import Ring, walk
+from stickylb.routing.view import View
+
+
+@lru_cache(maxsize=16384)
+def token(pool: str, backend: str) -> int:
+    """What stands for a backend in a hold and, as 16 hex digits, in our cookie."""
+    return int.from_bytes(sha256(f"{pool}/{backend}".encode()).digest()[:8])
+
+
+class Router:
+    __slots__ = ("_tiers", "eligible", "named", "pinned", "pool", "ring", "view")
+
+    def __init__(self, pool: str, view: View, ring: Ring) -> None:
+        self.pool, self.view, self.ring = pool, view, ring
+        self.named = {token(pool, name): name for name in view.backends}
+        self.pinned = {
+            t: name for t, name in self.named.items() if not view.backends[name].released
+        }
+        tiers: tuple[set[str], ...] = (set(), set(), set())
+        for name in ring.backends:
+            standing = view.backends[name]
+            tiers[0 if standing.usable else 2 if standing.draining else 1].add(name)
+        self._tiers = [tier for tier in tiers if tier]
+        # The backends among which newcomers are placed.
+        self.eligible = self._tiers[0] if self._tiers else set()
+
+    def first(self, position: int) -> str | None:
+        """The first of `order`, without the cost of a walk when the owner will do."""
+        if not self.eligible:
+            return None
+        owner = self.ring.owner(position)
+        return owner if owner in self.eligible else next(self.order(position))
+
+    def order(self, position: int, pinned: str | None = None) -> Iterator[str]:
+        """The backends to try, found only as far as they are read."""
+        if pinned is not None:
+            yield pinned
+        for tier in self._tiers:
+            for name in walk(self.ring, position):
+                if name in tier and name != pinned:
+                    yield name
+
+    def cause(self, pin: int) -> str:
+        """Why a session left the backend that `pin` stands for."""
+        standing = self.view.backends.get(self.named.get(pin, ""))
+        if standing is None:
+            return "removed"
+        return "drain" if standing.evicted else "down" if standing.released else "failover"

@@ -1,0 +1,41 @@
+"""What the cluster has agreed about a pool: everything that routing depends on."""
+
+from typing import Literal
+
+from stickylb.settings import Backend, Placement, Sticky, Value
+
+State = Literal["up", "down", "unknown"]
+
+
+class Standing(Value, frozen=True):
+    """A backend, with the verdict on it and what operators have asked."""
+
+    backend: Backend
+    state: State = "up"
+    leaving: bool = False  # no file has it any more: it is off the ring, and keeps its sessions
+    evicted: bool = False  # a forced drain: its tunnels are closed
+    released: bool = False  # holds and cookies no longer reach it
+
+    @property
+    def draining(self) -> bool:
+        return self.backend.draining or self.leaving
+
+    @property
+    def usable(self) -> bool:
+        """Whether a new client may be sent here."""
+        return self.state == "up" and not self.draining
+
+
+class View(Value, frozen=True):
+    ring: Placement
+    sticky: Sticky
+    backends: dict[str, Standing]
+
+    @property
+    def holds(self) -> float | None:
+        """How long an idle session is held, if this pool keeps a table of them."""
+        return None if self.sticky.by == "cookie" else self.sticky.hold
+
+    @property
+    def on_ring(self) -> list[Backend]:
+        return [each.backend for each in self.backends.values() if not each.leaving]
