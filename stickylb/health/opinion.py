@@ -1,0 +1,80 @@
+"""One observer's opinion of one backend, from the probes that it has made.
+
+- `fall` failures in a row make it fail. If they are all silence, which a lossy path or a pause
+  also causes, phi accrual must agree, or there must be three times as many.
+- `rise` passes in a row make it pass, but not before the hold-down ends. There is none after a
+  first failure, and it doubles with each that follows soon after a recovery.
+"""
+
+from typing import NamedTuple
+
+from stickylb.health.phi import PhiAccrual
+from stickylb.settings import Health
+
+_PHI = 12.0
+# In probe intervals:
+_LEAST_DEVIATION = 0.3
+_FIRST_HOLD_DOWN = 5
+_LONGEST_HOLD_DOWN = 60
+_FLAPS_FORGOTTEN = 60
+
+
+class Result(NamedTuple):
+    """What one probe found."""
+
+    passed: bool
+    reason: str
+    silent: bool = False  # it timed out
+    connected: bool = True
+
+
+# A probe without a path half-closes its connection. The backend then closes its side, or does not.
+CLOSED = Result(True, "accepts connections")
+UNCLOSED = Result(False, "accepts connections but does not react to them", silent=True)
+
+
+class Opinion:
+    def __init__(self, health: Health, prior: bool | None, now: float) -> None:
+        """With no `prior` from the cluster's verdict, the first probe decides."""
+        self._health = health
+        self.passing = prior
+        self.reason = ""
+        self.confirmed = False  # by a probe of our own, without which it is not worth a vote
+        self._against = 0  # probes in a row that disagree with `passing`
+        self._silent = 0  # how many of those timed out
+        self._accrual = PhiAccrual(health.interval, _LEAST_DEVIATION * health.interval, now)
+        self._flaps = 0
+        self._changed = now
+
+    def observe(self, result: Result, now: float) -> None:
+        if result.passed and self.passing:
+            self._accrual.heard(now)
+        elif result.passed:
+            self._accrual.restart(now)
+        if self.passing is not None and result.passed != self.passing:
+            self._against += 1
+            self._silent += result.silent
+            if not (self._rises(now) if result.passed else self._falls(now)):
+                return
+            if not result.passed:
+                steady = now - self._changed > _FLAPS_FORGOTTEN * self._health.interval
+                self._flaps = 1 if steady else self._flaps + 1
+            self._changed = now
+        if not self.confirmed or result.passed != self.passing:
+            self.reason = result.reason
+        self.passing, self.confirmed = result.passed, True
+        self._against = self._silent = 0
+
+    def _falls(self, now: float) -> bool:
+        fall = self._health.fall
+        if self._against < fall:
+            return False
+        if self._silent < self._against:
+            return True
+        return self._against >= 3 * fall or self._accrual.phi(now) >= _PHI
+
+    def _rises(self, now: float) -> bool:
+        doublings = min(self._flaps - 2, 8)
+        hold_down = min(_FIRST_HOLD_DOWN << doublings, _LONGEST_HOLD_DOWN) if doublings >= 0 else 0
+        waited = now - self._changed >= hold_down * self._health.interval
+        return waited and self._against >= self._health.rise

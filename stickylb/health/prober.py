@@ -1,0 +1,123 @@
+"""Making one probe.
+
+With a path, a probe is a GET. Without one it is a TCP connection, which we half-close at once.
+The kernel accepts connections for a frozen process too, but only a running one closes its side.
+"""
+
+import asyncio
+from collections.abc import Sequence
+from functools import lru_cache, partial
+
+import httptools
+
+from stickylb import __version__, dialling
+from stickylb.address import Address, join, parse
+from stickylb.health.opinion import CLOSED, UNCLOSED, Result
+from stickylb.settings import Backend, Health
+
+_MOST_BYTES = 65536
+
+_parse = lru_cache(maxsize=8192)(parse)
+
+
+async def probe(backend: Backend, ips: Sequence[str], health: Health) -> Result | None:
+    """None if this host could not make the attempt."""
+    address = _parse(backend.address)
+    result: asyncio.Future[Result] = asyncio.get_running_loop().create_future()
+    factory = (
+        partial(_Connect, result)
+        if health.path is None
+        else partial(_Get, result, _request(backend, address, health), health)
+    )
+    connection = None
+    try:
+        async with asyncio.timeout(health.timeout):
+            connection = await dialling.connect(factory, backend, address, ips)
+            return await result
+    except OSError as error:
+        if dialling.is_our_fault(error):
+            return None
+        if connection is None:
+            return Result(False, dialling.describe(error), isinstance(error, TimeoutError), False)
+        if health.path is None:
+            return UNCLOSED
+        return Result(False, f"no answer in {health.timeout:g}s", silent=True)
+    finally:
+        if connection is not None:
+            connection.transport.abort()
+
+
+def _request(backend: Backend, address: Address, health: Health) -> bytes:
+    authority = "localhost" if address.path else join(address.host, address.port)
+    return (
+        f"GET {health.path} HTTP/1.1\r\nHost: {health.host or backend.server_name or authority}\r\n"
+        f"User-Agent: stickylb/{__version__}\r\nAccept: */*\r\nConnection: close\r\n\r\n"
+    ).encode()
+
+
+class _Connect(asyncio.Protocol):
+    transport: asyncio.Transport
+
+    def __init__(self, result: asyncio.Future[Result]) -> None:
+        self._result = result
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self.transport = transport  # type: ignore[assignment]
+        self._begin()
+
+    def _begin(self) -> None:
+        if self.transport.can_write_eof():
+            self.transport.write_eof()
+        else:
+            self._conclude(CLOSED)  # a TLS handshake is proof of life
+
+    def data_received(self, data: bytes) -> None:
+        self._conclude(CLOSED)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._conclude(CLOSED)
+
+    def _conclude(self, result: Result) -> None:
+        if not self._result.done():
+            self._result.set_result(result)
+
+
+class _Get(_Connect):
+    """Judges by the status, and reads a short body so that the backend sees no reset."""
+
+    def __init__(self, result: asyncio.Future[Result], request: bytes, health: Health) -> None:
+        super().__init__(result)
+        self._request, self._passing = request, health.status
+        self._parser = httptools.HttpResponseParser(self)
+        self._found = Result(False, "closed the connection with no answer")
+        self._status = self._received = 0
+
+    def _begin(self) -> None:
+        self.transport.write(self._request)
+
+    def data_received(self, data: bytes) -> None:
+        self._received += len(data)
+        try:
+            self._parser.feed_data(data)
+            if self._received <= _MOST_BYTES:
+                return
+        except (httptools.HttpParserError, httptools.HttpParserUpgrade):
+            pass
+        self._conclude(self._found if self._status else Result(False, "answered, but not in HTTP"))
+
+    def on_headers_complete(self) -> None:
+        status = self._parser.get_status_code()
+        if status >= 200 and not self._status:
+            self._status = status
+            passed = any(low <= status <= high for low, high in self._passing)
+            self._found = Result(passed, f"status {status}")
+            # A body that never ends must not turn a timely answer into a timeout.
+            self._result.get_loop().call_later(0.02, self._conclude, self._found)
+
+    def on_message_complete(self) -> None:
+        if self._status:
+            self._conclude(self._found)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._conclude(self._found)
+        del self._parser  # it refers back to us, and the collector may not come by for long
