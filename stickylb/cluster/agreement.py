@@ -1,0 +1,140 @@
+"""From the store to each pool's view. Balancers with the same records reach the same views.
+
+The one use of a clock is `grace`, which each balancer times from when it learned the verdict.
+"""
+
+import math
+from collections.abc import Iterable
+from hashlib import sha256
+from itertools import islice
+from typing import NamedTuple
+
+import msgspec
+
+from stickylb.cluster import union
+from stickylb.cluster.records import BackendId, Record, Vote
+from stickylb.cluster.store import Store
+from stickylb.cluster.union import UnitedPool
+from stickylb.health.verdict import decide, rank
+from stickylb.routing.view import Standing, State, View
+
+
+class Verdict(NamedTuple):
+    state: State
+    seats: int
+    votes: list[Vote]  # those that fill the seats
+
+    @property
+    def reason(self) -> str:
+        """Such as "by 3 of 3 observers: connection refused"."""
+        agreeing = [vote for vote in self.votes if vote.passing == (self.state == "up")]
+        if not agreeing:
+            return "no observer has voted yet"
+        reasons = "; ".join(dict.fromkeys(vote.reason for vote in agreeing))
+        return f"by {len(agreeing)} of {self.seats} observer{'s' * (self.seats != 1)}: {reasons}"
+
+
+class Agreement:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self.pools: dict[str, UnitedPool] = {}
+        self.verdicts: dict[BackendId, Verdict] = {}
+        self.views: dict[str, View] = {}  # replaced, never changed
+        self.drift: list[str] = []
+        self._live: list[str] = []
+        self._down_since: dict[BackendId, float] = {}
+        self._serving_since: dict[str, float] = {}  # since when a pool has had a usable backend
+        self._next_release = math.inf
+
+    def update(self, changes: Iterable[Record], now: float) -> set[BackendId]:
+        """Catch up with the store. Returns the backends whose observers may have changed."""
+        touched, reshaped = set(), False
+        for record in changes:
+            if isinstance(record, Vote):
+                touched.add((record.pool, record.backend))
+            else:
+                reshaped = True
+        if reshaped:
+            self._unite()
+            touched.update(self.verdicts)
+            touched.update((name, b) for name, pool in self.pools.items() for b in pool.backends)
+        for backend in touched:
+            self._judge(backend, now)
+        if touched or reshaped or now >= self._next_release:
+            self._next_release = math.inf
+            views = {name: self._view(name, pool, now) for name, pool in self.pools.items()}
+            if views != self.views:
+                self.views = views
+        return touched
+
+    def _unite(self) -> None:
+        self._live = [member.node for member in self._store.live()]
+        listings = union.listings_by_pool(self._store)
+        self.pools = {name: union.unite(name, by, self._store) for name, by in listings.items()}
+        self.drift = union.drift(listings)
+        self._serving_since = {p: t for p, t in self._serving_since.items() if p in self.pools}
+
+    def _judge(self, backend: BackendId, now: float) -> None:
+        pool = self.pools.get(backend[0])
+        if pool is None or backend[1] not in pool.backends:
+            self.verdicts.pop(backend, None)
+            self._down_since.pop(backend, None)
+            return
+        current, lapsed = [], []
+        for vote in self._store.votes.get(backend, {}).values():
+            if self._store.counts(vote):
+                current.append(vote)
+            elif vote.passing is not None:
+                lapsed.append(vote.passing)
+        seats = min(pool.ruling.health.observers, len(self._live))
+        votes = sorted(current, key=lambda vote: rank(vote.backend, vote.node))[:seats]
+        state = decide(seats, [bool(vote.passing) for vote in votes], lapsed)
+        self.verdicts[backend] = Verdict(state, seats, votes)
+        if state == "down":
+            self._down_since.setdefault(backend, now)
+        else:
+            self._down_since.pop(backend, None)
+
+    def _view(self, name: str, pool: UnitedPool, now: float) -> View:
+        sticky = pool.ruling.sticky
+        standings = {
+            b: Standing(backend, self.verdicts[name, b].state, b in pool.leaving, b in pool.evicted)
+            for b, backend in pool.backends.items()
+        }
+        # While nothing is usable no session is released, and grace starts again afterwards.
+        # Otherwise the first backend to return would take every session for good.
+        if any(standing.usable for standing in standings.values()):
+            serving_since = self._serving_since.setdefault(name, now)
+        else:
+            self._serving_since.pop(name, None)
+            serving_since = math.inf
+        grace = sticky.grace if sticky.hold else 0.0
+        for b, standing in standings.items():
+            release = max(self._down_since.get((name, b), math.inf), serving_since) + grace
+            if standing.evicted or release <= now:
+                standings[b] = msgspec.structs.replace(standing, released=True)
+            else:
+                self._next_release = min(self._next_release, release)
+        return View(pool.ruling.ring, sticky, standings)
+
+    def observes(self, node: str, backend: BackendId) -> bool:
+        """Whether `node` ranks among the observers, or still fills the seat of one that does."""
+        verdict = self.verdicts[backend]
+        if any(vote.node == node for vote in verdict.votes):
+            return True
+        own = rank(backend[1], node)
+        ahead = (other for other in self._live if rank(backend[1], other) < own)
+        return len(list(islice(ahead, verdict.seats))) < verdict.seats
+
+
+def routing_digest(views: dict[str, View]) -> str:
+    """Equal on balancers that send every client without a hold to the same backend."""
+    facts = {
+        name: (
+            view.ring,
+            view.sticky,
+            {b: (each.backend, each.state, each.leaving) for b, each in view.backends.items()},
+        )
+        for name, view in views.items()
+    }
+    return sha256(msgspec.msgpack.encode(facts, order="sorted")).hexdigest()[:16]

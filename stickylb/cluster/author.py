@@ -1,0 +1,98 @@
+"""The records that this balancer writes, and the cluster's clock that stamps some of them."""
+
+from collections.abc import Mapping
+
+from msgspec.structs import replace
+
+from stickylb.cluster import records
+from stickylb.cluster.observer import Watch
+from stickylb.cluster.outbox import Outbox
+from stickylb.cluster.records import (
+    BackendId,
+    Field,
+    ListedPool,
+    Listing,
+    Member,
+    Override,
+    Record,
+    Vote,
+)
+from stickylb.cluster.store import Store
+
+
+class Clock:
+    """A hybrid logical clock, in milliseconds.
+
+    It starts at the wall clock, runs with the monotonic one, and jumps forward to any later time
+    that it hears. So a step of the wall clock cannot make a later change lose to an earlier one.
+    """
+
+    def __init__(self, now: float, wall: float) -> None:
+        self._offset = round((wall - now) * 1000)
+
+    def read(self, now: float) -> int:
+        return round(now * 1000) + self._offset
+
+    def witness(self, time: int, now: float) -> None:
+        self._offset += max(0, time - self.read(now))
+
+
+class Author:
+    def __init__(self, me: Member, store: Store, outbox: Outbox, clock: Clock) -> None:
+        self.me = me
+        self.raw = records.encode(me).raw
+        self._store, self._outbox, self._clock = store, outbox, clock
+        self._serial = 0
+
+    def become(self, me: Member) -> None:
+        self.me = me
+        self.raw = self._publish(me)
+
+    def list_pools(self, pools: dict[str, ListedPool]) -> None:
+        old = self._store.listings.get(self.me.node)
+        if old is None or not self._is_current(old) or old.pools != pools:
+            self._publish(Listing(*self._signature(), pools))
+
+    def vote(self, backend: BackendId, watch: Watch | None) -> None:
+        """Make our vote say what `watch` has concluded, or withdraw it if there is none."""
+        old = self._store.votes.get(backend, {}).get(self.me.node)
+        standing = old is not None and self._is_current(old) and old.passing is not None
+        if watch is None or not watch.voting:
+            if standing:
+                self._publish(Vote(*self._signature(), *backend))
+        elif watch.opinion.confirmed:
+            passing, reason = watch.opinion.passing, watch.opinion.reason[:200]
+            if not (old and standing and (old.passing, old.closes) == (passing, watch.closes)):
+                self._publish(Vote(*self._signature(), *backend, passing, reason, watch.closes))
+
+    def override(
+        self,
+        backend: BackendId,
+        fields: Mapping[Field, str | float | bool | None],
+        source: str | None,
+        now: float,
+    ) -> list[Override]:
+        """The records that would set `fields`, stamped later than any that they replace."""
+        old = self._store.overrides.get(backend, {})
+        self._clock.witness(max((each.stamp + 1 for each in old.values()), default=0), now)
+        stamp = self._clock.read(now)
+        return [
+            Override(*backend, field, stamp, self.me.node, value, source)
+            for field, value in fields.items()
+        ]
+
+    def leave(self) -> None:
+        self.become(replace(self.me, state="left"))
+
+    def _is_current(self, record: Vote | Listing) -> bool:
+        return (record.boot, record.incarnation) == (self.me.boot, self.me.incarnation)
+
+    def _signature(self) -> tuple[str, int, int, int]:
+        self._serial += 1
+        return self.me.node, self.me.boot, self.me.incarnation, self._serial
+
+    def _publish(self, record: Record) -> bytes:
+        entry = records.encode(record)
+        self._store.merge(entry)
+        self._outbox.spread(entry)
+        return entry.raw

@@ -1,0 +1,105 @@
+"""What an operator can ask of a backend, as the overrides that each request comes to."""
+
+from typing import Literal, get_args
+
+from stickylb.cluster import union
+from stickylb.cluster.agreement import Agreement
+from stickylb.cluster.records import BackendId, Field
+from stickylb.cluster.store import Store
+from stickylb.routing.layout import footprint
+from stickylb.settings import MAX_BACKENDS, MAX_POINTS, Backend
+
+Fields = dict[Field, str | float | bool | None]
+MOST_OVERRIDDEN = 4096  # backends
+
+
+class Refused(Exception):
+    def __init__(self, kind: Literal["unknown", "conflict"], message: str) -> None:
+        super().__init__(message)
+        self.kind = kind
+
+
+class Change:
+    """Each method returns the fields to write, where None returns a field to the files."""
+
+    def __init__(self, backend: BackendId, store: Store, agreement: Agreement) -> None:
+        self._pool_name, self._name = backend
+        if self._pool_name not in agreement.pools:
+            pools = ", ".join(sorted(agreement.pools))
+            raise Refused("unknown", f"there is no pool {self._pool_name!r}; there is {pools}")
+        self._pool = agreement.pools[self._pool_name]
+        self._listed = self._pool.listed.get(self._name)
+        self._current = self._pool.backends.get(self._name)
+        self._overrides = union.values(store.overrides.get(backend, {}))
+        overridden = sum(bool(union.values(each)) for each in store.overrides.values())
+        self._room = bool(self._overrides) or overridden < MOST_OVERRIDDEN
+
+    @property
+    def source(self) -> str | None:
+        backend = self._listed or self._current
+        return backend.source if backend else None
+
+    def add(self, address: str, weight: float | None) -> Fields:
+        if self._current and self._name not in self._pool.leaving:
+            if self._current.address != address:
+                where = f"{self._name} is already at {self._current.address}"
+                raise Refused("conflict", f"{where}; remove it first, or choose another name")
+            same: Fields = (
+                {"address": address, "weight": weight} if weight else {"address": address}
+            )
+            return self._checked(same)
+        return self._checked(self._cleared() | {"address": address, "weight": weight})
+
+    def remove(self) -> Fields:
+        if self._overrides.get("removed"):
+            return {}
+        self._require()
+        only_ours = self._listed is None and self._name not in self._pool.leaving
+        return self._cleared() if only_ours else self._checked(self._cleared() | {"removed": True})
+
+    def update(self, weight: float | None, draining: bool | None, force: bool) -> Fields:
+        self._require()
+        fields: Fields = {} if weight is None else {"weight": weight}
+        if draining:
+            fields |= {"draining": True, "evicted": True} if force else {"draining": True}
+        elif draining is not None:
+            file_drains = self._listed is not None and self._listed.draining
+            fields |= {"draining": False if file_drains else None, "evicted": None}
+        return self._checked(fields)
+
+    def reset(self) -> Fields:
+        if not self._overrides:
+            self._require()
+        return self._cleared()
+
+    def _cleared(self) -> Fields:
+        # Every field, also those that a peer may have set a moment ago.
+        return dict.fromkeys(get_args(Field))
+
+    def _require(self) -> None:
+        if self._current is None:
+            removed = "; it was removed, and `reset` brings it back" * (
+                "removed" in self._overrides
+            )
+            raise Refused(
+                "unknown", f"pool {self._pool_name} has no backend {self._name!r}{removed}"
+            )
+
+    def _checked(self, fields: Fields) -> Fields:
+        if not self._room and any(value is not None for value in fields.values()):
+            raise Refused("conflict", f"{MOST_OVERRIDDEN} backends have overrides; reset some")
+        wanted = {f: v for f, v in (self._overrides | fields).items() if v is not None}
+        result = union.overridden(self._name, self._listed, wanted)
+        others = [b for b in self._pool.backends.values() if b.name != self._name]
+        if result is not None:
+            self._check_size([*others, result])
+        return fields
+
+    def _check_size(self, backends: list[Backend]) -> None:
+        points = sum(footprint(backend, self._pool.ruling.ring).points for backend in backends)
+        if len(backends) > MAX_BACKENDS or points > MAX_POINTS:
+            raise Refused(
+                "conflict",
+                f"the pool would have {len(backends):,} backends and {points:,} points; "
+                f"the most is {MAX_BACKENDS:,} and {MAX_POINTS:,}",
+            )

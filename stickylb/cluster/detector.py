@@ -1,0 +1,75 @@
+"""Whom to ping, and what their silence means.
+
+Each round pings a few successors, whose silence phi accrual can judge, and one member at random.
+A silent member is pinged through others for a while, then suspected, then called dead. Any sign
+of life starts that again.
+"""
+
+from collections.abc import Iterator, Sequence
+from random import Random
+from typing import Literal
+
+from stickylb.health.phi import PhiAccrual
+
+INTERVAL = 1.0  # between rounds
+SUCCESSORS = 3
+PHI = 8.0  # 2.1 s of silence on a clean path
+LEAST_DEVIATION = 0.2
+INDIRECT_FOR = 1.0
+SUSPECT_FOR = 4.0
+
+
+class _Watch:
+    __slots__ = ("accrual", "doubted", "missed")
+
+    def __init__(self, now: float) -> None:
+        self.accrual = PhiAccrual(INTERVAL, LEAST_DEVIATION, now)
+        self.missed = 0  # rounds since its last sign of life
+        self.doubted: float | None = None
+
+
+class Detector:
+    def __init__(self, rng: Random) -> None:
+        self._rng = rng
+        self._watches: dict[str, _Watch] = {}
+
+    def round(self, successors: Sequence[str], now: float) -> list[str]:
+        """Whom to ping, given every live peer in the order in which they follow this member."""
+        silent = [node for node, watch in self._watches.items() if watch.missed]
+        # A silent successor is not watching its own successors. Reaching further, faster and
+        # faster, lets even a lone survivor get through a large cluster in seconds.
+        reach = SUCCESSORS + 2 * sum(self._watches[node].missed > 1 for node in silent)
+        targets = [*successors[:reach], *silent]
+        if len(successors) > reach:
+            targets.append(successors[self._rng.randrange(reach, len(successors))])
+        self._watches = {node: self._watches.get(node) or _Watch(now) for node in targets}
+        for watch in self._watches.values():
+            watch.missed += 1
+        return list(self._watches)
+
+    def heard(self, node: str, now: float, direct: bool) -> None:
+        if watch := self._watches.get(node):
+            if direct and watch.missed:
+                watch.accrual.heard(now)
+            watch.accrual.restart(now)
+            watch.missed, watch.doubted = 0, None
+
+    def forget(self, node: str) -> None:
+        self._watches.pop(node, None)
+
+    def excuse_all(self, now: float) -> None:
+        """This process was stalled, so the silence was its own."""
+        for node in self._watches:
+            self.heard(node, now, direct=False)
+
+    def judge(self, now: float) -> Iterator[tuple[str, Literal["doubted", "suspect", "dead"]]]:
+        for node, watch in list(self._watches.items()):
+            if watch.doubted is None:
+                if watch.accrual.phi(now) < PHI:
+                    continue
+                watch.doubted = now
+            waited = now - watch.doubted
+            if waited < INDIRECT_FOR:
+                yield node, "doubted"
+            else:
+                yield node, "suspect" if waited < INDIRECT_FOR + SUSPECT_FOR else "dead"

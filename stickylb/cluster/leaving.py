@@ -1,0 +1,65 @@
+"""Backends that have vanished from the files or from DNS, but may still have sessions.
+
+Each balancer keeps such a backend in its own listing until it is idle here, or down. So it stays
+in the pool, off the ring, until it is idle everywhere.
+"""
+
+from stickylb.cluster.agreement import Agreement
+from stickylb.cluster.records import BackendId
+from stickylb.cluster.union import UnitedPool
+from stickylb.settings import MAX_BACKENDS, Backend
+
+HOLDS_QUIET = 2.0  # long enough for the last holds to arrive from peers
+COOKIES_QUIET = 60.0  # unless `hold` says otherwise: no table tells who still has a cookie
+
+
+class Leaving:
+    def __init__(self, agreement: Agreement) -> None:
+        self._agreement = agreement
+        self._before: dict[str, UnitedPool] = {}
+        self._kept: dict[BackendId, tuple[Backend, float]] = {}  # and when it was last in use
+        self._changed = False
+
+    def of(self, pool: str) -> tuple[Backend, ...]:
+        return tuple(backend for (of, _), (backend, _) in self._kept.items() if of == pool)
+
+    def in_use(self, key: BackendId, now: float) -> None:
+        pool = self._agreement.pools.get(key[0])
+        if pool is not None and key[1] in pool.leaving:
+            self._keep(key, pool.backends[key[1]], now)
+
+    def update(self, now: float) -> bool:
+        """Says whether the backends that we keep have changed."""
+        pools, adopted = self._agreement.pools, set()
+        if pools is not self._before:
+            for name in pools.keys() & self._before.keys():
+                old, new = self._before[name], pools[name]
+                for vanished in old.listed.keys() - new.listed.keys():
+                    if vanished in old.backends and _quiet(new) is not None:
+                        self._keep((name, vanished), old.listed[vanished], now)
+                        adopted.add((name, vanished))
+            self._before = pools
+        for key, (_, used) in list(self._kept.items()):
+            if key not in adopted and not self._is_wanted(key, now - used):
+                del self._kept[key]
+                self._changed = True
+        changed, self._changed = self._changed, False
+        return changed
+
+    def _keep(self, key: BackendId, backend: Backend, now: float) -> None:
+        if key in self._kept or len(self._kept) < MAX_BACKENDS:
+            self._changed |= key not in self._kept
+            self._kept[key] = backend, now
+
+    def _is_wanted(self, key: BackendId, idle: float) -> bool:
+        pool = self._agreement.pools.get(key[0])
+        if pool is None or key[1] not in pool.leaving:
+            return False
+        return idle < (_quiet(pool) or 0) and self._agreement.verdicts[key].state != "down"
+
+
+def _quiet(pool: UnitedPool) -> float | None:
+    sticky = pool.ruling.sticky
+    if sticky.by == "cookie":
+        return sticky.hold or COOKIES_QUIET
+    return HOLDS_QUIET if sticky.hold else None

@@ -1,0 +1,111 @@
+"""What balancers say to each other. Records travel as the bytes of `records.encode`.
+
+These names are a released format. A later release may add fields and kinds, which this one
+passes over, and may change none.
+"""
+
+from typing import Annotated
+
+from msgspec import Meta
+
+from stickylb.cluster.records import Count, Name
+from stickylb.settings import Value
+
+
+class _Message(Value, frozen=True, tag_field="kind"):
+    pass
+
+
+class Ping(_Message, frozen=True, tag="ping"):
+    serial: Count
+    about: bytes | None = None  # our record of the receiver, if it needs refuting
+
+
+class Ack(_Message, frozen=True, tag="ack"):
+    serial: Count
+    digest: int
+    about: bytes | None = None
+
+
+class PingFor(_Message, frozen=True, tag="ping_for"):
+    """Ping a member that does not answer me."""
+
+    serial: Count
+    node: Name
+
+
+class Vouch(_Message, frozen=True, tag="vouch"):
+    """It answered, with this record of itself."""
+
+    serial: Count
+    member: bytes
+
+
+class Rumor(_Message, frozen=True, tag="rumor"):
+    records: tuple[bytes, ...]
+
+
+class Repair(_Message, frozen=True, tag="repair"):
+    """One step of an exchange that leaves both sides with each other's records."""
+
+    records: tuple[bytes, ...] = ()
+    have: bytes | None = None  # the fingerprints of all that counts here: send the rest
+    opening: bool = False  # and send your fingerprints too
+
+
+class Look(_Message, frozen=True, tag="look"):
+    """A connection to this backend failed: probe it now."""
+
+    pool: Name
+    backend: Name
+
+
+class Envelope(_Message, frozen=True, tag="envelope"):
+    sender: bytes  # its member record
+    clock: Count
+    body: Ping | Ack | PingFor | Vouch | Rumor | Repair | Look
+    # Whom it is for, so that it cannot be replayed to another member or to a later process.
+    # A ping names the node if it knows it, and everything else names the boot.
+    to: str | int | None = None
+
+
+# The rest travel only over TCP. Each stream opens with an Envelope or one of the next three.
+
+
+class Inquiry(_Message, frozen=True, tag="inquiry"):
+    """Apply these overrides, and answer with the backend's `Load`."""
+
+    pool: Name
+    backend: Name
+    records: tuple[bytes, ...]
+
+
+class Relay(_Message, frozen=True, tag="relay"):
+    """Join this stream to a backend."""
+
+    pool: Name
+    backend: Name
+
+
+class Follow(_Message, frozen=True, tag="follow"):
+    """Send `Holds` for as long as this stream is open."""
+
+    cursor: Count | None  # how much of the journal was had before; None for what it still has
+    table: bool = False  # begin with the whole table
+    hearsay: bool = False  # include what was learned from others
+
+
+class Load(_Message, frozen=True, tag="load"):
+    requests: Count
+    tunnels: Count
+    sessions: Count
+
+
+class Holds(_Message, frozen=True, tag="holds"):
+    pool: str = ""
+    packed: bytes = b""
+    age: Annotated[float, Meta(ge=0)] = 0.0  # seconds since the lifetimes in `packed` were true
+    cursor: Count | None = None  # None within the whole table
+
+
+Frame = Envelope | Inquiry | Relay | Follow | Load | Holds

@@ -1,0 +1,267 @@
+"""One member of a cluster, with no I/O and no clock. A lone balancer is a cluster of one.
+
+Tell it what happened, and then call `advance`, which says what to send and what to probe. Call
+`advance` again by `next_due`.
+"""
+
+import math
+from collections.abc import Iterable
+from random import Random
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from stickylb.cluster import records, union
+from stickylb.cluster.agreement import Agreement
+from stickylb.cluster.author import Author, Clock
+from stickylb.cluster.leaving import Leaving
+from stickylb.cluster.membership import Membership
+from stickylb.cluster.messages import Ack, Envelope, Look, Ping, PingFor, Repair, Rumor, Vouch
+from stickylb.cluster.observer import Observer, Probe, Watch
+from stickylb.cluster.outbox import Notice, Outbox
+from stickylb.cluster.records import BackendId, Entry, ListedPool, Listing, Member, Override, Vote
+from stickylb.cluster.repair import Repairer
+from stickylb.cluster.store import Store
+from stickylb.cluster.wire import Rejected
+from stickylb.health.opinion import Result
+
+TICK = 0.25
+STALL = 1.0  # a longer gap between ticks means that this process was not running
+ALONE_AFTER = 1.5  # a starting balancer waits this long for a first answer from its seeds,
+JOIN_WITHIN = 5.0  # and this long for the cluster's records
+
+
+class Output(NamedTuple):
+    envelopes: list[tuple[str, Envelope]]  # each with its address
+    probes: list[Probe]
+    notices: list[Notice]
+
+
+class Node:
+    def __init__(self, name: str, address: str, rng: Random, now: float, wall: float) -> None:
+        me = Member(name, address, rng.getrandbits(48))
+        self.clock = Clock(now, wall)
+        self.store = Store()
+        self._outbox = Outbox(rng)
+        self.author = Author(me, self.store, self._outbox, self.clock)
+        self.membership = Membership(self.author, self.store, self._outbox, rng)
+        self.agreement = Agreement(self.store)
+        self.observer = Observer()
+        self.leaving = Leaving(self.agreement)
+        self._repairer = Repairer(self.store, self._outbox)
+        self._pools: dict[str, ListedPool] = {}
+        self._reconsider: set[BackendId] = set()
+        self._relist = False
+        self._started = self._last_tick = now
+        self._next_tick = now
+        self._asked_to_join = self._last_raised = -math.inf
+        self._has_records = False
+
+    @property
+    def joined(self) -> bool:
+        return self.author.me.incarnation > 0
+
+    @property
+    def next_due(self) -> float:
+        return min(self._next_tick, self.observer.next_due)
+
+    # What can happen.
+
+    def configure(self, pools: dict[str, ListedPool], seeds: Iterable[str]) -> None:
+        self._relist |= pools != self._pools
+        self._pools = pools
+        self.membership.seeds = sorted(set(seeds))
+
+    def receive(self, envelope: Envelope, now: float) -> None:
+        """Raises Rejected, having changed nothing, if the envelope is not for this process."""
+        me, body, sender = self.author.me, envelope.body, records.decode(envelope.sender)
+        if sender is None or not isinstance(member := sender.record, Member):
+            raise Rejected("malformed")
+        if envelope.to not in ((None, me.node) if isinstance(body, Ping) else (me.boot,)):
+            raise Rejected("misaddressed")
+        self.clock.witness(envelope.clock, now)
+        in_touch = self.store.is_live(member.node)
+        if isinstance(body, Ping | Ack) and body.about is not None:
+            self.learn([body.about], now)
+        match body:
+            case Ping():
+                self.membership.on_ping(member, sender, body)
+            case Ack():
+                if self.membership.on_ack(member, sender, body, now):
+                    self._compare(member, body.digest, now, urgent=not in_touch)
+            case PingFor():
+                self.membership.on_ping_for(member, body, now)
+            case Vouch():
+                self.membership.on_vouch(body, now)
+            case Rumor():
+                self.learn(body.records, now)
+            case Repair():
+                self._has_records |= body.have is not None and not body.opening
+                self._repairer.answer(member, body, self.learn(body.records, now))
+            case Look():
+                self._hurry((body.pool, body.backend), now)
+        self.membership.hear(member, sender, now)
+
+    def learn(self, encoded: Iterable[bytes], now: float) -> list[Entry]:
+        """Take in records, from a peer, from an operator or from disk."""
+        entries = [entry for raw in encoded if (entry := records.decode(raw))]
+        for entry in entries:
+            record = entry.record
+            if isinstance(record, Member):
+                self.membership.hear(record, entry, now)
+            elif isinstance(record, Vote | Listing) and record.node == self.author.me.node:
+                self._learn_of_self(record, entry)
+            elif self.store.merge(entry) and self.joined:
+                self._outbox.spread(entry)
+            if isinstance(record, Override):
+                self.clock.witness(record.stamp, now)
+        return entries
+
+    def _learn_of_self(self, record: Vote | Listing, entry: Entry) -> None:
+        me = self.author.me
+        if record.boot != me.boot and record.incarnation >= me.incarnation:
+            self.membership.outbid(record.incarnation)
+            if not self.joined:
+                self.store.merge(entry)  # what our former self voted stands until we have probed
+        elif isinstance(record, Vote) and record.boot == me.boot and self.store.merge(entry):
+            self._reconsider.add((record.pool, record.backend))  # one that we had withdrawn
+
+    def probed(self, probe: Probe, result: Result | None, now: float) -> None:
+        if self.observer.probed(probe, result, now):
+            self._reconsider.add((probe.pool, probe.backend.name))
+
+    def connection_failed(self, backend: BackendId, now: float) -> None:
+        """A worker could not reach a backend: probe it from here, and ask its observers to look."""
+        verdict = self.agreement.verdicts.get(backend)
+        if verdict is None or verdict.state == "down":
+            return
+        self._watch(backend, now)
+        self._hurry(backend, now)
+        for vote in verdict.votes:
+            if vote.passing and vote.node != self.author.me.node:
+                self._outbox.send(self.store.members[vote.node], Look(*backend))
+
+    def leave(self) -> list[tuple[str, Envelope]]:
+        """The last word, which every envelope carries, to every peer. Nothing may follow it."""
+        if not self.joined:
+            return []
+        self.author.leave()
+        for peer in self.membership.peers:
+            self._outbox.send(peer, Rumor((self.author.raw,)))
+        return self._envelopes(self._last_tick)
+
+    # What follows from it.
+
+    def advance(self, now: float) -> Output:
+        ticking = now >= self._next_tick
+        if ticking:
+            self.membership.tick(now, stalled=now - self._last_tick > STALL)
+            self._last_tick, self._next_tick = now, now + TICK
+            self.store.tidy(now)
+        if not self.joined and self._has_joined(now):
+            self._raise_incarnation(now)
+        if self.joined:
+            outbid = self.membership.needed_incarnation > self.author.me.incarnation
+            if outbid and now - self._last_raised >= TICK:
+                self._raise_incarnation(now)
+            self._settle(now)
+        self._outbox.gossip(self.membership.peers, repeat=ticking)
+        notices, self._outbox.notices = self._outbox.notices, []
+        return Output(self._envelopes(now), self.observer.take_due(now), notices)
+
+    def _envelopes(self, now: float) -> list[tuple[str, Envelope]]:
+        letters, self._outbox.letters = self._outbox.letters, []
+        sender, clock = self.author.raw, self.clock.read(now)
+        return [(address, Envelope(sender, clock, body, to)) for address, to, body in letters]
+
+    def _compare(self, peer: Member, digest: int, now: float, urgent: bool) -> None:
+        if not peer.incarnation or peer.node == self.author.me.node:
+            return
+        if self.joined:
+            self._repairer.compare(peer, digest, now, urgent)
+        elif not self._has_records and now - self._asked_to_join >= 1:
+            self._asked_to_join = now
+            self._repairer.open(peer)
+
+    def _has_joined(self, now: float) -> bool:
+        """Until then we publish nothing, so that we start from what the cluster knows."""
+        waited = now - self._started
+        if self.membership.elder_twin is not None:
+            return False
+        if self.membership.admitting:
+            return waited >= JOIN_WITHIN
+        if self.membership.peers:
+            return self._has_records or waited >= JOIN_WITHIN
+        return waited >= ALONE_AFTER or not self.membership.silent_seeds()
+
+    def _raise_incarnation(self, now: float) -> None:
+        me = self.author.me
+        incarnation = max(1, self.membership.needed_incarnation)
+        since = me.since or self.clock.read(now)
+        self.author.become(replace(me, incarnation=incarnation, since=since))
+        self._last_raised, self._relist = now, True
+        # Every vote must be cast afresh. A failing one may come from our own isolation, so it
+        # waits for another probe.
+        for backend, watch in self.observer.watches.items():
+            if not watch.opinion.passing:
+                watch.opinion.confirmed = False
+                self.observer.hurry(backend, now)
+
+    def _settle(self, now: float) -> None:
+        """Bring the views up to date with the store, and our own records with the views."""
+        while True:
+            if self._relist:
+                self._relist = False
+                self.author.list_pools(
+                    {n: replace(p, leaving=self.leaving.of(n)) for n, p in self._pools.items()}
+                )
+            pools = self.agreement.pools
+            self._reconsider |= self.agreement.update(self.store.take_changes(), now)
+            if self.leaving.update(now):
+                self._relist = True
+                continue
+            if pools is not self.agreement.pools:
+                self._end_overrides_of_the_undiscovered(now)
+            for backend in sorted(self._reconsider):
+                self._observe(backend, now)
+            self._reconsider.clear()
+            if not self.store.changed:
+                return
+
+    def _observe(self, backend: BackendId, now: float) -> None:
+        verdict, watch = self.agreement.verdicts.get(backend), self.observer.watches.get(backend)
+        if verdict is not None and self.agreement.observes(self.author.me.node, backend):
+            watch = self._watch(backend, now)
+            watch.voting = True
+        elif watch is not None:
+            watch.voting = False
+            in_doubt = backend in self.observer.unreachable or not watch.probed
+            if verdict is None or verdict.state == "down" or not in_doubt:
+                self.observer.drop(backend)
+            else:
+                self._watch(backend, now)
+        self.author.vote(backend, watch)
+
+    def _watch(self, backend: BackendId, now: float) -> Watch:
+        pool, verdict = self.agreement.pools[backend[0]], self.agreement.verdicts[backend]
+        health = self._pools.get(backend[0], pool.ruling).health
+        prior = None if verdict.state == "unknown" else verdict.state == "up"
+        watch = self.observer.watch(backend, pool.backends[backend[1]], health, prior, now)
+        if not watch.probed and not watch.moved:
+            watch.closes = any(vote.closes for vote in self.store.votes.get(backend, {}).values())
+        return watch
+
+    def _hurry(self, backend: BackendId, now: float) -> None:
+        # Hurrying a failing backend would shorten its rise.
+        if (watch := self.observer.watches.get(backend)) and watch.opinion.passing:
+            self.observer.hurry(backend, now)
+
+    def _end_overrides_of_the_undiscovered(self, now: float) -> None:
+        """A pod's address is soon another pod's, which must not inherit its drain."""
+        for backend, overrides in list(self.store.overrides.items()):
+            pool, values = self.agreement.pools.get(backend[0]), union.values(overrides)
+            if pool is None or backend[1] in pool.listed or backend[1] in pool.backends:
+                continue
+            if any(overrides[field].source in pool.fresh for field in values):
+                resets = self.author.override(backend, dict.fromkeys(values), None, now)
+                self.learn((records.encode(each).raw for each in resets), now)

@@ -1,0 +1,115 @@
+"""The probes that this balancer makes: when each is due, and what it has concluded.
+
+It probes the backends that it observes for the cluster. It also probes one that a worker failed
+to reach, until that works again, to learn whether the fault is in its own path.
+"""
+
+import heapq
+import math
+from typing import NamedTuple
+
+from stickylb.cluster.records import BackendId
+from stickylb.health.opinion import CLOSED, UNCLOSED, Opinion, Result
+from stickylb.settings import Backend, Health
+
+_SOONEST = 0.25  # of an interval: the least gap between probes, however often we are asked
+_STAGGER = 0.0005  # seconds between the first probes of many backends
+
+
+class Probe(NamedTuple):
+    pool: str
+    backend: Backend
+    health: Health
+    started: float
+
+
+class Watch:
+    """One backend that is being probed."""
+
+    def __init__(self, backend: Backend, health: Health, prior: bool | None, now: float) -> None:
+        self.backend, self.health = backend, health
+        self.opinion = Opinion(health, prior, now)
+        self.voting = False
+        self.probed = False  # at least once
+        self.moved = False  # to another address, so the cluster's votes are of another server
+        self.closes = False  # see Vote.closes
+        self.due = math.inf  # also while a probe is out
+        self.last_started = -math.inf
+
+    def probes_alike(self, backend: Backend, health: Health) -> bool:
+        old = self.backend
+        same = (old.address, old.ca, old.server_name, self.health)
+        return same == (backend.address, backend.ca, backend.server_name, health)
+
+
+class Observer:
+    def __init__(self) -> None:
+        self.watches: dict[BackendId, Watch] = {}
+        self.unreachable: set[BackendId] = set()  # the last probe could not even connect
+        self._queue: list[tuple[float, BackendId]] = []  # holds outdated times too
+        self._last_first = -math.inf
+
+    @property
+    def next_due(self) -> float:
+        return self._queue[0][0] if self._queue else math.inf
+
+    def watch(
+        self, key: BackendId, backend: Backend, health: Health, prior: bool | None, now: float
+    ) -> Watch:
+        watch = self.watches.get(key)
+        if watch is None or not watch.probes_alike(backend, health):
+            moved = watch is not None and watch.backend.address != backend.address
+            watch = self.watches[key] = Watch(backend, health, None if moved else prior, now)
+            watch.moved = moved
+            self._last_first = max(now, self._last_first + _STAGGER)
+            self._schedule(key, watch, self._last_first)
+        return watch
+
+    def drop(self, key: BackendId) -> None:
+        self.watches.pop(key, None)
+        self.unreachable.discard(key)
+
+    def hurry(self, key: BackendId, now: float) -> None:
+        watch = self.watches.get(key)
+        if watch is not None and watch.due < math.inf:
+            soonest = max(now, watch.last_started + _SOONEST * watch.health.interval)
+            if soonest < watch.due:
+                self._schedule(key, watch, soonest)
+
+    def take_due(self, now: float) -> list[Probe]:
+        probes = []
+        while self._queue and self._queue[0][0] <= now:
+            due, key = heapq.heappop(self._queue)
+            watch = self.watches.get(key)
+            if watch is not None and watch.due == due:
+                # Keep the beat when only a little late, so that lateness does not add up.
+                beat = due if now - due < _SOONEST * watch.health.interval else now
+                watch.due, watch.last_started = math.inf, beat
+                probes.append(Probe(key[0], watch.backend, watch.health, beat))
+        return probes
+
+    def probed(self, probe: Probe, result: Result | None, now: float) -> bool:
+        """Take in a result. Says whether the watch's vote may have changed."""
+        key, health = (probe.pool, probe.backend.name), probe.health
+        watch = self.watches.get(key)
+        if watch is None or watch.last_started != probe.started or watch.due < math.inf:
+            return False
+        self._schedule(key, watch, max(now, probe.started + health.interval))
+        # A timeout that fires this late was caused by a stall of our own.
+        overdue = now - probe.started > 1.5 * health.timeout + _SOONEST * health.interval
+        if result is None or (result.silent and overdue):
+            return False
+        watch.probed = True
+        if result.connected:
+            self.unreachable.discard(key)
+        else:
+            self.unreachable.add(key)
+        opinion = watch.opinion
+        before = opinion.passing, opinion.confirmed, watch.closes
+        watch.closes |= result == CLOSED
+        opinion.observe(CLOSED if result == UNCLOSED and not watch.closes else result, now)
+        return not watch.voting or before != (opinion.passing, opinion.confirmed, watch.closes)
+
+    def _schedule(self, key: BackendId, watch: Watch, due: float) -> None:
+        watch.due = due
+        heapq.heappush(self._queue, (due, key))

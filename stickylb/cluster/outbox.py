@@ -1,0 +1,76 @@
+"""What a member has to say: messages for one peer, and rumors for all."""
+
+from collections.abc import Iterator, Sequence
+from random import Random
+from typing import NamedTuple
+
+from stickylb.cluster.messages import Ack, Look, Ping, PingFor, Repair, Rumor, Vouch
+from stickylb.cluster.records import Entry, Member
+
+FANOUT = 3
+_DATAGRAM_ROOM = 900  # for records, beside the envelope and the seal
+_MOST_DATAGRAMS = 8  # to one peer at a time; more goes as one message, over TCP
+
+Body = Ping | Ack | PingFor | Vouch | Rumor | Repair | Look
+
+
+class Letter(NamedTuple):
+    address: str
+    to: str | int | None
+    body: Body
+
+
+class Notice(NamedTuple):
+    """Something for the log."""
+
+    level: str
+    message: str
+    fields: dict[str, object]
+
+
+class Outbox:
+    def __init__(self, rng: Random) -> None:
+        self._rng = rng
+        self.letters: list[Letter] = []
+        self.notices: list[Notice] = []
+        # At most one for each record in the store, with how many peers it has been sent to.
+        self._rumors: dict[tuple[str, ...], tuple[bytes, int]] = {}
+
+    def send(self, member: Member, body: Body) -> None:
+        self.letters.append(Letter(member.address, member.boot, body))
+
+    def notice(self, level: str, message: str, **fields: object) -> None:
+        self.notices.append(Notice(level, message, fields))
+
+    def spread(self, entry: Entry) -> None:
+        self._rumors[entry.record.key] = entry.raw, 0
+
+    def gossip(self, peers: Sequence[Member], repeat: bool) -> None:
+        """Send new rumors to a few peers at random and, with `repeat`, the older ones too."""
+        due = {key: rumor for key, rumor in self._rumors.items() if repeat or not rumor[1]}
+        if not due:
+            return
+        # Each member sends a rumor log2(N) + 2 times, so one misses it about once in 7 N^1.44.
+        enough = len(peers).bit_length() + 2
+        for key, (raw, sent) in due.items():
+            self._rumors[key] = raw, sent + FANOUT
+            if sent + FANOUT >= enough:
+                del self._rumors[key]
+        batches = list(_batches([raw for raw, _ in due.values()]))
+        if len(batches) > _MOST_DATAGRAMS:
+            batches = [tuple(raw for batch in batches for raw in batch)]
+        for peer in self._rng.sample(peers, min(FANOUT, len(peers))):
+            for batch in batches:
+                self.send(peer, Rumor(batch))
+
+
+def _batches(records: list[bytes]) -> Iterator[tuple[bytes, ...]]:
+    batch: list[bytes] = []
+    size = 0
+    for raw in records:
+        if batch and size + len(raw) > _DATAGRAM_ROOM:
+            yield tuple(batch)
+            batch, size = [], 0
+        batch.append(raw)
+        size += len(raw) + 3
+    yield tuple(batch)

@@ -1,0 +1,172 @@
+"""The four kinds of replicated fact.
+
+Records with the same `key` are rivals, and the greater `version` wins. Merging is therefore a
+maximum, which makes loss, repetition and reordering harmless. A record is stored and passed on
+as the bytes its author wrote, so fields from a later release survive a trip through this one.
+"""
+
+import math
+from typing import Annotated, Literal, NamedTuple
+
+import mmh3
+import msgspec
+from msgspec import Meta
+
+from stickylb import address
+from stickylb.settings import Backend, Health, Placement, Sticky, Value
+
+Count = Annotated[int, Meta(ge=0, le=2**62)]
+Name = Annotated[str, Meta(min_length=1, max_length=260)]
+BackendId = tuple[str, str]  # pool, backend
+MemberState = Literal["alive", "suspect", "dead", "left"]
+Field = Literal["address", "weight", "draining", "removed", "evicted"]
+_SEVERITY = {"alive": 0, "suspect": 1, "dead": 2, "left": 3}
+_FIELD_TYPES = {"address": str, "weight": float, "draining": bool, "removed": bool, "evicted": bool}
+
+
+class _Record(Value, frozen=True, tag_field="kind"):
+    pass
+
+
+class Member(_Record, frozen=True, tag="member"):
+    """A balancer. Only the member itself raises its incarnation, which is zero while it joins."""
+
+    node: Name
+    address: Name
+    boot: Count  # random for each process
+    incarnation: Count = 0
+    since: Count = 0  # when it joined, in milliseconds on the cluster's clock
+    state: MemberState = "alive"
+
+    def __post_init__(self) -> None:
+        if not address.is_ip(address.split(self.address)[0]):
+            raise ValueError("a member's address is IP:PORT")
+
+    @property
+    def key(self) -> tuple[str, ...]:
+        return "member", self.node
+
+    @property
+    def version(self) -> tuple[int, ...]:
+        return self.incarnation, _SEVERITY[self.state]
+
+    @property
+    def live(self) -> bool:
+        return self.state in ("alive", "suspect")
+
+
+class _Authored(_Record, frozen=True):
+    node: Name
+    boot: Count
+    incarnation: Count
+    serial: Count
+
+    @property
+    def version(self) -> tuple[int, ...]:
+        return self.incarnation, self.serial
+
+
+class Vote(_Authored, frozen=True, tag="vote"):
+    pool: Name
+    backend: Name
+    passing: bool | None = None  # None withdraws the vote
+    reason: Annotated[str, Meta(max_length=200)] = ""
+    closes: bool = False  # the backend has been seen to close a half-closed connection
+
+    @property
+    def key(self) -> tuple[str, ...]:
+        return "vote", self.node, self.pool, self.backend
+
+
+class ListedPool(Value, frozen=True):
+    """A pool as one balancer's file and DNS lookups have it."""
+
+    backends: tuple[Backend, ...] = ()
+    ring: Placement = Placement()
+    sticky: Sticky = Sticky()
+    health: Health = Health()
+    fresh: tuple[str, ...] = ()  # the `dns` entries whose last lookup succeeded
+    stale: tuple[str, ...] = ()  # and the others
+    leaving: tuple[Backend, ...] = ()  # in no file, but with sessions here
+
+    def __post_init__(self) -> None:
+        for backend in (*self.backends, *self.leaving):
+            address.parse(backend.address)
+            _check_positive(backend.weight)
+        sticky, health = self.sticky, self.health
+        _check_positive(self.ring.vnodes, sticky.capacity, sticky.hold or 1, sticky.grace or 1)
+        _check_positive(health.interval, health.timeout, health.fall, health.rise, health.observers)
+        if not (0 <= sticky.ipv4_prefix <= 32 and 0 <= sticky.ipv6_prefix <= 128):
+            raise ValueError("a prefix is out of range")
+
+
+class Listing(_Authored, frozen=True, tag="listing"):
+    pools: dict[Name, ListedPool]
+
+    @property
+    def key(self) -> tuple[str, ...]:
+        return "listing", self.node
+
+
+class Override(_Record, frozen=True, tag="override"):
+    """An operator's value for one field of one backend."""
+
+    pool: Name
+    backend: Name
+    field: Field
+    stamp: Count  # milliseconds on the cluster's clock
+    node: Name
+    value: str | float | bool | None = None  # None returns the field to the files
+    source: str | None = None  # the `dns` entry that found the backend
+
+    def __post_init__(self) -> None:
+        if self.value is not None and type(self.value) is not _FIELD_TYPES[self.field]:
+            raise ValueError(f"{self.field} cannot be {self.value!r}")
+        if isinstance(self.value, str):
+            address.parse(self.value)
+        elif isinstance(self.value, float):
+            _check_positive(self.value)
+
+    @property
+    def key(self) -> tuple[str, ...]:
+        return "override", self.pool, self.backend, self.field
+
+    @property
+    def version(self) -> tuple[int, ...]:
+        return (self.stamp,)
+
+
+def _check_positive(*numbers: float) -> None:
+    if not all(math.isfinite(number) and 0 < number < 2**31 for number in numbers):
+        raise ValueError("a number is out of range")
+
+
+Record = Member | Vote | Listing | Override
+_decoder: msgspec.msgpack.Decoder[Record] = msgspec.msgpack.Decoder(Record)
+
+
+class Entry(NamedTuple):
+    """A record and its encoding."""
+
+    record: Record
+    raw: bytes
+    fingerprint: int
+
+    def beats(self, other: "Entry") -> bool:
+        return (self.record.version, self.raw) > (other.record.version, other.raw)
+
+
+def _entry(record: Record, raw: bytes) -> Entry:
+    return Entry(record, raw, mmh3.hash64(raw, signed=False)[0])
+
+
+def encode(record: Record) -> Entry:
+    return _entry(record, msgspec.msgpack.encode(record))
+
+
+def decode(raw: bytes) -> Entry | None:
+    """None for a record that this release does not understand."""
+    try:
+        return _entry(_decoder.decode(raw), raw)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        return None

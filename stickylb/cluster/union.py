@@ -1,0 +1,140 @@
+"""One set of pools from the live balancers' files and the operators' overrides.
+
+A pool has every backend that any file lists. Where files conflict, the lowest node name wins,
+except that `draining: true` always does. Overrides beat files.
+"""
+
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from stickylb.cluster.records import Field, ListedPool, Override
+from stickylb.cluster.store import Store
+from stickylb.routing.layout import footprint
+from stickylb.settings import MAX_BACKENDS, MAX_POINTS, Backend
+
+_MOST_DRIFT = 20  # differences that are spelled out
+_MOST_NAMES = 5
+
+
+class UnitedPool(NamedTuple):
+    ruling: ListedPool  # the one whose settings win
+    listed: dict[str, Backend]  # as the files and DNS have them
+    backends: dict[str, Backend]  # with overrides applied, and those that are leaving
+    leaving: set[str]
+    evicted: set[str]
+    fresh: set[str]  # the `dns` entries that somebody has a fresh answer for
+    excess: list[str]  # the backends that there is no room for
+
+
+def listings_by_pool(store: Store) -> dict[str, dict[str, ListedPool]]:
+    """For each pool, the live members that have it, by name."""
+    pools: dict[str, dict[str, ListedPool]] = {}
+    for node in sorted(filter(store.is_live, store.listings)):
+        for name, pool in store.listings[node].pools.items():
+            pools.setdefault(name, {})[node] = pool
+    return pools
+
+
+def values(overrides: Mapping[Field, Override]) -> dict[Field, str | float | bool]:
+    return {field: each.value for field, each in overrides.items() if each.value is not None}
+
+
+def overridden(
+    name: str, listed: Backend | None, wanted: Mapping[Field, str | float | bool]
+) -> Backend | None:
+    """A backend as overrides leave it, or None if they leave none."""
+    if wanted.get("removed"):
+        return None
+    if "address" in wanted:
+        listed = replace(listed or Backend(name, ""), address=wanted["address"])
+    changes = {field: wanted[field] for field in ("weight", "draining") if field in wanted}
+    return replace(listed, **changes) if listed and changes else listed
+
+
+def unite(pool: str, listings: Mapping[str, ListedPool], store: Store) -> UnitedPool:
+    distinct = _distinct(listings)
+    fresh = {source for listing in distinct for source in listing.fresh}
+    listed: dict[str, Backend] = {}
+    for listing in distinct:
+        outdated = fresh.intersection(listing.stale)
+        for backend in listing.backends:
+            if backend.source not in outdated:
+                first = listed.setdefault(backend.name, backend)
+                if backend.draining and not first.draining:
+                    listed[backend.name] = replace(first, draining=True)
+
+    wanted = {name: values(by) for (of, name), by in store.overrides.items() if of == pool}
+    added = [name for name in sorted(wanted) if "address" in wanted[name] and name not in listed]
+    leaving = {b.name: b for listing in reversed(distinct) for b in listing.leaving}
+    united = UnitedPool(distinct[0], listed, {}, set(), set(), fresh, [])
+    points = 0
+    for name in dict.fromkeys([*listed, *added, *sorted(leaving)]):
+        fields = wanted.get(name, {})
+        result = overridden(name, listed.get(name) or leaving.get(name), fields)
+        if result is None:
+            continue
+        if name not in listed and name not in added:
+            united.leaving.add(name)
+        else:
+            size = footprint(result, united.ruling.ring).points
+            if points + size > MAX_POINTS or len(united.backends) >= MAX_BACKENDS:
+                united.excess.append(name)
+                continue
+            points += size
+        united.backends[name] = result
+        if fields.get("evicted") and result.draining:
+            united.evicted.add(name)
+    return united
+
+
+def _distinct(listings: Mapping[str, ListedPool]) -> list[ListedPool]:
+    distinct: list[ListedPool] = []
+    for listing in listings.values():
+        if listing not in distinct:
+            distinct.append(listing)
+    return distinct
+
+
+def drift(pools: Mapping[str, Mapping[str, ListedPool]]) -> list[str]:
+    """How the live balancers' files differ, in sentences. What DNS says is in no file."""
+    nodes = sorted({node for listings in pools.values() for node in listings})
+    found = [
+        f"pool {name}: {difference}"
+        for name in sorted(pools)
+        for difference in _differences(pools[name], nodes)
+    ]
+    if len(found) > _MOST_DRIFT:
+        found[_MOST_DRIFT:] = [f"and {len(found) - _MOST_DRIFT} more"]
+    return found
+
+
+def _differences(listings: Mapping[str, ListedPool], nodes: list[str]) -> Iterator[str]:
+    if missing := [node for node in nodes if node not in listings]:
+        yield f"missing on {_some(missing)}"
+    if len(_distinct(listings)) == 1:
+        return
+    files = {node: _as_written(listing) for node, listing in listings.items()}
+    for subject in sorted({subject for file in files.values() for subject in file}):
+        having = {node: file[subject] for node, file in files.items() if subject in file}
+        first, value = next(iter(having.items()))
+        if missing := [node for node in files if node not in having]:
+            yield f"{subject} is missing on {_some(missing)}"
+        if others := [node for node in having if having[node] != value]:
+            yield f"{subject} differs between {first} and {_some(others)}"
+
+
+def _as_written(listing: ListedPool) -> dict[str, object]:
+    return {
+        "ring": listing.ring,
+        "sticky": listing.sticky,
+        "health": listing.health,
+        **{f"dns {source}": None for source in (*listing.fresh, *listing.stale)},
+        **{f"backend {b.name}": b for b in listing.backends if b.source is None},
+    }
+
+
+def _some(names: list[str]) -> str:
+    more = f" and {len(names) - _MOST_NAMES} more" if len(names) > _MOST_NAMES else ""
+    return ", ".join(names[:_MOST_NAMES]) + more
