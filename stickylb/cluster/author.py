@@ -93,6 +93,7 @@ class Author:
 
     def _publish(self, record: Record) -> bytes:
         entry = records.encode(record)
-        self._store.merge(entry)
+        # Keep it as peers will read it: a float given as 60 would else change the routing digest.
+        self._store.merge(records.decode(entry.raw) or entry)
         self._outbox.spread(entry)
         return entry.raw

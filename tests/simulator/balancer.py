@@ -1,0 +1,259 @@
+"""One process: a `Node` and its `Sessions`, driven as the control process and a worker do."""
+
+import math
+from collections import Counter
+from functools import lru_cache
+from mmap import mmap
+from random import Random
+
+from stickylb.cluster import records, wire
+from stickylb.cluster.agreement import routing_digest
+from stickylb.cluster.changes import Change
+from stickylb.cluster.node import Node
+from stickylb.cluster.sessions import Sessions, Visit
+from stickylb.routing import layout
+from stickylb.routing.router import Router, token
+from tests.simulator.following import Following
+
+REPORT_AFTER = 0.01  # from a response until control hears of it
+SOCKET_BUFFER = 256  # inputs that wait for a paused process
+STREAM_TIMEOUT = 5.0
+
+
+@lru_cache(maxsize=64)
+def _ring(footprints):
+    return layout.build(dict(footprints))
+
+
+class Balancer:
+    def __init__(self, cluster, name, address, pools, seeds, keys, wall, saved):
+        self.cluster, self.name, self.address = cluster, name, address
+        self.pools, self.seeds, self.keys = pools, seeds, keys
+        self.running = True
+        self.sent = 0  # bytes, sealed
+        self.rejected = Counter()
+        self.notices = []
+        self.sessions = Sessions(lambda pool, size: mmap(-1, size))
+        self.following = Following(self)
+        rng = Random(cluster.rng.getrandbits(64))
+        self._uptime = rng.uniform(0, 1e6)  # no two hosts share a monotonic clock
+        self._datagrams = wire.Datagrams(keys, rng.randbytes(wire.SESSION_SIZE))
+        self._backlog = None  # a list while it is paused
+        self._wakes_at = math.inf
+        self._views, self._routers = {}, {}
+        self.node = Node(name, address, rng, self.now, wall)
+        self.node.learn(saved, self.now)
+        self.configure()
+
+    def __repr__(self):
+        return self.name
+
+    # What it knows.
+
+    @property
+    def now(self):
+        return self.cluster.now + self._uptime
+
+    @property
+    def awake(self):
+        return self.running and self._backlog is None
+
+    @property
+    def ready(self):
+        verdicts = self.node.agreement.verdicts.values()
+        judged = all(verdict.state != "unknown" for verdict in verdicts)
+        return self.node.joined and judged and self.following.filled
+
+    @property
+    def digest(self):
+        return routing_digest(self._views)
+
+    @property
+    def members(self):
+        return {name: member.state for name, member in self.node.store.members.items()}
+
+    @property
+    def live(self):
+        return {member.node for member in self.node.store.live()}
+
+    @property
+    def backends(self):
+        return self._views["default"].backends if "default" in self._views else {}
+
+    @property
+    def usable(self):
+        return {name for name, standing in self.backends.items() if standing.usable}
+
+    @property
+    def overrides(self):
+        """Encoded, as they are on its disk."""
+        entries = self.node.store.entries.items()
+        return sorted(entry.raw for key, entry in entries if key[0] == "override")
+
+    def holds(self, lasting=0.0):
+        """The token of each session whose hold has more than `lasting` seconds left."""
+        table = self.sessions.tables.get("default", ())
+        return {session: hold[0] for session, hold in table if hold[1] > self.now + lasting}
+
+    def router(self, pool="default"):
+        if pool not in self._routers:
+            view = self._views[pool]
+            ring = _ring(tuple(sorted(layout.footprints(view.on_ring, view.ring).items())))
+            self._routers[pool] = Router(pool, view, ring)
+        return self._routers[pool]
+
+    # What an operator does.
+
+    def configure(self, pools=None, seeds=None):
+        self.pools = self.pools if pools is None else pools
+        self.seeds = self.seeds if seeds is None else seeds
+        self.handle(self.node.configure, self.pools, self.seeds)
+
+    def rekey(self, keys):
+        self.keys = keys
+        self._datagrams.rekey(keys)
+
+    def change(self, backend, method, *arguments, **options):
+        key, node = ("default", backend), self.node
+        change = Change(key, node.store, node.agreement)
+        fields = getattr(change, method)(*arguments, **options)
+        overrides = node.author.override(key, fields, change.source, self.now)
+        node.learn([records.encode(each).raw for each in overrides], self.now)
+        self._advance()
+
+    def drain(self, backend, draining=True, force=False):
+        self.change(backend, "update", None, draining, force)
+
+    def kill(self):
+        self.running = False
+
+    def leave(self):
+        self.following.flush()
+        self._send(self.node.leave())
+        self.kill()
+
+    def pause(self, seconds):
+        if self.awake:
+            self._backlog = []
+            self.cluster.timeline.after(seconds, self._resume)
+
+    def _resume(self):
+        backlog, self._backlog = self._backlog, None
+        if self.cluster.rng.random() < 0.5:  # an event loop may run its timers first, or last
+            self.handle(lambda: None)
+        for action, arguments in backlog:
+            self.handle(action, *arguments)
+
+    # What a client does.
+
+    def request(self, client, tunnel=False):
+        """The backend that serves a client, or None."""
+        router = self.router()
+        key = layout.text_key(client, router.view.ring.layout)
+        table = self.sessions.tables.get("default")
+        hold = None if table is None else table.get(key.session, self.now)
+        pinned = hold and router.pinned.get(hold[0])
+        served = next(filter(self._dial, router.order(key.position, pinned)), None)
+        if served is None or table is None:
+            return served
+        if hold is None or hold[1] - self.now < router.view.holds or served != pinned:
+            visit = Visit(key.session, token("default", served), tunnel)
+            self.later(REPORT_AFTER, self._visited, visit)
+        return served
+
+    def _dial(self, backend):
+        server = self.cluster.servers[backend]
+        if server.accepts(self.name):
+            return True
+        self.later(0, lambda: self.node.connection_failed(("default", backend), self.now))
+        peers = (self.cluster.at.get(peer.address) for peer in self.node.membership.peers)
+        return any(peer and self.reaches(peer) and server.accepts(peer.name) for peer in peers)
+
+    def _visited(self, visit):
+        self.sessions.visited(self.router(), [visit], self.now, self.node.clock.read(self.now))
+
+    # The event loop.
+
+    def reaches(self, other):
+        return other.awake and self.cluster.network.connects(self.address, other.address)
+
+    def later(self, delay, action, *arguments):
+        self.cluster.timeline.after(delay, self.handle, action, *arguments)
+
+    def handle(self, action, *arguments):
+        if self.awake:
+            action(*arguments)
+            self._advance()
+        elif self.running and (len(self._backlog) < SOCKET_BUFFER or action != self._open):
+            self._backlog.append((action, arguments))
+
+    def _advance(self):
+        node, cluster = self.node, self.cluster
+        output = node.advance(self.now)
+        self._send(output.envelopes)
+        self.notices += output.notices
+        for probe in output.probes:
+            server = cluster.servers[probe.backend.name]
+            took, result = server.probe(self.name, probe.health, cluster.network)
+            self.later(took, self._probed, probe, result)
+        if node.agreement.views is not self._views:
+            before, self._views, self._routers = self._views, node.agreement.views, {}
+            self.sessions.configure(self._views, {})
+            cluster.saw(self, before, self._views)
+        if self.sessions.tables:
+            self.following.start()
+        if node.membership.elder_twin is not None:
+            self.kill()
+        elif node.next_due < self._wakes_at:
+            self._wakes_at = node.next_due
+            self.later(max(0, node.next_due - self.now) + 1e-6, self._wake, node.next_due)
+
+    def _wake(self, due):
+        if due == self._wakes_at:
+            self._wakes_at = math.inf
+
+    def _probed(self, probe, result):
+        self.node.probed(probe, result, self.now)
+
+    # The transport.
+
+    def _send(self, envelopes):
+        cluster = self.cluster
+        for address, envelope in envelopes:
+            plain = wire.encode(envelope)
+            if len(plain) + wire.OVERHEAD > wire.LARGEST_DATAGRAM:
+                self._stream(address, plain)
+                continue
+            packet = self._datagrams.seal(plain)
+            cluster.check(len(packet) <= 1200, "a datagram is over 1,200 bytes")
+            self.sent += len(packet)
+            for delay in cluster.network.datagram(self.address, address):
+                cluster.timeline.after(delay, self._arrive, address, packet)
+
+    def _arrive(self, address, packet):
+        if receiver := self.cluster.at.get(address):
+            receiver.handle(receiver._open, packet)
+
+    def _open(self, packet):
+        try:
+            self.node.receive(self._datagrams.open(packet), self.now)
+        except wire.Rejected as rejected:
+            self.rejected[rejected.args[0]] += 1
+
+    def _stream(self, address, plain):
+        cluster, network = self.cluster, self.cluster.network
+        receiver = cluster.at.get(address)
+        took = network.handshake() + sum(network.segment() for _ in range(3))
+        if receiver and network.connects(self.address, address) and took < STREAM_TIMEOUT:
+            greetings = [wire.greeting(cluster.rng.randbytes(16)) for _ in range(2)]
+            sealed = wire.Frames(self.keys, *greetings, calling=True).seal(plain)
+            self.sent += wire.GREETING_SIZE + len(sealed)
+            receiver.later(took, receiver._read, greetings, sealed)
+
+    def _read(self, greetings, sealed):
+        frames = wire.Frames(self.keys, *reversed(greetings), calling=False)
+        try:
+            frames.open_length(sealed[: frames.LENGTH_SIZE])
+            self.node.receive(frames.open(sealed[frames.LENGTH_SIZE :]), self.now)
+        except wire.Rejected as rejected:
+            self.rejected[rejected.args[0]] += 1
