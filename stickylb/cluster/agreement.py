@@ -84,11 +84,11 @@ class Agreement:
         for vote in self._store.votes.get(backend, {}).values():
             if self._store.counts(vote):
                 current.append(vote)
-            elif vote.passing is not None:
+            else:
                 lapsed.append(vote.passing)
         seats = min(pool.ruling.health.observers, len(self._live))
         votes = sorted(current, key=lambda vote: rank(vote.backend, vote.node))[:seats]
-        state = decide(seats, [bool(vote.passing) for vote in votes], lapsed)
+        state = decide(seats, [vote.passing for vote in votes], lapsed)
         self.verdicts[backend] = Verdict(state, seats, votes)
         if state == "down":
             self._down_since.setdefault(backend, now)

@@ -56,13 +56,14 @@ class Author:
     def vote(self, backend: BackendId, watch: Watch | None) -> None:
         """Make our vote say what `watch` has concluded, or withdraw it if there is none."""
         old = self._store.votes.get(backend, {}).get(self.me.node)
-        standing = old is not None and self._is_current(old) and old.passing is not None
+        if old is not None and (old.withdrawn or not self._is_current(old)):
+            old = None
         if watch is None or not watch.voting:
-            if standing:
-                self._publish(Vote(*self._signature(), *backend))
+            if old is not None:
+                self._publish(Vote(*self._signature(), *backend, old.passing, withdrawn=True))
         elif watch.opinion.confirmed:
-            passing, reason = watch.opinion.passing, watch.opinion.reason[:200]
-            if not (old and standing and (old.passing, old.closes) == (passing, watch.closes)):
+            passing, reason = bool(watch.opinion.passing), watch.opinion.reason[:200]
+            if old is None or (old.passing, old.closes) != (passing, watch.closes):
                 self._publish(Vote(*self._signature(), *backend, passing, reason, watch.closes))
 
     def override(

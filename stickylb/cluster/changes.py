@@ -40,14 +40,12 @@ class Change:
         return backend.source if backend else None
 
     def add(self, address: str, weight: float | None) -> Fields:
+        weight = None if weight is None else float(weight)
         if self._current and self._name not in self._pool.leaving:
             if self._current.address != address:
                 where = f"{self._name} is already at {self._current.address}"
                 raise Refused("conflict", f"{where}; remove it first, or choose another name")
-            same: Fields = (
-                {"address": address, "weight": weight} if weight else {"address": address}
-            )
-            return self._checked(same)
+            return self._checked({"address": address, **({"weight": weight} if weight else {})})
         return self._checked(self._cleared() | {"address": address, "weight": weight})
 
     def remove(self) -> Fields:
@@ -59,7 +57,7 @@ class Change:
 
     def update(self, weight: float | None, draining: bool | None, force: bool) -> Fields:
         self._require()
-        fields: Fields = {} if weight is None else {"weight": weight}
+        fields: Fields = {} if weight is None else {"weight": float(weight)}
         if draining:
             fields |= {"draining": True, "evicted": True} if force else {"draining": True}
         elif draining is not None:
@@ -78,12 +76,10 @@ class Change:
 
     def _require(self) -> None:
         if self._current is None:
-            removed = "; it was removed, and `reset` brings it back" * (
-                "removed" in self._overrides
-            )
-            raise Refused(
-                "unknown", f"pool {self._pool_name} has no backend {self._name!r}{removed}"
-            )
+            message = f"pool {self._pool_name} has no backend {self._name!r}"
+            if "removed" in self._overrides:
+                message += "; it was removed, and `reset` brings it back"
+            raise Refused("unknown", message)
 
     def _checked(self, fields: Fields) -> Fields:
         if not self._room and any(value is not None for value in fields.values()):

@@ -34,7 +34,7 @@ class Leaving:
         if pools is not self._before:
             for name in pools.keys() & self._before.keys():
                 old, new = self._before[name], pools[name]
-                for vanished in old.listed.keys() - new.listed.keys():
+                for vanished in sorted(old.listed.keys() - new.listed.keys()):
                     if vanished in old.backends and _quiet(new) is not None:
                         self._keep((name, vanished), old.listed[vanished], now)
                         adopted.add((name, vanished))

@@ -143,8 +143,8 @@ class Node:
 
     def leave(self) -> list[tuple[str, Envelope]]:
         """The last word, which every envelope carries, to every peer. Nothing may follow it."""
-        if not self.joined:
-            return []
+        if not self.joined or self.membership.elder_twin is not None:
+            return []  # a twin's farewell would be taken for the elder's
         self.author.leave()
         for peer in self.membership.peers:
             self._outbox.send(peer, Rumor((self.author.raw,)))

@@ -33,8 +33,9 @@ class Outbox:
         self._rng = rng
         self.letters: list[Letter] = []
         self.notices: list[Notice] = []
-        # At most one for each record in the store, with how many peers it has been sent to.
-        self._rumors: dict[tuple[str, ...], tuple[bytes, int]] = {}
+        # At most one of each for a record in the store.
+        self._fresh: dict[tuple[str, ...], bytes] = {}
+        self._told: dict[tuple[str, ...], tuple[bytes, int]] = {}  # and to how many peers
 
     def send(self, member: Member, body: Body) -> None:
         self.letters.append(Letter(member.address, member.boot, body))
@@ -43,19 +44,21 @@ class Outbox:
         self.notices.append(Notice(level, message, fields))
 
     def spread(self, entry: Entry) -> None:
-        self._rumors[entry.record.key] = entry.raw, 0
+        self._fresh[entry.record.key] = entry.raw
 
     def gossip(self, peers: Sequence[Member], repeat: bool) -> None:
         """Send new rumors to a few peers at random and, with `repeat`, the older ones too."""
-        due = {key: rumor for key, rumor in self._rumors.items() if repeat or not rumor[1]}
-        if not due:
+        if not (self._fresh or (repeat and self._told)):
             return
+        due = dict(self._told) if repeat else {}
+        due.update((key, (raw, 0)) for key, raw in self._fresh.items())
+        self._fresh.clear()
         # Each member sends a rumor log2(N) + 2 times, so one misses it about once in 7 N^1.44.
         enough = len(peers).bit_length() + 2
         for key, (raw, sent) in due.items():
-            self._rumors[key] = raw, sent + FANOUT
+            self._told[key] = raw, sent + FANOUT
             if sent + FANOUT >= enough:
-                del self._rumors[key]
+                del self._told[key]
         batches = list(_batches([raw for raw, _ in due.values()]))
         if len(batches) > _MOST_DATAGRAMS:
             batches = [tuple(raw for batch in batches for raw in batch)]

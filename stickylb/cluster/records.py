@@ -6,6 +6,7 @@ as the bytes its author wrote, so fields from a later release survive a trip thr
 """
 
 import math
+from functools import lru_cache
 from typing import Annotated, Literal, NamedTuple
 
 import mmh3
@@ -69,9 +70,10 @@ class _Authored(_Record, frozen=True):
 class Vote(_Authored, frozen=True, tag="vote"):
     pool: Name
     backend: Name
-    passing: bool | None = None  # None withdraws the vote
+    passing: bool
     reason: Annotated[str, Meta(max_length=200)] = ""
     closes: bool = False  # the backend has been seen to close a half-closed connection
+    withdrawn: bool = False  # it still says `passing`, for whoever lacks its successor's vote
 
     @property
     def key(self) -> tuple[str, ...]:
@@ -166,7 +168,16 @@ def encode(record: Record) -> Entry:
 
 def decode(raw: bytes) -> Entry | None:
     """None for a record that this release does not understand."""
+    return _decode_again(raw) if len(raw) <= _LARGEST_REMEMBERED else _decode(raw)
+
+
+def _decode(raw: bytes) -> Entry | None:
     try:
         return _entry(_decoder.decode(raw), raw)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
         return None
+
+
+# Every rumor arrives several times, and every envelope brings its sender's record.
+_LARGEST_REMEMBERED = 512
+_decode_again = lru_cache(maxsize=2048)(_decode)

@@ -1,8 +1,6 @@
 """The records that one balancer knows."""
 
 from collections.abc import Iterable, Iterator
-from functools import reduce
-from operator import xor
 
 from stickylb.cluster.records import (
     BackendId,
@@ -15,21 +13,24 @@ from stickylb.cluster.records import (
     Vote,
 )
 
+Key = tuple[str, ...]
 LAPSED_KEPT = 10.0  # seconds for which a vote or listing that no longer counts is kept
 MOST_RESETS = 4096  # overrides that were reset, kept so that the old value cannot come back
 
 
 class Store:
     def __init__(self) -> None:
-        self.entries: dict[tuple[str, ...], Entry] = {}
+        self.entries: dict[Key, Entry] = {}
         self.members: dict[str, Member] = {}
         self.listings: dict[str, Listing] = {}
         self.votes: dict[BackendId, dict[str, Vote]] = {}
         self.overrides: dict[BackendId, dict[Field, Override]] = {}
         self._changes: list[Record] = []
-        self._digest: int | None = None
-        self._lapsed: dict[bytes, tuple[float, Record]] = {}
-        self._untidy = False
+        self._authored: dict[str, dict[Key, None]] = {}  # each member's votes and listing
+        self._counting: dict[Key, Entry] = {}
+        self._digest = 0
+        self._lapsed: dict[Key, float | None] = {}  # since when, once `tidy` has seen it
+        self._new_resets = False
 
     def merge(self, entry: Entry) -> bool:
         """Keep `entry` if it beats its rival, and say whether it did."""
@@ -47,6 +48,9 @@ class Store:
                 self.votes.setdefault((record.pool, record.backend), {})[record.node] = record
             case Override():
                 self.overrides.setdefault((record.pool, record.backend), {})[record.field] = record
+                self._new_resets |= record.value is None
+        if isinstance(record, Vote | Listing):
+            self._authored.setdefault(record.node, {})[record.key] = None
         self._changed(record)
         return True
 
@@ -65,11 +69,30 @@ class Store:
                 del self.overrides[record.pool, record.backend][record.field]
                 if not self.overrides[record.pool, record.backend]:
                     del self.overrides[record.pool, record.backend]
+        if isinstance(record, Vote | Listing):
+            del self._authored[record.node][record.key]
+            if not self._authored[record.node]:
+                del self._authored[record.node]
         self._changed(record)
 
     def _changed(self, record: Record) -> None:
         self._changes.append(record)
-        self._digest, self._untidy = None, True
+        self._lapsed.pop(record.key, None)
+        self._recount(record.key)
+        if isinstance(record, Member):
+            for key in self._authored.get(record.node, ()):
+                self._recount(key)
+
+    def _recount(self, key: Key) -> None:
+        if old := self._counting.pop(key, None):
+            self._digest ^= old.fingerprint
+        entry = self.entries.get(key)
+        if entry is not None and self.counts(entry.record):
+            self._counting[key] = entry
+            self._digest ^= entry.fingerprint
+            self._lapsed.pop(key, None)
+        elif entry is not None and not isinstance(entry.record, Member):
+            self._lapsed.setdefault(key, None)
 
     @property
     def changed(self) -> bool:
@@ -95,16 +118,14 @@ class Store:
         if author is None or not author.live:
             return False
         if isinstance(record, Vote):
-            return record.passing is not None and record.incarnation == author.incarnation
+            return not record.withdrawn and record.incarnation == author.incarnation
         return True
 
-    def counting(self) -> Iterator[Entry]:
-        return (entry for entry in self.entries.values() if self.counts(entry.record))
+    def counting(self) -> Iterable[Entry]:
+        return self._counting.values()
 
     def digest(self) -> int:
         """64 bits that are equal on two balancers when the same records count there."""
-        if self._digest is None:
-            self._digest = reduce(xor, (entry.fingerprint for entry in self.counting()), 0)
         return self._digest
 
     def better_than(self, others: Iterable[Entry]) -> Iterator[Entry]:
@@ -116,17 +137,13 @@ class Store:
 
     def tidy(self, now: float) -> None:
         """Forget votes and listings that have not counted for a while, and the oldest resets."""
-        if not (self._untidy or self._lapsed):
-            return
-        self._untidy = False
-        self._lapsed = {
-            raw: self._lapsed.get(raw, (now, record))
-            for record, raw, _ in self.entries.values()
-            if isinstance(record, Vote | Listing) and not self.counts(record)
-        }
-        for since, record in self._lapsed.values():
-            if now - since >= LAPSED_KEPT:
-                self.forget(record)
-        resets = [o for by in self.overrides.values() for o in by.values() if o.value is None]
-        for reset in sorted(resets, key=lambda o: (o.stamp, o.key))[:-MOST_RESETS]:
-            self.forget(reset)
+        for key, since in list(self._lapsed.items()):
+            if since is None:
+                self._lapsed[key] = now
+            elif now - since >= LAPSED_KEPT:
+                self.forget(self.entries[key].record)
+        if self._new_resets:
+            self._new_resets = False
+            resets = [o for by in self.overrides.values() for o in by.values() if o.value is None]
+            for reset in sorted(resets, key=lambda o: (o.stamp, o.key))[:-MOST_RESETS]:
+                self.forget(reset)

@@ -5,11 +5,13 @@ rules are such that an empty seat alone never turns a usable backend into an unu
 """
 
 from collections.abc import Collection
+from functools import lru_cache
 from typing import Literal
 
 import mmh3
 
 
+@lru_cache(maxsize=16384)
 def rank(backend: str, node: str) -> tuple[int, str]:
     """The live balancers that rank lowest for a backend are its observers."""
     return mmh3.hash(f"{backend}\0{node}", 0, False), node
