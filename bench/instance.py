@@ -34,12 +34,12 @@ class Instance:
     def meter(self) -> Meter:
         return Meter(self.pid, self.rig.proxy_core, self.rig.load_core)
 
-    def metric(self, name: str, containing: str = "") -> float:
+    def metric(self, name: str) -> float:
         """The sum of a metric's series in the latest scrape."""
         return sum(
             float(line.rpartition(" ")[2])
             for line in self.scraped.decode().splitlines()
-            if line.startswith((name + "{", name + " ")) and containing in line
+            if line.startswith((name + "{", name + " "))
         )
 
     def reload(self, setup: Setup) -> None:
@@ -48,12 +48,9 @@ class Instance:
         configs.stickylb(self.place, setup)
         self.process.popen.send_signal(signal.SIGHUP)
 
-    def wait_for_backends(self) -> None:
-        """For stickylb: waits until the backends that are up are as many as the file has."""
-        count = len(self.setup.backends)
-        self.process.wait_until(
-            lambda: self.metric("stickylb_backend_up") == count, f"{count} backends to be up"
-        )
+    def has_its_backends(self) -> bool:
+        """For stickylb: whether as many backends are up as the file has."""
+        return self.metric("stickylb_backend_up") == len(self.setup.backends)
 
 
 @contextmanager
@@ -73,7 +70,7 @@ def running(rig: Rig, proxy: Proxy, setup: Setup) -> Iterator[Instance]:
         )
         with _scraping(instance):
             if proxy.kind == "stickylb":
-                instance.wait_for_backends()
+                process.wait_until(instance.has_its_backends, "every backend to be up")
             yield instance
         process.check()
 

@@ -168,9 +168,14 @@ async def _mix(instance: Instance, spare: str, run: Run) -> None:
     async def reload() -> None:
         plain = instance.setup
         for setup in itertools.cycle([replace(plain, backends=[*plain.backends, spare]), plain]):
-            await asyncio.sleep(3)
             instance.reload(setup)
-            done["SIGHUP"] += 1
+            for _ in range(8):
+                await asyncio.sleep(2)
+                if instance.has_its_backends():
+                    done["reload"] += 1
+                    break
+            else:
+                failed["reload (not applied)"] += 1
 
     async with (
         aiohttp.ClientSession(instance.url, raise_for_status=True) as session,
@@ -183,9 +188,8 @@ async def _mix(instance: Instance, spare: str, run: Run) -> None:
             task.cancel()
     run.figures.update(sorted(done.items()))
     run.faults += [f"{count} failures of {habit}" for habit, count in failed.items()]
-    # The last SIGHUP may be newer than the last scrape.
-    if (applied := instance.metric("stickylb_reloads_total", "ok")) < done["SIGHUP"] - 1:
-        run.faults.append(f"only {applied:.0f} of {done['SIGHUP']} reloads were applied")
+    if not done["reload"]:
+        run.faults.append("no reload was applied")
 
 
 async def _sample(instance: Instance, run: Run) -> dict[str, list[float]]:

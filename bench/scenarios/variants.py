@@ -50,7 +50,7 @@ def _then_change_the_ring(spare: str, instance: Instance) -> Run:
         time.sleep(0.5)
         for setup in (replace(before, backends=[*before.backends, spare]), before):
             instance.reload(setup)
-            instance.wait_for_backends()
+            instance.process.wait_until(instance.has_its_backends, "the ring to change")
         time.sleep(0.5)
 
     steady = warmed(LOAD, WARM_UP)(instance)
