@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from bench import gossip
 from bench.report import Report
 from bench.rig import Rig
 from bench.scenarios import memory, rivals, soak, variants
@@ -22,5 +23,6 @@ DEFAULT: dict[str, Scenario] = {
 }
 ON_REQUEST: dict[str, Scenario] = {
     "soak": soak.soak,
+    "gossip": gossip.gossip,
 }
 SCENARIOS = DEFAULT | ON_REQUEST

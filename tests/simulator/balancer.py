@@ -172,6 +172,13 @@ class Balancer:
     def _visited(self, visit):
         self.sessions.visited(self.router(), [visit], self.now, self.node.clock.read(self.now))
 
+    def tend_holds(self):
+        self.sessions.sweep(self.now)
+        for pool, table in self.sessions.tables.items():
+            for backend in self.node.agreement.pools[pool].leaving:
+                if table.held[token(pool, backend)]:
+                    self.node.leaving.in_use((pool, backend), self.now)
+
     # The event loop.
 
     def reaches(self, other):
