@@ -15,6 +15,7 @@ INTERVAL = 1.0  # between rounds
 SUCCESSORS = 3
 PHI = 8.0  # 2.1 s of silence on a clean path
 LEAST_DEVIATION = 0.2
+LONGEST_SILENCE = 4.0  # whatever phi says: one long pause would else teach it to wait for ages
 INDIRECT_FOR = 1.0
 SUSPECT_FOR = 4.0
 
@@ -65,7 +66,7 @@ class Detector:
     def judge(self, now: float) -> Iterator[tuple[str, Literal["doubted", "suspect", "dead"]]]:
         for node, watch in list(self._watches.items()):
             if watch.doubted is None:
-                if watch.accrual.phi(now) < PHI:
+                if watch.accrual.phi(now) < PHI and watch.accrual.silence(now) < LONGEST_SILENCE:
                     continue
                 watch.doubted = now
             waited = now - watch.doubted

@@ -17,7 +17,7 @@ from stickylb.cluster.author import Author, Clock
 from stickylb.cluster.leaving import Leaving
 from stickylb.cluster.membership import Membership
 from stickylb.cluster.messages import Ack, Envelope, Look, Ping, PingFor, Repair, Rumor, Vouch
-from stickylb.cluster.observer import Observer, Probe, Watch
+from stickylb.cluster.observer import SOONEST, Observer, Probe, Watch
 from stickylb.cluster.outbox import Notice, Outbox
 from stickylb.cluster.records import BackendId, Entry, ListedPool, Listing, Member, Override, Vote
 from stickylb.cluster.repair import Repairer
@@ -51,6 +51,7 @@ class Node:
         self._repairer = Repairer(self.store, self._outbox)
         self._pools: dict[str, ListedPool] = {}
         self._reconsider: set[BackendId] = set()
+        self._next_look: dict[BackendId, float] = {}
         self._relist = False
         self._started = self._last_tick = now
         self._next_tick = now
@@ -99,7 +100,7 @@ class Node:
                 self._has_records |= body.have is not None and not body.opening
                 self._repairer.answer(member, body, self.learn(body.records, now))
             case Look():
-                self._hurry((body.pool, body.backend), now)
+                self.observer.hurry((body.pool, body.backend), now)
         self.membership.hear(member, sender, now)
 
     def learn(self, encoded: Iterable[bytes], now: float) -> list[Entry]:
@@ -135,8 +136,10 @@ class Node:
         verdict = self.agreement.verdicts.get(backend)
         if verdict is None or verdict.state == "down":
             return
-        self._watch(backend, now)
-        self._hurry(backend, now)
+        if now < self._next_look.get(backend, -math.inf):
+            return
+        self._next_look[backend] = now + SOONEST * self._watch(backend, now).health.interval
+        self.observer.hurry(backend, now)
         for vote in verdict.votes:
             if vote.passing and vote.node != self.author.me.node:
                 self._outbox.send(self.store.members[vote.node], Look(*backend))
@@ -158,6 +161,7 @@ class Node:
             self.membership.tick(now, stalled=now - self._last_tick > STALL)
             self._last_tick, self._next_tick = now, now + TICK
             self.store.tidy(now)
+            self._next_look = {b: at for b, at in self._next_look.items() if at > now}
         if not self.joined and self._has_joined(now):
             self._raise_incarnation(now)
         if self.joined:
@@ -200,12 +204,7 @@ class Node:
         since = me.since or self.clock.read(now)
         self.author.become(replace(me, incarnation=incarnation, since=since))
         self._last_raised, self._relist = now, True
-        # Every vote must be cast afresh. A failing one may come from our own isolation, so it
-        # waits for another probe.
-        for backend, watch in self.observer.watches.items():
-            if not watch.opinion.passing:
-                watch.opinion.confirmed = False
-                self.observer.hurry(backend, now)
+        self.observer.doubt_failures(now)  # every vote is about to be cast afresh
 
     def _settle(self, now: float) -> None:
         """Bring the views up to date with the store, and our own records with the views."""
@@ -250,11 +249,6 @@ class Node:
         if not watch.probed and not watch.moved:
             watch.closes = any(vote.closes for vote in self.store.votes.get(backend, {}).values())
         return watch
-
-    def _hurry(self, backend: BackendId, now: float) -> None:
-        # Hurrying a failing backend would shorten its rise.
-        if (watch := self.observer.watches.get(backend)) and watch.opinion.passing:
-            self.observer.hurry(backend, now)
 
     def _end_overrides_of_the_undiscovered(self, now: float) -> None:
         """A pod's address is soon another pod's, which must not inherit its drain."""

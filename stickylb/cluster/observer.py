@@ -12,7 +12,7 @@ from stickylb.cluster.records import BackendId
 from stickylb.health.opinion import CLOSED, UNCLOSED, Opinion, Result
 from stickylb.settings import Backend, Health
 
-_SOONEST = 0.25  # of an interval: the least gap between probes, however often we are asked
+SOONEST = 0.25  # of an interval: the least gap between probes, however often we are asked
 _STAGGER = 0.0005  # seconds between the first probes of many backends
 
 
@@ -70,11 +70,19 @@ class Observer:
         self.unreachable.discard(key)
 
     def hurry(self, key: BackendId, now: float) -> None:
+        """Probe a passing backend soon. To hurry a failing one would shorten its rise."""
         watch = self.watches.get(key)
-        if watch is not None and watch.due < math.inf:
-            soonest = max(now, watch.last_started + _SOONEST * watch.health.interval)
+        if watch is not None and watch.opinion.passing and watch.due < math.inf:
+            soonest = max(now, watch.last_started + SOONEST * watch.health.interval)
             if soonest < watch.due:
                 self._schedule(key, watch, soonest)
+
+    def doubt_failures(self, now: float) -> None:
+        """They may come from our own isolation, so only a probe that starts now confirms one."""
+        for key, watch in self.watches.items():
+            if watch.opinion.passing is False:
+                watch.opinion.confirmed = False
+                self._schedule(key, watch, now)
 
     def take_due(self, now: float) -> list[Probe]:
         probes = []
@@ -83,7 +91,7 @@ class Observer:
             watch = self.watches.get(key)
             if watch is not None and watch.due == due:
                 # Keep the beat when only a little late, so that lateness does not add up.
-                beat = due if now - due < _SOONEST * watch.health.interval else now
+                beat = due if now - due < SOONEST * watch.health.interval else now
                 watch.due, watch.last_started = math.inf, beat
                 probes.append(Probe(key[0], watch.backend, watch.health, beat))
         return probes
@@ -96,7 +104,7 @@ class Observer:
             return False
         self._schedule(key, watch, max(now, probe.started + health.interval))
         # A timeout that fires this late was caused by a stall of our own.
-        overdue = now - probe.started > 1.5 * health.timeout + _SOONEST * health.interval
+        overdue = now - probe.started > 1.5 * health.timeout + SOONEST * health.interval
         if result is None or (result.silent and overdue):
             return False
         watch.probed = True

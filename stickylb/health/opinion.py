@@ -77,4 +77,5 @@ class Opinion:
         doublings = min(self._flaps - 2, 8)
         hold_down = min(_FIRST_HOLD_DOWN << doublings, _LONGEST_HOLD_DOWN) if doublings >= 0 else 0
         waited = now - self._changed >= hold_down * self._health.interval
-        return waited and self._against >= self._health.rise
+        # An unconfirmed opinion casts no vote, so holding it down would only leave a seat empty.
+        return (waited or not self.confirmed) and self._against >= self._health.rise

@@ -39,6 +39,7 @@ class Balancer:
         self._uptime = rng.uniform(0, 1e6)  # no two hosts share a monotonic clock
         self._datagrams = wire.Datagrams(keys, rng.randbytes(wire.SESSION_SIZE))
         self._backlog = None  # a list while it is paused
+        self._ready = False
         self._wakes_at = math.inf
         self._views, self._routers = {}, {}
         self.node = Node(name, address, rng, self.now, wall)
@@ -60,9 +61,12 @@ class Balancer:
 
     @property
     def ready(self):
-        verdicts = self.node.agreement.verdicts.values()
-        judged = all(verdict.state != "unknown" for verdict in verdicts)
-        return self.node.joined and judged and self.following.filled
+        self._ready = self._ready or (self.node.joined and self.judged and self.following.filled)
+        return self._ready
+
+    @property
+    def judged(self):
+        return all(each.state != "unknown" for each in self.node.agreement.verdicts.values())
 
     @property
     def digest(self):
@@ -136,6 +140,12 @@ class Balancer:
         if self.awake:
             self._backlog = []
             self.cluster.timeline.after(seconds, self._resume)
+
+    def age(self, seconds):
+        """Move its monotonic clock on."""
+        self._uptime += seconds
+        self._wakes_at = math.inf
+        self._advance()
 
     def _resume(self):
         backlog, self._backlog = self._backlog, None
@@ -228,6 +238,7 @@ class Balancer:
         cluster = self.cluster
         for address, envelope in envelopes:
             plain = wire.encode(envelope)
+            cluster.largest_message = max(cluster.largest_message, len(plain))
             if len(plain) + wire.OVERHEAD > wire.LARGEST_DATAGRAM:
                 self._stream(address, plain)
                 continue

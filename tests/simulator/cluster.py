@@ -32,6 +32,7 @@ class Cluster:
         self.at = {}  # the latest process at each address
         self.lapses = []  # (time, balancer, backend) whenever a verdict stops being "up"
         self.healthy = set()  # backends whose verdict may never do so
+        self.largest_message = 0
         self._named = 0
         for _ in range(size):
             self.add()
@@ -102,7 +103,7 @@ class Cluster:
         balancers = self.balancers
         names = {each.name for each in balancers}
         return (
-            all(each.ready and each.live == names for each in balancers)
+            all(each.ready and each.judged and each.live == names for each in balancers)
             and all(state != "suspect" for each in balancers for state in each.members.values())
             and len({each.node.store.digest() for each in balancers}) == 1
             and len({each.digest for each in balancers}) == 1
