@@ -34,7 +34,7 @@ def shares(router: Router) -> dict[str, float]:
     for end, owner in arcs(router.ring, router.eligible):
         lengths[owner] += end - previous
         previous = end
-    return {name: lengths[name] / SIZE for name in sorted(lengths)}
+    return _fractions(lengths)
 
 
 def moves(old: Router, new: Router) -> Moves:
@@ -49,11 +49,8 @@ def moves(old: Router, new: Router) -> Moves:
     for (source, target), length in lengths.items():
         before[source] += length
         after[target] += length
-    return Moves(
-        {name: before[name] / SIZE for name in sorted(before)},
-        {name: after[name] / SIZE for name in sorted(after)},
-        {pair: n / SIZE for pair, n in sorted(lengths.items()) if n and pair[0] != pair[1]},
-    )
+    flows = {pair: n / SIZE for pair, n in sorted(lengths.items()) if n and pair[0] != pair[1]}
+    return Moves(_fractions(before), _fractions(after), flows)
 
 
 def reshuffle(old: Router, new: Router) -> Moves:
@@ -61,6 +58,10 @@ def reshuffle(old: Router, new: Router) -> Moves:
     before, after = shares(old), shares(new)
     flows = {(a, b): before[a] * after[b] for a in before for b in after if a != b}
     return Moves(before, after, flows)
+
+
+def _fractions(lengths: Counter[str]) -> dict[str, float]:
+    return {name: length / SIZE for name, length in sorted(lengths.items()) if length}
 
 
 def _overlay(

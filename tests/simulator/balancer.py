@@ -201,7 +201,7 @@ class Balancer:
         if self.awake:
             action(*arguments)
             self._advance()
-        elif self.running and (len(self._backlog) < SOCKET_BUFFER or action != self._open):
+        elif self.running and (len(self._backlog) < SOCKET_BUFFER or action != self.open):
             self._backlog.append((action, arguments))
 
     def _advance(self):
@@ -250,9 +250,9 @@ class Balancer:
 
     def _arrive(self, address, packet):
         if receiver := self.cluster.at.get(address):
-            receiver.handle(receiver._open, packet)
+            receiver.handle(receiver.open, packet)
 
-    def _open(self, packet):
+    def open(self, packet):
         try:
             self.node.receive(self._datagrams.open(packet), self.now)
         except wire.Rejected as rejected:

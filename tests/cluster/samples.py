@@ -1,0 +1,34 @@
+"""One of each record and message."""
+
+from stickylb.cluster import messages as m
+from stickylb.cluster.records import ListedPool, Listing, Member, Override, Vote
+from stickylb.settings import Backend, Cookie, Health, Placement, Sticky
+
+POOL = ListedPool(
+    (Backend("A", "https://a:443", 2.0, True, "/ca", "a", "a:443"),),
+    Placement(160, "nginx"),
+    Sticky("cookie", Cookie("c", "ip", 9.0, "/p", "d", "none", False, True), 24, 48, 60.0, 5, 2.0),
+    Health("/up", "h", ((200, 204),), 2.0, 0.5, 3, 4, 5),
+    fresh=("a:443",),
+    stale=("b:80",),
+    leaving=(Backend("B", "b:80"),),
+)
+SAMPLES = {
+    "member": Member("lb", "127.0.0.1:7946", 7, 2, 1000, "suspect"),
+    "vote": Vote("lb", 7, 2, 3, "p", "A", False, "status 503", True, True),
+    "listing": Listing("lb", 7, 2, 4, {"p": POOL, "q": ListedPool()}),
+    "override": Override("p", "A", "weight", 1000, "lb", 2.0, "a:443"),
+    "ping": m.Ping(1, b"r"),
+    "ack": m.Ack(1, 2**64 - 1, b"r"),
+    "ping_for": m.PingFor(1, "lb"),
+    "vouch": m.Vouch(1, b"r"),
+    "rumor": m.Rumor((b"r", b"s")),
+    "repair": m.Repair((b"r",), bytes(8), True),
+    "look": m.Look("p", "A"),
+    "envelope": m.Envelope(b"r", 1000, m.Ping(1), "lb"),
+    "inquiry": m.Inquiry("p", "A", (b"r",)),
+    "relay": m.Relay("p", "A"),
+    "follow": m.Follow(1, True, True),
+    "load": m.Load(1, 2, 3),
+    "holds": m.Holds("p", b"h", 0.5, 1),
+}

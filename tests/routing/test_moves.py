@@ -1,0 +1,60 @@
+from collections import Counter
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from stickylb import Ring
+from stickylb.routing.moves import moves, reshuffle, shares
+from stickylb.routing.ring import SIZE
+from stickylb.routing.router import Router
+from stickylb.routing.view import Standing, View
+from stickylb.settings import Backend, Placement, Sticky
+
+CELLS = 16
+CELL = SIZE // CELLS
+# Points stand at the last position of a cell, so one client a cell tells all.
+ENDS = range(CELL - 1, SIZE, CELL)
+
+
+def router(ring, down=()):
+    standings = {
+        n: Standing(Backend(n, "a:80"), "down" if n in down else "up") for n in ring.backends
+    }
+    return Router("p", View(Placement(), Sticky(), standings), ring)
+
+
+names = st.sampled_from("ABCD")
+points = st.dictionaries(names, st.lists(st.sampled_from(ENDS), min_size=1, max_size=4), min_size=1)
+routers = st.builds(router, points.map(Ring.from_points), st.sets(names))
+
+
+def fractions(items):
+    return {item: count / CELLS for item, count in Counter(items).items()}
+
+
+@given(routers, routers)
+def test_moves_equal_a_count_of_every_client(old, new):
+    before, after = ([each.first(end) for end in ENDS] for each in (old, new))
+    found = moves(old, new)
+    assert found.before == shares(old) == fractions(before)
+    assert found.after == shares(new) == fractions(after)
+    assert found.flows == fractions((a, b) for a, b in zip(before, after, strict=True) if a != b)
+    assert found.least <= found.moved <= 1
+
+
+def test_a_join_moves_no_more_than_it_must():
+    found = moves(router(Ring(list("ABCD"))), router(Ring(list("ABCDE"))))
+    assert {target for _, target in found.flows} == {"E"}
+    assert found.moved == pytest.approx(found.least) == pytest.approx(0.2, abs=0.01)
+
+
+def test_nothing_moves_to_or_from_an_empty_pool():
+    empty, full = router(Ring([])), router(Ring(["A"]))
+    assert moves(empty, full) == ({}, {"A": 1.0}, {})
+    assert (moves(full, empty).moved, moves(full, empty).least) == (0, 0)
+
+
+def test_a_reshuffle_leaves_only_the_lucky():
+    four = router(Ring(list("ABCD")))
+    assert reshuffle(four, four).moved == pytest.approx(0.75, abs=0.01)
