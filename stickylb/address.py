@@ -2,6 +2,7 @@
 
 import re
 import socket
+from functools import lru_cache
 from typing import NamedTuple
 
 _HOST_PORT = re.compile(r"(?:\[(?P<ipv6>[^\]]*)\]|(?P<host>[^:\[\]]*))(?::(?P<port>[^:]*))?")
@@ -68,6 +69,7 @@ def split(text: str, default_port: int | None = None) -> tuple[str, int]:
     return host, int(port)
 
 
+@lru_cache(maxsize=8192)
 def parse(text: str) -> Address:
     """A backend's address: HOST:PORT, http://HOST:PORT, https://HOST:PORT or unix:/PATH."""
     if text[:5].lower() == "unix:":

@@ -13,7 +13,7 @@ from msgspec import Struct
 from stickylb.address import Address
 
 DEFAULT_POOL = "default"
-MAX_POOLS = 256
+MAX_POOLS = 100  # two descriptors each must fit in one message to a worker
 MAX_BACKENDS = 2000  # in one pool
 MAX_POINTS = 5_000_000  # on one ring
 

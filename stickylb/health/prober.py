@@ -6,7 +6,7 @@ The kernel accepts connections for a frozen process too, but only a running one 
 
 import asyncio
 from collections.abc import Sequence
-from functools import lru_cache, partial
+from functools import partial
 
 import httptools
 
@@ -17,12 +17,10 @@ from stickylb.settings import Backend, Health
 
 _MOST_BYTES = 65536
 
-_parse = lru_cache(maxsize=8192)(parse)
-
 
 async def probe(backend: Backend, ips: Sequence[str], health: Health) -> Result | None:
     """None if this host could not make the attempt."""
-    address = _parse(backend.address)
+    address = parse(backend.address)
     result: asyncio.Future[Result] = asyncio.get_running_loop().create_future()
     factory = (
         partial(_Connect, result)

@@ -1,0 +1,1 @@
+"""What control and its workers share: a channel, its messages, and memory."""

@@ -1,0 +1,27 @@
+"""Memory that another process can map. It has no name, so a crash leaves nothing behind."""
+
+import os
+import sys
+import tempfile
+import weakref
+from itertools import count
+from mmap import mmap
+
+_numbers = count(1)
+
+
+class Memory:
+    """So many zeroed bytes, which take up room only once they are touched."""
+
+    def __init__(self, size: int) -> None:
+        self.number = next(_numbers)
+        if sys.platform == "linux":
+            self.descriptor = os.memfd_create("stickylb")
+        else:
+            with tempfile.TemporaryFile() as file:
+                self.descriptor = os.dup(file.fileno())
+        weakref.finalize(self, os.close, self.descriptor)
+        os.ftruncate(self.descriptor, size)
+
+    def map(self) -> mmap:
+        return mmap(self.descriptor, 0)

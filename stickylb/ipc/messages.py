@@ -1,0 +1,82 @@
+"""What control and a worker say to each other. Both are always of the same release."""
+
+from msgspec import Struct
+
+from stickylb.routing.view import View
+from stickylb.settings import Settings
+
+
+class PoolSnapshot(Struct, frozen=True):
+    view: View
+    series: dict[str, int]  # what each backend's counters are filed under; "" is the pool itself
+    ips: dict[str, tuple[str, ...]]  # of each backend whose host is a name
+    unreachable: frozenset[str]  # up, but not from here
+    ring: int | None  # the number of a Memory
+    table: int | None
+
+
+class _Message(Struct, frozen=True, tag=True):
+    pass
+
+
+# To a worker.
+
+
+class Snapshot(_Message, frozen=True):
+    """All that a worker serves by. It comes with a descriptor for each of `memories`."""
+
+    serial: int
+    reloads: int  # when this changes, certificates are read again
+    settings: Settings  # without its pools and its secrets
+    server_names: dict[str, tuple[str, ...]]  # for each certificate file
+    pools: dict[str, PoolSnapshot]
+    memories: tuple[int, ...]
+    has_peers: bool
+
+
+class Detoured(_Message, frozen=True):
+    """The answer to a `Detour`. It comes with a socket, unless no peer would take it."""
+
+    ticket: int
+
+
+class Carry(_Message, frozen=True):
+    """Join the socket that comes with this, which is a peer's, to a backend."""
+
+    pool: str
+    backend: str
+
+
+class Stop(_Message, frozen=True):
+    """Accept no more, finish what is in flight, and exit."""
+
+
+# To control.
+
+
+class Applied(_Message, frozen=True):
+    serial: int
+    done: bool  # if not, the worker had no descriptor to spare, and needs the snapshot again
+
+
+class Failed(_Message, frozen=True):
+    """A connection to a backend failed."""
+
+    pool: str
+    backend: str
+
+
+class Detour(_Message, frozen=True):
+    """Find a peer to dial this backend through."""
+
+    ticket: int
+    pool: str
+    backend: str
+
+
+class Visits(_Message, frozen=True):
+    pool: str
+    visits: list[tuple[int, int, bool]]  # session, token, whether it opened a tunnel
+
+
+Message = Snapshot | Detoured | Carry | Stop | Applied | Failed | Detour | Visits

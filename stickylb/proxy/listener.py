@@ -1,0 +1,139 @@
+"""Accepting connections, and what comes before HTTP on them: a PROXY header, then TLS."""
+
+import asyncio
+import socket
+import ssl
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from stickylb import dialling, logs
+from stickylb.proxy import proxy_protocol, tls
+from stickylb.routing.keys import Networks, parse_ip
+from stickylb.settings import Listener, Settings
+
+BACKLOG = 4096
+_AT_ONCE = 16  # connections accepted before others get a turn
+_REST = 0.1  # when there is no descriptor to accept with
+
+
+class Acceptor:
+    def __init__(
+        self,
+        listener: Listener,
+        sock: socket.socket,
+        serve: Callable[[str | None], asyncio.Protocol],
+        has_room: Callable[[], bool],
+    ) -> None:
+        """`serve` makes a connection's protocol, given the address in its PROXY header."""
+        self.listener, self._socket = listener, sock
+        self._serve, self._has_room = serve, has_room
+        self._loop = asyncio.get_running_loop()
+        self._server: asyncio.Server | None = None
+        self._tls: ssl.SSLContext | None = None
+        self._complaints = logs.Throttle()
+        self.greeting: set[asyncio.Task[None]] = set()
+        sock.setblocking(False)
+
+    def configure(
+        self, listener: Listener, settings: Settings, server_names: Mapping[str, Sequence[str]]
+    ) -> None:
+        """Take new settings, and read the certificates again."""
+        self.listener, self._timeouts = listener, settings.timeouts
+        self._trusted = Networks(settings.trusted_proxies)
+        if listener.certificates:
+            try:
+                self._tls = tls.server_context(listener.certificates, server_names)
+            except OSError as error:
+                reason = dialling.describe(error)
+                logs.log("error", "cannot load certificates", listener=str(listener), reason=reason)
+
+    async def start(self) -> None:
+        if self.listener.certificates or self.listener.proxy_protocol:
+            self._listen()
+        else:  # the event loop's own way is much the faster
+            self._server = await self._loop.create_server(
+                lambda: self._serve(None), sock=self._socket.dup(), backlog=BACKLOG
+            )
+
+    def stop(self) -> None:
+        """Accept those who are already waiting, whom closing would reset, and then no more."""
+        if self._server is not None:
+            self._server.close()
+        self._loop.remove_reader(self._socket.fileno())
+        self._accept(BACKLOG)
+        self._socket.close()
+
+    def _listen(self) -> None:
+        if self._socket.fileno() >= 0:
+            self._loop.add_reader(self._socket.fileno(), self._accept, _AT_ONCE)
+
+    def _accept(self, most: int) -> None:
+        for _ in range(most):
+            try:
+                sock, peer = self._socket.accept()
+            except OSError as error:
+                if dialling.is_our_fault(error):
+                    reason = dialling.describe(error)
+                    self._complaints.log("error", "cannot accept connections", reason=reason)
+                    self._loop.remove_reader(self._socket.fileno())
+                    self._loop.call_later(_REST, self._listen)
+                return
+            if self._has_room():
+                task = self._loop.create_task(self._greet(sock, peer[0]))
+                self.greeting.add(task)
+                task.add_done_callback(self.greeting.discard)
+            else:
+                sock.close()
+
+    async def _greet(self, sock: socket.socket, peer: str) -> None:
+        try:
+            sock.setblocking(False)
+            ip = await self._read_proxy_header(sock, peer) if self.listener.proxy_protocol else None
+            await self._loop.connect_accepted_socket(
+                lambda: self._serve(ip), sock, **self._secure()
+            )
+        except ValueError as error:
+            sock.close()
+            self._complaints.log("warning", "refused a connection", sender=peer, reason=str(error))
+        except OSError as error:  # also a health check that connects and closes
+            sock.close()
+            logs.log("debug", "no handshake", sender=peer, reason=dialling.describe(error))
+
+    def _secure(self) -> dict[str, Any]:
+        if not self.listener.certificates:
+            return {}
+        if self._tls is None:
+            raise ValueError("no certificate is loaded")
+        return {
+            "ssl": self._tls,
+            "ssl_handshake_timeout": self._timeouts.request_head,
+            # A slow reader may still be due bytes. The connection's own deadline ends a stall.
+            "ssl_shutdown_timeout": self._timeouts.tunnel,
+        }
+
+    async def _read_proxy_header(self, sock: socket.socket, peer: str) -> str | None:
+        """Take exactly the header from the socket: a ClientHello may be right behind it."""
+        if (parse_ip(peer) or bytes(4)) not in self._trusted:
+            raise ValueError("this listener takes the PROXY protocol, from trusted_proxies only")
+        header = b""
+        async with asyncio.timeout(self._timeouts.request_head):
+            while True:
+                ahead = await self._peek(sock)
+                length = proxy_protocol.length(header + ahead)
+                header += sock.recv(len(ahead) if length is None else length - len(header))
+                if len(header) == length:
+                    return proxy_protocol.source(header)
+
+    async def _peek(self, sock: socket.socket) -> bytes:
+        while True:
+            try:
+                if ahead := sock.recv(256, socket.MSG_PEEK):
+                    return ahead
+                raise ConnectionAbortedError("connection closed")
+            except BlockingIOError:
+                readable = asyncio.Event()
+                self._loop.add_reader(sock.fileno(), readable.set)
+                try:
+                    await readable.wait()
+                finally:
+                    self._loop.remove_reader(sock.fileno())

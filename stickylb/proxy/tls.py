@@ -1,0 +1,36 @@
+"""The server's side of TLS: versions 1.2 and 1.3, and a certificate chosen by SNI."""
+
+import ssl
+from collections.abc import Mapping, Sequence
+
+from stickylb.settings import Certificate
+
+
+def server_context(
+    certificates: Sequence[Certificate], names: Mapping[str, Sequence[str]]
+) -> ssl.SSLContext:
+    """`names` gives the DNS names in each certificate file. The first is the default."""
+    contexts = [_load(certificate) for certificate in certificates]
+    by_name: dict[str, ssl.SSLContext] = {}
+    for certificate, context in zip(certificates, contexts, strict=True):
+        for name in names.get(certificate.cert, ()):
+            by_name.setdefault(name, context)
+
+    def choose(connection: ssl.SSLObject, name: str | None, _: ssl.SSLContext) -> None:
+        name = (name or "").lower().removesuffix(".")
+        if context := by_name.get(name) or by_name.get("*." + name.partition(".")[2]):
+            connection.context = context
+
+    if len(contexts) > 1:
+        contexts[0].sni_callback = choose
+    return contexts[0]
+
+
+def _load(certificate: Certificate) -> ssl.SSLContext:
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.minimum_version = ssl.TLSVersion.TLSv1_2
+    context.options |= ssl.OP_NO_RENEGOTIATION
+    context.num_tickets = 1
+    context.set_alpn_protocols(["http/1.1"])
+    context.load_cert_chain(certificate.cert, certificate.key, password="")
+    return context
