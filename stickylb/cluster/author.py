@@ -48,6 +48,10 @@ class Author:
         self.me = me
         self.raw = self._publish(me)
 
+    def relocate(self, address: str) -> None:
+        self.me = replace(self.me, address=address)
+        self.raw = records.encode(self.me).raw
+
     def list_pools(self, pools: dict[str, ListedPool]) -> None:
         old = self._store.listings.get(self.me.node)
         if old is None or not self._is_current(old) or old.pools != pools:

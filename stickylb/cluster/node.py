@@ -73,6 +73,17 @@ class Node:
         self._pools = pools
         self.membership.seeds = sorted(set(seeds))
 
+    def begin(self, now: float) -> None:
+        """Time the wait for seeds from now, if the node was made a while ago."""
+        self._started = self._last_tick = self._next_tick = now
+
+    def move(self, address: str, now: float) -> None:
+        """Advertise another address."""
+        self.author.relocate(address)
+        if self.joined:
+            self.membership.outbid(self.author.me.incarnation)
+            self._raise_incarnation(now)
+
     def receive(self, envelope: Envelope, now: float) -> None:
         """Raises Rejected, having changed nothing, if the envelope is not for this process."""
         me, body, sender = self.author.me, envelope.body, records.decode(envelope.sender)

@@ -1,1 +1,1 @@
-"""The control process and its workers: the wiring of the other layers."""
+"""The two processes, control and the worker: wiring only."""

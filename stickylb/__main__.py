@@ -1,0 +1,3 @@
+from stickylb.cli.main import main
+
+main(prog_name="stickylb")

@@ -1,0 +1,156 @@
+"""The routes under /api. Each returns what is to be sent as JSON, or raises a Problem."""
+
+from collections.abc import Callable
+from time import monotonic
+from typing import Annotated, TypeVar
+
+import msgspec
+from aiohttp import web
+from msgspec import Meta
+
+from stickylb import address
+from stickylb.admin import status
+from stickylb.admin.guard import Problem
+from stickylb.cluster.changes import Change, Fields, Refused
+from stickylb.cluster.records import BackendId
+from stickylb.config import values
+from stickylb.config.faults import ConfigError
+from stickylb.control.balancer import Balancer
+from stickylb.control.state import CannotSave
+from stickylb.routing.explain import explain
+from stickylb.routing.router import Router
+from stickylb.settings import DEFAULT_POOL
+
+Weight = Annotated[float, Meta(gt=0, le=1000)]
+_T = TypeVar("_T")
+
+
+class _Put(msgspec.Struct, forbid_unknown_fields=True):
+    address: Annotated[str, Meta(max_length=300)]
+    weight: Weight | None = None
+
+
+class _Patch(msgspec.Struct, forbid_unknown_fields=True):
+    weight: Weight | None = None
+    draining: bool | None = None
+    force: bool = False
+
+
+class Api:
+    def __init__(self, balancer: Balancer) -> None:
+        self._balancer = balancer
+
+    def router(self, pool: str) -> Router:
+        self._require_ready()
+        routers = self._balancer.publisher.routers
+        if pool not in routers:
+            raise Problem(404, f"there is no pool {pool!r}; there is {', '.join(sorted(routers))}")
+        return routers[pool]
+
+    def _require_ready(self) -> None:
+        if not self._balancer.ready:
+            raise Problem(503, "the balancer is still starting")
+
+    async def status(self, request: web.Request) -> object:
+        return status.status(self._balancer)
+
+    async def route(self, request: web.Request) -> object:
+        router = self.router(request.query.get("pool") or DEFAULT_POOL)
+        table = self._balancer.sessions.tables.get(router.pool)
+        verdicts = self._balancer.node.agreement.verdicts
+        if "key" not in request.query:
+            raise Problem(400, "the query needs a key, such as ?key=203.0.113.7")
+
+        def held(session: int) -> int | None:
+            hold = None if table is None else table.get(session, monotonic())
+            return hold and hold[0]
+
+        def verdict(name: str) -> str:
+            return verdicts[router.pool, name].reason if (router.pool, name) in verdicts else ""
+
+        try:
+            return explain(router, request.query["key"], held, verdict)._asdict()
+        except ValueError as error:
+            raise Problem(400, str(error)) from None
+
+    async def reload(self, request: web.Request) -> object:
+        self._require_ready()
+        try:
+            return {"message": "reloaded", "needs_restart": await self._balancer.reload()}
+        except ConfigError as error:
+            raise Problem(400, str(error), faults=error.faults) from None
+
+    async def get_backend(self, request: web.Request) -> object:
+        pool, name = key = _key(request)
+        if name not in self.router(pool).view.backends:
+            raise Problem(404, f"pool {pool} has no backend {name!r}")
+        return await self._across_the_cluster(key)
+
+    async def put_backend(self, request: web.Request) -> object:
+        body = await _body(request, _Put)
+        try:
+            values.name(_key(request)[1])
+            where = address.parse(body.address)
+        except ValueError as error:
+            raise Problem(400, str(error)) from None
+        if where.path and not where.path.startswith("/"):
+            raise Problem(400, "a unix socket's path must be absolute")
+        for listener in self._balancer.settings.listeners:
+            wildcard = listener.host in ("", "0.0.0.0", "::") and address.is_loopback(where.host)
+            if listener.port == where.port and (wildcard or listener.host == where.host):
+                raise Problem(400, f"{where} is this balancer's own listener")
+        return await self._change(request, lambda change: change.add(body.address, body.weight))
+
+    async def patch_backend(self, request: web.Request) -> object:
+        body = await _body(request, _Patch)
+        if body.force and not body.draining:
+            raise Problem(400, '`force` goes with `"draining": true`')
+        if body.weight is None and body.draining is None:
+            raise Problem(400, "the body needs `weight` or `draining`")
+        return await self._change(
+            request, lambda c: c.update(body.weight, body.draining, body.force)
+        )
+
+    async def delete_backend(self, request: web.Request) -> object:
+        return await self._change(request, Change.remove)
+
+    async def delete_overrides(self, request: web.Request) -> object:
+        return await self._change(request, Change.reset)
+
+    async def _change(self, request: web.Request, change: Callable[[Change], Fields]) -> object:
+        self._require_ready()
+        try:
+            await self._balancer.change(_key(request), change)
+        except Refused as refusal:
+            raise Problem(404 if refusal.kind == "unknown" else 409, str(refusal)) from None
+        except CannotSave as error:
+            raise Problem(500, f"nothing has changed: {error}") from None
+        return await self._across_the_cluster(_key(request))
+
+    async def _across_the_cluster(self, key: BackendId) -> object:
+        balancer = self._balancer
+        answers = await balancer.inquire(key)
+        loads = [load for load in answers.values() if load is not None]
+        standing = self.router(key[0]).view.backends.get(key[1])
+        series = balancer.publisher.series.get(key, 0)
+        total = balancer.supervisor.totals({series})[series]
+        return {
+            "applied": len(loads),
+            "members": len(answers),
+            "silent": sorted(node for node, load in answers.items() if load is None),
+            "requests": sum(load.requests for load in loads),
+            "tunnels": sum(load.tunnels for load in loads),
+            "sessions": max(load.sessions for load in loads),  # each has the whole table
+            "backend": standing and status.backend(balancer, key, standing, total),
+        }
+
+
+def _key(request: web.Request) -> BackendId:
+    return request.match_info["pool"], request.match_info["name"]
+
+
+async def _body(request: web.Request, kind: type[_T]) -> _T:
+    try:
+        return msgspec.json.decode(await request.read(), type=kind, strict=False)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise Problem(400, f"the body is not valid: {error}") from None

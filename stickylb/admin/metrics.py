@@ -1,0 +1,205 @@
+"""The Prometheus metrics, made afresh for each scrape. docs/metrics.md describes them."""
+
+import platform
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from itertools import accumulate
+
+from prometheus_client import Metric
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
+from prometheus_client.registry import Collector
+
+from stickylb import __version__
+from stickylb.cluster.wire import Rejected
+from stickylb.control.balancer import Balancer
+from stickylb.ipc import counters
+from stickylb.ipc.counters import Total
+
+_BACKEND = ("pool", "backend")
+_BOUNDS = [*(str(float(bound)) for bound in counters.DURATIONS), "+Inf"]
+_Samples = Iterable[tuple[tuple[str, ...], float]]
+
+
+def _family(name: str, text: str, labels: tuple[str, ...], samples: _Samples) -> Metric:
+    kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
+    family = kind(f"stickylb_{name}", text, labels=labels)
+    for values, number in samples:
+        family.add_metric(values, number)
+    return family
+
+
+def _single(name: str, text: str, number: float) -> Metric:
+    return _family(name, text, (), [((), number)])
+
+
+class Scrape(Collector):
+    """Reads the balancer when it is made, so that it can be rendered on another thread."""
+
+    def __init__(self, balancer: Balancer) -> None:
+        totals = balancer.supervisor.totals()
+        series = {("", ""): counters.BALANCER, **balancer.publisher.series}
+        by_key = {key: totals[number] for key, number in series.items()}
+        self._families = [
+            *_traffic(by_key),
+            *_routing(balancer, by_key),
+            *_cluster(balancer),
+            *_process(balancer, by_key["", ""]),
+        ]
+
+    def collect(self) -> list[Metric]:
+        return self._families
+
+
+def _traffic(totals: dict[tuple[str, str], Total]) -> Iterator[Metric]:
+    yield _family(
+        "requests_total",
+        "Requests answered. The backend is empty if none was sent the request.",
+        (*_BACKEND, "code"),
+        (
+            ((*key, str(code or "other")), count)
+            for key, total in totals.items()
+            for code, count in sorted(total.codes.items())
+        ),
+    )
+    durations = HistogramMetricFamily(
+        "stickylb_request_duration_seconds",
+        "From a request's head to the end of its response. Tunnels are left out.",
+        labels=_BACKEND,
+    )
+    backends = {key: total.words for key, total in totals.items() if key[1]}
+    for key, words in backends.items():
+        buckets = list(zip(_BOUNDS, accumulate(words[counters.BUCKETS :]), strict=True))
+        durations.add_metric(key, buckets, words[counters.MICROSECONDS] / 1e6)
+    yield durations
+    for name, text, word in (
+        ("requests_in_flight", "Requests whose response has not ended.", counters.IN_FLIGHT),
+        ("tunnels_open", "Open WebSockets.", counters.TUNNELS),
+        ("failovers_total", "Requests that left this backend for the next.", counters.FAILOVERS),
+        ("detours_total", "Connections made to this backend through a peer.", counters.DETOURS),
+    ):
+        yield _family(name, text, _BACKEND, ((key, each[word]) for key, each in backends.items()))
+    yield _family(
+        "backend_errors_total",
+        "Failures of connections to a backend. Its own 5xx responses are not among them.",
+        (*_BACKEND, "kind"),
+        (
+            ((*key, kind), words[word])
+            for key, words in backends.items()
+            for word, kind in enumerate(counters.ERROR_KINDS, counters.ERRORS)
+        ),
+    )
+
+
+def _routing(balancer: Balancer, totals: dict[tuple[str, str], Total]) -> Iterator[Metric]:
+    views = {pool: router.view for pool, router in balancer.publisher.routers.items()}
+    standings = {(p, b): each for p, view in views.items() for b, each in view.backends.items()}
+    shares, sessions = balancer.history.shares, balancer.sessions
+    yield _family(
+        "backend_up",
+        "1 if the cluster's verdict is that the backend is up.",
+        _BACKEND,
+        ((key, each.state == "up") for key, each in standings.items()),
+    )
+    yield _family(
+        "backend_draining",
+        "1 if the backend gets no new clients by an operator's wish, or is leaving.",
+        _BACKEND,
+        ((key, each.draining) for key, each in standings.items()),
+    )
+    yield _family(
+        "backend_ring_share",
+        "The share of new clients that the backend gets now.",
+        _BACKEND,
+        ((key, shares.get(key[0], {}).get(key[1], 0.0)) for key in standings),
+    )
+    yield _family(
+        "ring_moved_share_total",
+        "The sum of the shares of the ring that changed hands.",
+        ("pool", "cause"),
+        balancer.history.moved.items(),
+    )
+    yield _family(
+        "probes_total",
+        "Health probes that this balancer made.",
+        (*_BACKEND, "result"),
+        (
+            ((*key, result), count)
+            for key in standings
+            for result, count in zip(
+                ("fail", "pass"), balancer.driver.probes.get(key, (0, 0)), strict=True
+            )
+        ),
+    )
+    yield _family(
+        "sessions_held",
+        "Held sessions in the whole cluster, as this balancer knows them.",
+        _BACKEND,
+        ((key, balancer.held(key)) for key in standings),
+    )
+    yield _family(
+        "sessions_moved_total",
+        "Holds that this balancer rebound, and cookies that it replaced.",
+        ("pool", "cause"),
+        (
+            ((pool, cause), sessions.moved[pool, cause] + totals[pool, ""].words[word])
+            for pool in views
+            for word, cause in enumerate(counters.MOVE_CAUSES, counters.MOVES)
+        ),
+    )
+    yield _family(
+        "sessions_capacity",
+        "The most sessions that the pool's table holds.",
+        ("pool",),
+        (((pool,), table.capacity) for pool, table in sessions.tables.items()),
+    )
+    yield _family(
+        "sessions_refused_total",
+        "Times that a session was left to the ring because the table was full.",
+        ("pool",),
+        (((pool,), sessions.refused[pool]) for pool in sessions.tables),
+    )
+
+
+def _cluster(balancer: Balancer) -> Iterator[Metric]:
+    node, transport = balancer.node, balancer.driver.transport
+    members = {**node.store.members, node.author.me.node: node.author.me}
+    states = Counter(member.state for member in members.values())
+    yield _family(
+        "cluster_members",
+        "Balancers, this one too, as this one sees them.",
+        ("state",),
+        (((state,), states[state]) for state in ("alive", "suspect", "dead", "left")),
+    )
+    yield _single(
+        "config_drift", "1 if the live balancers' files differ.", bool(node.agreement.drift)
+    )
+    yield _family(
+        "gossip_bytes_total",
+        "Bytes on the cluster port, without what is relayed to backends.",
+        ("direction",),
+        (((way,), transport.traffic[way] if transport else 0) for way in ("sent", "received")),
+    )
+    yield _family(
+        "gossip_rejected_total",
+        "Packets and streams that were dropped.",
+        ("reason",),
+        (((why,), transport.rejected[why] if transport else 0) for why in Rejected.REASONS),
+    )
+
+
+def _process(balancer: Balancer, own: Total) -> Iterator[Metric]:
+    yield _single("connections_open", "Open client connections.", own.words[counters.CONNECTIONS])
+    yield _single(
+        "connections_refused_total",
+        "Connections past limits.connections.",
+        own.words[counters.REFUSED],
+    )
+    yield _single("worker_deaths_total", "Workers that died.", balancer.supervisor.replaced)
+    yield _family(
+        "reloads_total",
+        "Times that the file was read again.",
+        ("result",),
+        (((result,), count) for result, count in balancer.reloads.items()),
+    )
+    build = (__version__, platform.python_version())
+    yield _family("build_info", "Always 1.", ("version", "python"), [(build, 1)])

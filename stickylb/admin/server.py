@@ -1,0 +1,149 @@
+"""The admin listener: health, metrics and the API."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable
+
+import msgspec
+from aiohttp import web
+from aiohttp.http import HttpProcessingError
+from aiohttp.typedefs import Handler
+from prometheus_client import generate_latest
+
+from stickylb.admin import guard
+from stickylb.admin.api import Api
+from stickylb.admin.guard import Problem
+from stickylb.admin.metrics import Scrape
+from stickylb.control import sockets
+from stickylb.control.balancer import Balancer
+from stickylb.proxy.listener import Acceptor
+
+MOST_CONNECTIONS = 256
+LARGEST_BODY = 65536
+IDLE = 75.0
+_BACKEND = "/api/pools/{pool}/backends/{name:[^/]+}"
+_HEADERS = {"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff"}
+_METRICS_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+
+
+class _Connection(web.RequestHandler):
+    ip: str | None = None  # from a PROXY header
+    welcome = True
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        super().connection_made(transport)
+        if not self.welcome:
+            transport.close()
+
+
+class AdminServer:
+    def __init__(self, balancer: Balancer) -> None:
+        """Takes the port, or raises CannotStart."""
+        self._balancer = balancer
+        self._runner = web.AppRunner(self._application(), shutdown_timeout=0.5)
+        self._scraping = asyncio.Lock()
+        listener = balancer.settings.admin.listen
+        (sock,) = sockets.listen(listener, "admin.listen")
+        self._acceptor = Acceptor(listener, sock, self._connection, self._has_room)
+
+    async def start(self) -> None:
+        await self._runner.setup()
+        self.configure()
+        await self._acceptor.start()
+
+    def configure(self) -> None:
+        settings = self._balancer.settings
+        self._acceptor.configure(settings.admin.listen, settings, self._balancer.server_names)
+
+    def _has_room(self) -> bool:
+        assert self._runner.server is not None
+        count = len(self._runner.server.connections) + len(self._acceptor.greeting)
+        return count < MOST_CONNECTIONS
+
+    def _connection(self, ip: str | None) -> _Connection:
+        assert self._runner.server is not None
+        connection = _Connection(
+            self._runner.server,
+            loop=asyncio.get_running_loop(),
+            keepalive_timeout=IDLE,
+            access_log=None,  # type: ignore[arg-type]
+            auto_decompress=False,
+            logger=_server_log,
+        )
+        connection.ip, connection.welcome = ip, self._has_room()
+        return connection
+
+    def _application(self) -> web.Application:
+        api = Api(self._balancer)
+        application = web.Application(middlewares=[_errors_as_json], client_max_size=LARGEST_BODY)
+        application.add_routes(
+            [
+                web.get("/healthz", self._healthz),
+                web.get("/readyz", self._readyz),
+                web.get("/metrics", self._metrics),
+                web.get("/api/status", self._guarded(api.status)),
+                web.get("/api/route", self._guarded(api.route)),
+                web.post("/api/reload", self._guarded(api.reload)),
+                web.get(_BACKEND, self._guarded(api.get_backend)),
+                web.put(_BACKEND, self._guarded(api.put_backend)),
+                web.patch(_BACKEND, self._guarded(api.patch_backend)),
+                web.delete(_BACKEND, self._guarded(api.delete_backend)),
+                web.delete(_BACKEND + "/overrides", self._guarded(api.delete_overrides)),
+            ]
+        )
+        return application
+
+    def _guarded(self, answer: Callable[[web.Request], Awaitable[object]]) -> Handler:
+        async def handler(request: web.Request) -> web.Response:
+            assert isinstance(request.protocol, _Connection)
+            caller = request.protocol.ip or request.remote or ""
+            guard.check(request, caller, self._balancer.settings.admin.token)
+            return _json(await answer(request))
+
+        return handler
+
+    async def _healthz(self, request: web.Request) -> web.Response:
+        return web.Response(text="ok\n")
+
+    async def _readyz(self, request: web.Request) -> web.Response:
+        if self._balancer.stopping or not self._balancer.ready:
+            text = "stopping\n" if self._balancer.stopping else "starting\n"
+            return web.Response(status=503, text=text)
+        return web.Response(text="ready\n")
+
+    async def _metrics(self, request: web.Request) -> web.Response:
+        async with self._scraping:
+            text = await asyncio.to_thread(generate_latest, Scrape(self._balancer))
+        return web.Response(body=text, headers={"Content-Type": _METRICS_TYPE})
+
+
+def _json(value: object, status: int = 200) -> web.Response:
+    body = msgspec.json.encode(value) + b"\n"
+    return web.Response(status=status, body=body, content_type="application/json", headers=_HEADERS)
+
+
+@web.middleware
+async def _errors_as_json(request: web.Request, handler: Handler) -> web.StreamResponse:
+    try:
+        return await handler(request)
+    except Problem as problem:
+        message = str(problem).encode(errors="backslashreplace").decode()
+        response = _json({"message": message, **problem.details}, problem.status)
+        if problem.status == 401:
+            response.headers["WWW-Authenticate"] = "Bearer"
+        return response
+    except web.HTTPClientError as error:
+        response = _json({"message": error.reason.lower()}, error.status)
+        if "Allow" in error.headers:
+            response.headers["Allow"] = error.headers["Allow"]
+        return response
+
+
+def _is_ours_to_log(record: logging.LogRecord) -> bool:
+    """aiohttp logs a malformed request with its bytes, which may hold the token."""
+    error = record.exc_info[1] if record.exc_info else None
+    return not isinstance(error, HttpProcessingError | ConnectionError)
+
+
+_server_log = logging.getLogger("stickylb.admin")
+_server_log.addFilter(_is_ours_to_log)

@@ -1,0 +1,108 @@
+"""The balancer's state, as /api/status gives it. Fields may be added, and none may change."""
+
+from dataclasses import asdict
+
+import msgspec
+
+from stickylb import __version__
+from stickylb.cluster import union
+from stickylb.cluster.agreement import routing_digest
+from stickylb.cluster.records import BackendId
+from stickylb.control.balancer import Balancer
+from stickylb.control.publisher import unreachable
+from stickylb.ipc import counters
+from stickylb.ipc.counters import Total
+from stickylb.routing.router import token
+from stickylb.routing.view import Standing, View
+
+
+def status(balancer: Balancer) -> dict[str, object]:
+    node, totals = balancer.node, balancer.supervisor.totals()
+    members = {**node.store.members, node.author.me.node: node.author.me}
+    views = {name: router.view for name, router in balancer.publisher.routers.items()}
+    return {
+        "node": node.author.me.node,
+        "version": __version__,
+        "ready": balancer.ready and not balancer.stopping,
+        "routing_digest": routing_digest(views),
+        "config_drift": bool(node.agreement.drift),
+        "drift": node.agreement.drift,
+        "members": [
+            {
+                "name": name,
+                "state": member.state,
+                "address": member.address if balancer.settings.cluster else None,
+                "incarnation": member.incarnation,
+            }
+            for name, member in sorted(members.items())
+        ],
+        "pools": {name: _pool(balancer, name, views[name], totals) for name in sorted(views)},
+        "events": [asdict(event) for event in reversed(balancer.history.events)],
+    }
+
+
+def _pool(balancer: Balancer, name: str, view: View, totals: dict[int, Total]) -> dict[str, object]:
+    table, series = balancer.sessions.tables.get(name), balancer.publisher.series
+    absent = [b for of, b in balancer.node.store.overrides if of == name and b not in view.backends]
+    return {
+        "ring": msgspec.structs.asdict(view.ring),
+        "points": len(balancer.publisher.routers[name].ring),
+        "sticky": msgspec.structs.asdict(view.sticky)
+        | {"cookie": msgspec.structs.asdict(view.sticky.cookie)},
+        "sessions": None if table is None else len(table),
+        "backends": [
+            backend(balancer, (name, b), standing, totals[series[name, b]])
+            for b, standing in sorted(view.backends.items())
+        ],
+        # Those that are not in the pool, but have overrides: removed ones, mostly.
+        "absent": [
+            {"name": b, **overrides}
+            for b in sorted(absent)
+            if (overrides := _overrides(balancer, (name, b)))["overrides"]
+        ],
+    }
+
+
+def backend(
+    balancer: Balancer, key: BackendId, standing: Standing, total: Total
+) -> dict[str, object]:
+    verdict, words = balancer.node.agreement.verdicts.get(key), total.words
+    return {
+        "name": key[1],
+        "address": standing.backend.address,
+        "weight": standing.backend.weight,
+        "source": standing.backend.source,
+        "state": standing.state,
+        "reason": verdict.reason if verdict else "",
+        "votes": [
+            {"node": vote.node, "state": "up" if vote.passing else "down", "reason": vote.reason}
+            for vote in (verdict.votes if verdict else ())
+        ],
+        "usable": standing.usable,
+        "draining": standing.draining,
+        "leaving": standing.leaving,
+        "through_peer": key in unreachable(balancer.node),
+        "share": balancer.history.shares.get(key[0], {}).get(key[1], 0.0),
+        "sessions": balancer.held(key),
+        "cookie": f"{token(*key):016x}",
+        **_overrides(balancer, key),
+        # The rest are this balancer's own.
+        "in_flight": words[counters.IN_FLIGHT],
+        "tunnels": words[counters.TUNNELS],
+        "requests": total.codes.total(),
+        "responses_5xx": sum(count for code, count in total.codes.items() if code >= 500),
+        "errors": sum(words[counters.ERRORS : counters.MOVES]),
+        "timed_requests": sum(words[counters.BUCKETS :]),
+        "seconds": words[counters.MICROSECONDS] / 1e6,
+    }
+
+
+def _overrides(balancer: Balancer, key: BackendId) -> dict[str, object]:
+    """What operators have set, and what the files say, if any has this backend."""
+    pool = balancer.node.agreement.pools.get(key[0])
+    listed = pool.listed.get(key[1]) if pool else None
+    fields = ("address", "weight", "draining")
+    return {
+        "overrides": union.values(balancer.node.store.overrides.get(key, {})),
+        "file": listed and {field: getattr(listed, field) for field in fields},
+    }

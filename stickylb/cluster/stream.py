@@ -1,0 +1,69 @@
+"""Sealed frames over TCP. Nothing is read ahead, so the socket can go on as a plain tunnel."""
+
+import asyncio
+import os
+import socket
+from collections import Counter
+from typing import Self
+
+from stickylb import address
+from stickylb.cluster import wire
+from stickylb.cluster.messages import Frame
+
+LARGEST_FRAME = 64 << 20
+
+
+class Stream:
+    _frames: wire.Frames
+
+    def __init__(self, sock: socket.socket, traffic: Counter[str]) -> None:
+        self.socket, self._traffic = sock, traffic
+        self._loop = asyncio.get_running_loop()
+        sock.setblocking(False)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.socket.close()
+
+    async def connect(self, to: str) -> None:
+        # Not loop.sock_connect: uvloop's queues for a thread, perhaps behind a stuck DNS lookup.
+        self.socket.connect_ex(address.split(to))
+        writable = asyncio.Event()
+        self._loop.add_writer(self.socket.fileno(), writable.set)
+        try:
+            await writable.wait()
+        finally:
+            self._loop.remove_writer(self.socket.fileno())
+        if error := self.socket.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):
+            raise OSError(error, os.strerror(error))
+
+    async def greet(self, keys: wire.Keys, calling: bool) -> None:
+        self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        ours = wire.greeting(os.urandom(wire.GREETING_SIZE - 1))
+        await self._write(ours)
+        self._frames = wire.Frames(keys, ours, await self._read(wire.GREETING_SIZE), calling)
+
+    async def send(self, frame: Frame) -> None:
+        await self._write(self._frames.seal(wire.encode(frame)))
+
+    async def receive(self) -> Frame:
+        length = self._frames.open_length(await self._read(wire.Frames.LENGTH_SIZE))
+        if length > LARGEST_FRAME:
+            raise wire.Rejected("malformed")
+        return self._frames.open(await self._read(length))
+
+    async def _write(self, data: bytes) -> None:
+        await self._loop.sock_sendall(self.socket, data)
+        self._traffic["sent"] += len(data)
+
+    async def _read(self, size: int) -> bytes:
+        data = bytearray()
+        while len(data) < size:
+            more = await self._loop.sock_recv(self.socket, min(size - len(data), 1 << 18))
+            if not more:
+                raise wire.Rejected("truncated") if data else ConnectionError("connection closed")
+            data += more
+        self._traffic["received"] += size
+        return bytes(data)

@@ -1,0 +1,1 @@
+"""The control process: configuration, probes, gossip and the workers' snapshots."""

@@ -1,0 +1,292 @@
+"""One balancer as a whole: how its parts start, hear of each other, reload and stop."""
+
+import asyncio
+import random
+from collections import Counter
+from collections.abc import Callable, Coroutine
+from contextlib import suppress
+from pathlib import Path
+from time import monotonic
+
+from stickylb import address, dialling, logs
+from stickylb.cluster.changes import Change, Fields
+from stickylb.cluster.messages import Follow, Frame, Inquiry, Load, Relay
+from stickylb.cluster.records import BackendId
+from stickylb.cluster.replication import Replication
+from stickylb.cluster.sessions import Sessions, Visit
+from stickylb.cluster.stream import Stream
+from stickylb.config.faults import ConfigError
+from stickylb.config.loading import load
+from stickylb.control import peers, reloading, sockets
+from stickylb.control.driver import Driver
+from stickylb.control.history import Event, History
+from stickylb.control.overrides import Overrides
+from stickylb.control.publisher import Publisher
+from stickylb.control.resolver import REFRESH, Resolver
+from stickylb.control.sockets import CannotStart
+from stickylb.control.state import CannotSave, State
+from stickylb.control.supervisor import Supervisor, WorkerProcess
+from stickylb.control.watching import Watcher
+from stickylb.ipc import counters
+from stickylb.ipc.messages import Carry, Detour, Detoured, Failed, Message, Visits
+from stickylb.routing.router import token
+from stickylb.settings import Settings
+
+CHORES_EVERY = 0.5
+APPLIED_WITHIN = 3.0  # by the workers, before a change is acknowledged all the same
+
+
+class Balancer:
+    def __init__(self, path: Path, settings: Settings) -> None:
+        """Takes the ports, or raises CannotStart."""
+        self._path, self.settings = path, settings
+        self.server_names = reloading.server_names(settings)
+        self.ready = self.stopping = False
+        self.reloads: Counter[str] = Counter(success=0, failure=0)
+        self.on_reload: Callable[[], None] = lambda: None
+        self.failure: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+
+        sockets.raise_descriptor_limit(settings)
+        bound = [sockets.listen(each, "listen", settings.workers) for each in settings.listeners]
+        self.supervisor = Supervisor(list(zip(*bound, strict=True)), self._hear_worker)
+        self.history = History()
+        self._resolver = Resolver(self._resolved)
+        self.driver = Driver(settings, self._resolver, self.history, self._stepped)
+        self.node = self.driver.node
+        self.publisher = Publisher(self.node, self._resolver, self.supervisor, self.history)
+        self.publisher.configure(settings, self.server_names)
+        self.sessions = Sessions(self.publisher.allocate_table)
+        self._state = State(settings)
+        self._overrides = Overrides(self.node, self._state)
+        self._watcher = Watcher(self.node, self.history)
+        self._replication: Replication | None = None
+        self._views = self.node.agreement.views
+        self._joined = asyncio.Event()
+        self._reloading = asyncio.Lock()
+        self._tasks: set[asyncio.Task[object]] = set()
+        self._supervising: asyncio.Task[object] | None = None
+
+    def _spawn(self, coroutine: Coroutine[None, None, object]) -> asyncio.Task[object]:
+        """Half a balancer is worse than none, so an error in any part ends the whole."""
+
+        def done(task: asyncio.Task[object]) -> None:
+            self._tasks.discard(task)
+            if not task.cancelled() and (error := task.exception()):
+                self._fail(error)
+
+        task = asyncio.create_task(coroutine)
+        self._tasks.add(task)
+        task.add_done_callback(done)
+        return task
+
+    def _fail(self, error: BaseException) -> None:
+        if not self.failure.done():
+            self.failure.set_exception(error)
+
+    # Starting and stopping.
+
+    async def start(self) -> None:
+        """Returns once it is serving, with the cluster's state and its first verdicts."""
+        self._supervising = self._spawn(self.supervisor.run())
+        for part in self.history.run(), self.publisher.run(), self._overrides.run(), self._chores():
+            self._spawn(part)
+        self._resolver.want("file", Driver.hosts(self.settings))
+        await self._resolver.tried()
+        self.driver.start(self._serve_peer)
+        if self.driver.transport is not None:
+            self._replication = Replication(self.sessions, self.node, self.driver.transport)
+            self._spawn(self._replication.run())
+        await self._joined.wait()
+        await self._gather_holds()
+        await self.publisher.flush()
+        slowest = max(pool.health.timeout for pool in self.settings.pools.values())
+        await self.publisher.first_verdicts(within=slowest + 3)
+        self.publisher.serving = True
+        await self.publisher.flush()
+        await self.supervisor.applied()
+        await self.history.caught_up.wait()
+        self.ready = True
+
+    async def _gather_holds(self) -> None:
+        if not self.sessions.tables:
+            return
+        if self._replication is not None:
+            await self._replication.fetch()
+        batches = await asyncio.to_thread(self._state.load_holds)
+        while batches:
+            self.sessions.merge(batches.pop(), monotonic(), self.sessions.own)
+            await asyncio.sleep(0)
+
+    async def stop(self) -> None:
+        """Finish what is in flight. Gossip goes last, as those requests still need verdicts."""
+        was_ready, self.stopping = self.ready, True
+        if was_ready:
+            await asyncio.sleep(self.settings.timeouts.shutdown_delay)
+        self.supervisor.stop()
+        if self._supervising is not None:
+            await asyncio.wait([self._supervising], timeout=self.settings.timeouts.shutdown + 2)
+        self.supervisor.kill()
+        if was_ready and self.sessions.tables and self._replication is not None:
+            await self._replication.flush()
+        self.driver.stop()
+        try:
+            await self._overrides.save()
+            if was_ready and self.sessions.tables:
+                self._state.save_holds(list(self.sessions.dump(monotonic)))
+        except CannotSave as error:
+            logs.log("error", "state is not saved", reason=str(error))
+
+    # What the parts tell each other.
+
+    def _resolved(self) -> None:
+        self.driver.configure()
+        self.publisher.refresh()
+
+    def _stepped(self) -> None:
+        node = self.node
+        if twin := node.membership.elder_twin:
+            problem = f"the balancer at {twin.address} already has the node name {twin.node!r}"
+            self._fail(CannotStart(f"{problem}; give each its own `cluster.node`"))
+        if not node.joined:
+            return
+        self._joined.set()
+        if self._watcher.pools_changed():
+            self._overrides.unsaved.set()
+        if self._watcher.paths_changed():
+            self.publisher.refresh()
+        if node.agreement.views is not self._views:
+            self._views = node.agreement.views
+            self._views_changed()
+
+    def _views_changed(self) -> None:
+        had = set(self.sessions.tables)
+        capacities = {name: pool.sticky.capacity for name, pool in self.settings.pools.items()}
+        self.sessions.configure(self._views, capacities)
+        if self.ready and self._replication and self.sessions.tables.keys() - had:
+            self._spawn(self._replication.fetch())
+        backends = (
+            each.backend for view in self._views.values() for each in view.backends.values()
+        )
+        self._resolver.want("pools", {address.parse(b.address).host: REFRESH for b in backends})
+        for gone in self.driver.probes.keys() - self.node.agreement.verdicts.keys():
+            del self.driver.probes[gone]
+        self.publisher.refresh()
+
+    def _hear_worker(self, worker: WorkerProcess, message: Message) -> None:
+        now = monotonic()
+        match message:
+            case Visits() if router := self.publisher.routers.get(message.pool):
+                visits = map(Visit._make, message.visits)
+                self.sessions.visited(router, visits, now, self.node.clock.read(now))
+            case Failed():
+                self.node.connection_failed((message.pool, message.backend), now)
+                self.driver.wake()
+            case Detour():
+                self._spawn(self._detour(worker, message))
+
+    async def _detour(self, worker: WorkerProcess, request: Detour) -> None:
+        backend, transport = (request.pool, request.backend), self.driver.transport
+        stream = await peers.open_relay(self.node, transport, backend) if transport else None
+        if stream is None:
+            worker.channel.send(Detoured(request.ticket))
+            return
+        with stream:
+            worker.channel.send(Detoured(request.ticket), [stream.socket.fileno()])
+
+    async def _serve_peer(self, stream: Stream, frame: Frame) -> None:
+        match frame:
+            case Follow() if self._replication is not None:
+                await self._replication.serve(stream, frame)
+            case Relay() if workers := [each for each in self.supervisor.workers if each.applied]:
+                carry = Carry(frame.pool, frame.backend)
+                random.choice(workers).channel.send(carry, [stream.socket.fileno()])
+            case Inquiry():
+                self.node.learn(frame.records, monotonic())
+                with suppress(
+                    CannotSave
+                ):  # it is logged, and the balancer that asks has saved them
+                    await self._overrides.save()
+                await self._applied()
+                await stream.send(self.load((frame.pool, frame.backend)))
+
+    async def _chores(self) -> None:
+        served: dict[BackendId, int] = {}
+        while True:
+            await asyncio.sleep(CHORES_EVERY)
+            self.sessions.sweep(monotonic())
+            pools, before = self.node.agreement.pools, served
+            leaving = [(name, backend) for name, pool in pools.items() for backend in pool.leaving]
+            series = {backend: self.publisher.series.get(backend, 0) for backend in leaving}
+            totals = self.supervisor.totals(set(series.values())) if leaving else {}
+            served = {backend: totals[series[backend]].codes.total() for backend in leaving}
+            for backend, requests in served.items():
+                load = self._load(backend, totals[series[backend]])
+                if load != Load(0, 0, 0) or requests != before.get(backend, requests):
+                    self.node.leaving.in_use(backend, monotonic())
+
+    # What an operator can ask.
+
+    def load(self, backend: BackendId) -> Load:
+        series = self.publisher.series.get(backend, 0)
+        return self._load(backend, self.supervisor.totals({series})[series])
+
+    def _load(self, backend: BackendId, total: counters.Total) -> Load:
+        words = total.words
+        return Load(words[counters.IN_FLIGHT], words[counters.TUNNELS], self.held(backend))
+
+    def held(self, backend: BackendId) -> int:
+        """The sessions whose holds still reach a backend, or would if it came back in time."""
+        table, view = self.sessions.tables.get(backend[0]), self._views.get(backend[0])
+        standing = view.backends.get(backend[1]) if view else None
+        if table is None or standing is None or standing.released:
+            return 0
+        return table.held[token(*backend)]
+
+    async def change(self, backend: BackendId, request: Callable[[Change], Fields]) -> None:
+        await self._overrides.make(backend, request)
+        await self._applied()
+
+    async def inquire(self, backend: BackendId) -> dict[str, Load | None]:
+        """Each live member's load, once it has applied the backend's overrides as we have them."""
+        loads: dict[str, Load | None] = {}
+        if self.driver.transport is not None:
+            inquiry = Inquiry(*backend, self._overrides.encoded(backend))
+            loads = await peers.inquire(self.driver.transport, self.node.membership.peers, inquiry)
+        return loads | {self.node.author.me.node: self.load(backend)}
+
+    async def _applied(self) -> None:
+        self.driver.step()
+        await self.publisher.flush()
+        with suppress(TimeoutError):
+            async with asyncio.timeout(APPLIED_WITHIN):
+                await self.supervisor.applied()
+
+    async def reload(self) -> list[str]:
+        """Apply the file, and return the keys that need a restart. A bad file changes nothing."""
+        async with self._reloading:
+            try:
+                loaded = await asyncio.to_thread(load, self._path)
+            except ConfigError as error:
+                self.reloads["failure"] += 1
+                fields: dict[str, object] = {"reason": "; ".join(error.faults)}
+                self.history.note(Event("error", "reload failed; nothing has changed", fields))
+                raise
+            settings, fixed = reloading.keep_fixed(self.settings, loaded)
+            self._resolver.want("reload", Driver.hosts(settings))
+            await self._resolver.tried()
+            self.settings, self.server_names = settings, reloading.server_names(settings)
+            logs.configure(settings.log)
+            dialling.tls_context.cache_clear()
+            pids = [worker.process.pid for worker in self.supervisor.workers]
+            sockets.raise_descriptor_limit(settings, pids)
+            self.publisher.configure(settings, self.server_names)
+            self.driver.configure(settings)
+            self._resolver.want("file", Driver.hosts(settings))
+            self.on_reload()
+            await self._applied()
+            self.reloads["success"] += 1
+            self.history.note(Event("info", "reloaded", {"file": str(self._path)}))
+            if fixed:
+                message = "some keys keep their old values until a restart"
+                self.history.note(Event("warning", message, {"keys": ", ".join(fixed)}))
+            return fixed

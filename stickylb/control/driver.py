@@ -1,0 +1,182 @@
+"""Running the cluster's state machine in real time: its timer, its packets and its probes."""
+
+import asyncio
+import socket
+import time
+from collections.abc import Awaitable, Callable
+from random import Random
+
+from stickylb import address
+from stickylb.cluster.messages import Envelope, Frame
+from stickylb.cluster.node import Node
+from stickylb.cluster.observer import Probe
+from stickylb.cluster.records import ListedPool
+from stickylb.cluster.stream import Stream
+from stickylb.cluster.transport import Transport
+from stickylb.control import sockets
+from stickylb.control.history import Event, History
+from stickylb.control.resolver import REFRESH, Resolver
+from stickylb.health import prober
+from stickylb.settings import Pool, Settings
+
+_LEAST_GAP = 0.01  # between steps, so that a flood of events is handled in batches
+_NOWHERE = "127.0.0.1:1"  # the address of a balancer that has no cluster port
+
+
+class Driver:
+    def __init__(
+        self, settings: Settings, resolver: Resolver, history: History, stepped: Callable[[], None]
+    ) -> None:
+        self._settings, self._resolver = settings, resolver
+        self._history, self._stepped = history, stepped
+        self._loop = asyncio.get_running_loop()
+        name = settings.cluster.node if settings.cluster else socket.gethostname()
+        self.node = Node(name, _NOWHERE, Random(), time.monotonic(), time.time())
+        self.transport: Transport | None = None
+        self.probes: dict[tuple[str, str], list[int]] = {}  # failed and passed
+        self._port = settings.cluster and sockets.cluster_port(settings.cluster.listen)
+        self._located = False
+        self._running = False
+        self._timer: asyncio.TimerHandle | None = None
+        self._timer_due = self._earliest = 0.0
+        self._probing: set[asyncio.Task[None]] = set()
+
+    @staticmethod
+    def hosts(settings: Settings) -> dict[str, float]:
+        """The names in a file, each with how often to look it up."""
+        pools, cluster = settings.pools.values(), settings.cluster
+        addresses = [backend.address for pool in pools for backend in pool.backends]
+        addresses += [*cluster.peers, *filter(None, [cluster.advertise])] if cluster else []
+        hosts = {address.parse(each).host: REFRESH for each in addresses}
+        for discovery in (discovery for pool in pools for discovery in pool.discoveries):
+            host = address.parse(discovery.dns).host
+            hosts[host] = min(discovery.refresh, hosts.get(host, discovery.refresh))
+        return hosts
+
+    def start(self, serve: Callable[[Stream, Frame], Awaitable[None]]) -> None:
+        if self._port and self._settings.cluster:
+            self.transport = Transport(self._port, self._settings.cluster, self._receive, serve)
+        self.node.begin(time.monotonic())
+        self._running = True
+        self.configure(self._settings)
+
+    def configure(self, settings: Settings | None = None) -> None:
+        """Take new settings, or new answers from the resolver."""
+        if settings is not None:
+            self._settings = settings
+            if self.transport and settings.cluster:
+                self.transport.rekey(settings.cluster)
+        if not self._running:
+            return
+        peers = self._settings.cluster.peers if self._settings.cluster else ()
+        found = [(ip, port) for host, port in map(address.split, peers) for ip in self._ips(host)]
+        self._locate(sorted((ip for ip, _ in found), key=address.is_loopback))
+        pools = {name: self._listed(pool) for name, pool in self._settings.pools.items()}
+        self.node.configure(pools, (address.join(*seed) for seed in found))
+        self.step()
+
+    def _ips(self, host: str) -> list[str]:
+        """Those of a peer's addresses that our cluster port can send to."""
+        assert self._port
+        bound = self._port[0].getsockname()[0]
+        both = self._settings.cluster is not None and not self._settings.cluster.listen.host
+        usable = (ip for ip in self._resolver.all(host) if both or (":" in ip) == (":" in bound))
+        return list(usable)
+
+    def _listed(self, pool: Pool) -> ListedPool:
+        backends = {backend.name: backend for backend in pool.backends}
+        sources: dict[bool, list[str]] = {True: [], False: []}
+        for discovery in pool.discoveries:
+            found, fresh = self._resolver.discover(discovery)
+            backends = {backend.name: backend for backend in found} | backends
+            sources[fresh].append(discovery.dns)
+        return ListedPool(
+            tuple(backends[name] for name in sorted(backends)),
+            pool.ring,
+            pool.sticky,
+            pool.health,
+            fresh=tuple(sorted(sources[True])),
+            stale=tuple(sorted(sources[False])),
+        )
+
+    def _locate(self, peers: list[str]) -> None:
+        """Settle on the address that we advertise. Behind a wildcard, that takes a peer's."""
+        cluster = self._settings.cluster
+        if self._located or not self._port or cluster is None:
+            return
+        bound, port = self._port[0].getsockname()[:2]
+        if cluster.advertise:
+            host, port = address.split(cluster.advertise)
+            ip = next(iter(self._ips(host)), None)
+        elif bound in ("0.0.0.0", "::"):
+            ip = next(filter(None, map(sockets.local_address_toward, peers)), None)
+        else:
+            ip = bound
+        if ip is not None:
+            self._located = True
+            self.node.move(address.join(ip, port), time.monotonic())
+
+    def _receive(self, envelope: Envelope, source: str) -> None:
+        self._locate([source.removeprefix("::ffff:")])
+        self.node.receive(envelope, time.monotonic())
+        self.wake()
+
+    def wake(self) -> None:
+        """Something has been told to the node."""
+        self._step_at(self._earliest)
+
+    def _step_at(self, due: float) -> None:
+        if not self._running or (self._timer is not None and self._timer_due <= due):
+            return
+        if self._timer is not None:
+            self._timer.cancel()
+        self._timer_due = due
+        self._timer = self._loop.call_later(max(0.001, due - time.monotonic()), self.step)
+
+    def step(self) -> None:
+        if not self._running:
+            return
+        if self._timer is not None:
+            self._timer.cancel()
+        now, self._timer = time.monotonic(), None
+        try:
+            envelopes, probes, notices = self.node.advance(now)
+            self._send(envelopes)
+            for notice in notices:
+                self._history.note(Event(*notice))
+            self._stepped()
+            for probe in probes:
+                task = self._loop.create_task(self._probe(probe))
+                self._probing.add(task)
+                task.add_done_callback(self._probing.discard)
+        finally:
+            self._earliest = now + _LEAST_GAP
+            self._step_at(max(self.node.next_due, self._earliest))
+
+    def _send(self, envelopes: list[tuple[str, Envelope]]) -> None:
+        if self.transport is not None:
+            for to, envelope in envelopes:
+                self.transport.send(to, envelope)
+
+    async def _probe(self, probe: Probe) -> None:
+        host, result = address.parse(probe.backend.address).host, None
+        try:
+            await self._resolver.tried([host])
+            ips = self._resolver.one_of_each_family(host)
+            result = await prober.probe(probe.backend, ips, probe.health)
+        finally:
+            self.node.probed(probe, result, time.monotonic())
+            self.wake()
+        key = probe.pool, probe.backend.name
+        if result is not None and key in self.node.agreement.verdicts:
+            self.probes.setdefault(key, [0, 0])[result.passed] += 1
+
+    def stop(self) -> None:
+        """Tell the peers that we leave."""
+        if self._running:
+            self._running = False
+            self._send(self.node.leave())
+        for task in self._probing:
+            task.cancel()
+        if self.transport is not None:
+            self.transport.close()

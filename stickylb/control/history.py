@@ -1,0 +1,146 @@
+"""What has changed lately, and what share of clients each change moved."""
+
+import asyncio
+import time
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+
+from stickylb import logs
+from stickylb.routing import moves
+from stickylb.routing.router import Router
+from stickylb.routing.view import Standing, View
+
+MOST_EVENTS = 200
+CAUSES = ("join", "removed", "down", "up", "drain", "enable", "weight", "settings")
+_MOST_UNACCOUNTED = 10_000
+
+
+@dataclass
+class Event:
+    level: str
+    message: str
+    fields: dict[str, object]
+    cause: str | None = None  # of the moves, if it can cause any
+    moved_share: float | None = None
+    time: float = field(default_factory=time.time)
+
+
+class History:
+    def __init__(self) -> None:
+        self.events: deque[Event] = deque(maxlen=MOST_EVENTS)
+        self.shares: dict[str, dict[str, float]] = {}  # of newcomers, by pool and backend
+        self.moved: dict[tuple[str, str], float] = {}  # by pool and cause
+        self._logged: Mapping[str, Router] = {}
+        self._accounted: dict[str, Router] = {}
+        self._unaccounted: dict[tuple[str, str], Event] = {}  # the latest, by pool and backend
+        self._behind, self.caught_up = asyncio.Event(), asyncio.Event()
+
+    def note(self, event: Event) -> None:
+        logs.log(event.level, event.message, **event.fields)
+        self.events.append(event)
+
+    def record(self, routers: Mapping[str, Router], reason: Callable[[str, str], str]) -> None:
+        """Log how routing differs from the last call. `reason` explains a verdict."""
+        for pool, router in routers.items():
+            old = self._logged[pool].view if pool in self._logged else None
+            for backend, event in _changes(pool, old, router.view, reason):
+                self.note(event)
+                if event.cause and len(self._unaccounted) < _MOST_UNACCOUNTED:
+                    self._unaccounted[pool, backend] = event
+        self._logged = routers
+        self.caught_up.clear()
+        self._behind.set()
+
+    async def run(self) -> None:
+        """Work out the shares in a thread, as on a large ring that takes seconds."""
+        while True:
+            await self._behind.wait()
+            self._behind.clear()
+            routers, events, self._unaccounted = self._logged, self._unaccounted, {}
+            for pool, new in routers.items():
+                await self._account(pool, self._accounted.get(pool), new, events)
+            self._accounted = dict(routers)
+            self.shares = {pool: self.shares[pool] for pool in routers}
+            self.moved = {(p, c): self.moved.get((p, c), 0.0) for p in routers for c in CAUSES}
+            if not self._behind.is_set():
+                self.caught_up.set()
+
+    async def _account(
+        self, pool: str, old: Router | None, new: Router, events: dict[tuple[str, str], Event]
+    ) -> None:
+        if old is None:
+            self.shares[pool] = await asyncio.to_thread(moves.shares, new)
+            return
+        rekeyed = _keying(old.view) != _keying(new.view)
+        flows = {}
+        if rekeyed or old.ring is not new.ring or old.eligible != new.eligible:
+            found = await asyncio.to_thread(moves.reshuffle if rekeyed else moves.moves, old, new)
+            self.shares[pool], flows = found.after, found.flows
+        for (of, _), event in events.items():
+            if of == pool:
+                event.moved_share = 0.0
+        for (source, target), share in flows.items():
+            # Those whose backend went had to move, whatever else happened at the same time.
+            culprits = [source, target] if source not in new.eligible else [target, source]
+            order = ["", *culprits] if rekeyed else [*culprits, ""]
+            blamed = next((events[pool, name] for name in order if (pool, name) in events), None)
+            if blamed is None:  # the last usable backend went, or the first returned
+                blamed = next((e for (of, _), e in events.items() if of == pool), None)
+            if blamed is not None:
+                blamed.moved_share = (blamed.moved_share or 0) + share
+                key = pool, str(blamed.cause)
+                self.moved[key] = self.moved.get(key, 0.0) + share
+
+
+def _keying(view: View) -> tuple[object, ...]:
+    return view.ring.layout, view.sticky.by, view.sticky.ipv4_prefix
+
+
+def _changes(
+    pool: str, old: View | None, new: View, reason: Callable[[str, str], str]
+) -> Iterator[tuple[str, Event]]:
+    before = old.backends if old else {}
+    if old is not None and (old.ring, old.sticky) != (new.ring, new.sticky):
+        yield "", Event("info", "ring or sticky settings changed", {"pool": pool}, "settings")
+    for name in before.keys() - new.backends.keys():
+        yield name, Event("info", "backend removed", {"pool": pool, "backend": name}, "removed")
+    for name, standing in new.backends.items():
+        if standing == before.get(name):
+            continue
+        for level, message, cause, fields in _steps(before.get(name), standing, old is not None):
+            if message.endswith((" up", " down")):
+                fields = {"reason": reason(pool, name)}
+            yield name, Event(level, message, {"pool": pool, "backend": name, **fields}, cause)
+    if not any(each.usable for each in new.backends.values()) and (
+        old is None or any(each.usable for each in before.values())
+    ):
+        message = (
+            "no backend is usable; trying them all the same" if new.backends else "no backends"
+        )
+        yield "", Event("error", message, {"pool": pool})
+
+
+def _steps(
+    old: Standing | None, new: Standing, running: bool
+) -> Iterator[tuple[str, str, str | None, dict[str, object]]]:
+    backend, state = new.backend, old.state if old else "unknown"
+    if running and (old is None or (old.leaving and not new.leaving)):
+        yield "info", "backend added", "join", {"address": backend.address}
+    elif old is not None and old.backend.address != backend.address:
+        yield "info", "backend has a new address", "settings", {"address": backend.address}
+    if old is not None and old.backend.weight != backend.weight:
+        yield "info", "backend has a new weight", "weight", {"weight": backend.weight}
+    if new.leaving and not (old and old.leaving):
+        yield "info", "backend is in no file now; it keeps its sessions until idle", "removed", {}
+    elif backend.draining != bool(old and old.backend.draining):
+        if backend.draining:
+            yield "info", "backend is draining", "drain", {}
+        else:
+            yield "info", "backend is enabled", "enable", {}
+    if new.state == "up" != state:
+        yield "info", "backend is up", "join" if state == "unknown" else "up", {}
+    elif new.state == "down" != state:
+        yield "warning", "backend is down", "down", {}
+    if new.evicted and not (old and old.evicted):
+        yield "warning", "backend's sessions and tunnels are ended by force", None, {}

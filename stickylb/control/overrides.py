@@ -1,0 +1,65 @@
+"""Making an operator's change: on disk first, then here, then on every peer."""
+
+import asyncio
+from collections.abc import Callable
+from time import monotonic
+
+from stickylb import logs
+from stickylb.cluster import records
+from stickylb.cluster.changes import Change, Fields
+from stickylb.cluster.node import Node
+from stickylb.cluster.records import BackendId, Override
+from stickylb.control.state import CannotSave, State
+
+_RETRY = 5.0
+
+
+class Overrides:
+    def __init__(self, node: Node, state: State) -> None:
+        self._node, self._state = node, state
+        self._saved = state.load_overrides()
+        self._turn = asyncio.Lock()
+        self._complaints = logs.Throttle()
+        self.unsaved = asyncio.Event()  # perhaps
+        self._learn(self._saved)
+
+    async def make(self, backend: BackendId, request: Callable[[Change], Fields]) -> None:
+        """Raises Refused or CannotSave, having changed nothing."""
+        node = self._node
+        async with self._turn:
+            change = Change(backend, node.store, node.agreement)
+            new = node.author.override(backend, request(change), change.source, monotonic())
+            await self._save(list({each.key: each for each in (*self._all(), *new)}.values()))
+            self._learn(new)
+
+    async def save(self) -> None:
+        """What peers have told us."""
+        async with self._turn:
+            await self._save(self._all())
+
+    async def run(self) -> None:
+        while True:
+            await self.unsaved.wait()
+            self.unsaved.clear()
+            try:
+                await self.save()
+            except CannotSave as error:
+                self._complaints.log("error", "overrides are not saved", reason=str(error))
+                await asyncio.sleep(_RETRY)
+                self.unsaved.set()
+
+    def encoded(self, backend: BackendId) -> tuple[bytes, ...]:
+        store = self._node.store
+        return tuple(store.entries[o.key].raw for o in store.overrides.get(backend, {}).values())
+
+    def _all(self) -> list[Override]:
+        return [each for by in self._node.store.overrides.values() for each in by.values()]
+
+    async def _save(self, overrides: list[Override]) -> None:
+        overrides.sort(key=lambda each: each.key)
+        if overrides != self._saved:
+            await asyncio.to_thread(self._state.save_overrides, overrides)
+            self._saved = overrides
+
+    def _learn(self, overrides: list[Override]) -> None:
+        self._node.learn((records.encode(each).raw for each in overrides), monotonic())

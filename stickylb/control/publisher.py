@@ -1,0 +1,166 @@
+"""From the cluster's views to the snapshots that workers serve by."""
+
+import asyncio
+from collections.abc import Callable, Mapping
+from itertools import count
+from mmap import mmap
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from stickylb import address
+from stickylb.cluster.node import Node
+from stickylb.control.history import History
+from stickylb.control.resolver import Resolver
+from stickylb.control.supervisor import Supervisor
+from stickylb.ipc.counters import BALANCER
+from stickylb.ipc.memory import Memory
+from stickylb.ipc.messages import PoolSnapshot, Snapshot
+from stickylb.routing import layout, ring
+from stickylb.routing.layout import Footprint
+from stickylb.routing.ring import Ring
+from stickylb.routing.router import Router
+from stickylb.routing.view import View
+from stickylb.settings import Admin, Settings
+
+# Backends that arrive together are published together, if their first votes come this soon.
+# Otherwise the first to pass would take everyone for a moment.
+_FIRST_VOTES_WITHIN = 0.25
+
+
+class _SharedRing(NamedTuple):
+    footprints: dict[str, Footprint]
+    ring: Ring
+    memory: Memory | None
+
+
+def _share(old: _SharedRing | None, wanted: dict[str, Footprint]) -> _SharedRing:
+    built = (
+        layout.build(wanted) if old is None else layout.rebuild(old.ring, old.footprints, wanted)
+    )
+    if not wanted:
+        return _SharedRing(wanted, built, None)
+    data = ring.to_bytes(built)
+    memory = Memory(len(data))
+    mapped = memory.map()
+    mapped.write(data)
+    return _SharedRing(wanted, ring.from_buffer(built.backends, memoryview(mapped)), memory)
+
+
+class Publisher:
+    _settings: Settings
+
+    def __init__(
+        self, node: Node, resolver: Resolver, supervisor: Supervisor, history: History
+    ) -> None:
+        self._node, self._resolver = node, resolver
+        self._supervisor, self._history = supervisor, history
+        self.routers: dict[str, Router] = {}
+        self.series: dict[tuple[str, str], int] = {}  # by pool and backend, or pool and ""
+        self.serving = False  # until then rings are built, but workers are told nothing
+        self._rings: dict[str, _SharedRing] = {}
+        self._tables: dict[str, Memory] = {}
+        self._serials, self._numbers = count(1), count(BALANCER + 1)
+        self._reloads = 0
+        self._server_names: dict[str, tuple[str, ...]] = {}
+        self._stale = asyncio.Event()
+        self._published = asyncio.Event()  # set, and replaced, by the next round to begin
+
+    def configure(self, settings: Settings, server_names: dict[str, tuple[str, ...]]) -> None:
+        self._settings = replace(settings, pools={}, cluster=None, admin=Admin())
+        self._server_names = server_names
+        self._reloads += 1
+
+    def allocate_table(self, pool: str, size: int) -> mmap:
+        self._tables[pool] = Memory(size)
+        return self._tables[pool].map()
+
+    def refresh(self) -> None:
+        self._stale.set()
+
+    async def flush(self) -> None:
+        """Wait until all that is known now has been published."""
+        self.refresh()
+        await self._published.wait()
+
+    async def run(self) -> None:
+        while True:
+            await self._stale.wait()
+            await self._until(self._has_all_verdicts, _FIRST_VOTES_WITHIN)
+            while await self._build_a_ring():
+                pass  # the views may have changed meanwhile
+            self._stale.clear()
+            published, self._published = self._published, asyncio.Event()
+            self._publish(self._node.agreement.views)
+            published.set()
+
+    def _has_all_verdicts(self) -> bool:
+        return all(each.state != "unknown" for each in self._node.agreement.verdicts.values())
+
+    async def first_verdicts(self, within: float) -> None:
+        await self._until(self._has_all_verdicts, within)
+
+    @staticmethod
+    async def _until(condition: Callable[[], bool], within: float) -> None:
+        for _ in range(round(within / 0.01)):
+            if condition():
+                return
+            await asyncio.sleep(0.01)
+
+    async def _build_a_ring(self) -> bool:
+        for pool, view in self._node.agreement.views.items():
+            wanted, old = layout.footprints(view.on_ring, view.ring), self._rings.get(pool)
+            if old is None or old.footprints != wanted:
+                self._rings[pool] = await asyncio.to_thread(_share, old, wanted)
+                return True
+        return False
+
+    def _publish(self, views: Mapping[str, View]) -> None:
+        self._rings = {pool: self._rings[pool] for pool in views}
+        self._tables = {p: self._tables[p] for p, view in views.items() if view.holds}
+        self.routers = {p: Router(p, view, self._rings[p].ring) for p, view in views.items()}
+        keys = [(pool, name) for pool, view in views.items() for name in ("", *view.backends)]
+        self.series = {key: self.series.get(key) or next(self._numbers) for key in keys}
+        if not self.serving:
+            return
+        memories = [*(r.memory for r in self._rings.values() if r.memory), *self._tables.values()]
+        snapshot = Snapshot(
+            serial=next(self._serials),
+            reloads=self._reloads,
+            settings=self._settings,
+            server_names=self._server_names,
+            pools={pool: self._pool_snapshot(pool, view) for pool, view in views.items()},
+            memories=tuple(memory.number for memory in memories),
+            has_peers=bool(self._node.membership.peers),
+        )
+        self._supervisor.publish(snapshot, memories)
+        verdicts = self._node.agreement.verdicts
+        self._history.record(self.routers, lambda pool, name: verdicts[pool, name].reason)
+
+    def _pool_snapshot(self, pool: str, view: View) -> PoolSnapshot:
+        ips = {}
+        for name, standing in view.backends.items():
+            host = address.parse(standing.backend.address).host
+            if found := self._resolver.one_of_each_family(host):
+                ips[name] = found
+        points, table = self._rings[pool].memory, self._tables.get(pool)
+        return PoolSnapshot(
+            view=view,
+            series={name: self.series[pool, name] for name in ("", *view.backends)},
+            ips=ips,
+            unreachable=frozenset(name for of, name in unreachable(self._node) if of == pool),
+            ring=points.number if points else None,
+            table=table.number if table else None,
+        )
+
+
+def unreachable(node: Node) -> set[tuple[str, str]]:
+    """The backends that this balancer cannot connect to, while a peer says that it can."""
+    me, verdicts = node.author.me.node, node.agreement.verdicts
+    return {
+        backend
+        for backend in node.observer.unreachable
+        if backend in verdicts
+        and verdicts[backend].state == "up"
+        and any(vote.passing and vote.node != me for vote in verdicts[backend].votes)
+    }

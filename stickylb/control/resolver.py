@@ -1,0 +1,122 @@
+"""The host names that this balancer depends on, looked up again and again.
+
+A failed or empty lookup keeps the last answer. Answers are sorted, as servers shuffle them.
+"""
+
+import asyncio
+import socket
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+
+from stickylb import address, dialling, logs
+from stickylb.routing.keys import parse_ip
+from stickylb.settings import MAX_BACKENDS, Backend, Discovery
+
+REFRESH = 5.0
+FIRST_ANSWER_WITHIN = 5.0
+_RETRY = 1.0  # until there is a first answer
+
+
+class _Name:
+    def __init__(self, refresh: float) -> None:
+        self.refresh = refresh
+        self.ips: tuple[str, ...] = ()
+        self.fresh = False
+        self.tried = asyncio.Event()
+        self.task: asyncio.Task[None] | None = None
+        self.warned_of_many = False
+
+
+class Resolver:
+    def __init__(self, changed: Callable[[], None]) -> None:
+        self._changed = changed
+        self._names: dict[str, _Name] = {}
+        self._wanted: dict[str, Mapping[str, float]] = {}
+
+    def want(self, purpose: str, refreshes: Mapping[str, float]) -> None:
+        """Replace the hosts that are kept for one purpose, each with the time between lookups."""
+        self._wanted[purpose] = {h: r for h, r in refreshes.items() if h and not address.is_ip(h)}
+        hosts = {host for wanted in self._wanted.values() for host in wanted}
+        for host in self._names.keys() - hosts:
+            name = self._names.pop(host)
+            name.tried.set()
+            if name.task is not None:
+                name.task.cancel()
+        for host in hosts:
+            name = self._names.setdefault(host, _Name(REFRESH))
+            name.refresh = min(each[host] for each in self._wanted.values() if host in each)
+            name.task = name.task or asyncio.create_task(self._keep(host, name))
+
+    async def tried(self, hosts: Iterable[str] | None = None) -> None:
+        """Wait, though not for long, until each host has been looked up once."""
+        names = [self._names.get(host) for host in (self._names if hosts is None else hosts)]
+        if untried := [name for name in names if name and not name.tried.is_set()]:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(FIRST_ANSWER_WITHIN):
+                    for name in untried:
+                        await name.tried.wait()
+
+    def all(self, host: str) -> tuple[str, ...]:
+        if address.is_ip(host):
+            return (host,)
+        return self._names[host].ips if host in self._names else ()
+
+    def one_of_each_family(self, host: str) -> tuple[str, ...]:
+        """A backend is one server: were we to try each address, its clients would wander."""
+        name = self._names.get(host)
+        if name is None:
+            return ()
+        firsts = tuple(sorted({":" in ip: ip for ip in reversed(name.ips)}.values(), key=_order))
+        if len(firsts) < len(name.ips) and not name.warned_of_many:
+            name.warned_of_many = True
+            message = "a backend's name has several addresses; write `dns:` to use them all"
+            logs.log("warning", message, host=host, using=firsts[0], addresses=len(name.ips))
+        return firsts
+
+    def discover(self, discovery: Discovery) -> tuple[list[Backend], bool]:
+        """A backend for each address, and whether the last lookup succeeded."""
+        entry = address.parse(discovery.dns)
+        backends = [
+            Backend(
+                name=address.join(ip, entry.port),
+                address="https://" * entry.tls + address.join(ip, entry.port),
+                weight=discovery.weight,
+                ca=discovery.ca,
+                server_name=(discovery.server_name or entry.host) if entry.tls else None,
+                source=discovery.dns,
+            )
+            for ip in self.all(entry.host)
+        ]
+        name = self._names.get(entry.host)
+        return backends, name is None or name.fresh
+
+    async def _keep(self, host: str, name: _Name) -> None:
+        while True:
+            before = name.ips, name.fresh
+            try:
+                name.ips, name.fresh = await _look_up(host), True
+                if name.ips != before[0] or not before[1]:
+                    logs.log("info", "a name resolves", host=host, addresses=len(name.ips))
+            except OSError as error:
+                if name.fresh or not name.tried.is_set():
+                    message = "a name does not resolve" + "; keeping its last answer" * bool(
+                        name.ips
+                    )
+                    logs.log("warning", message, host=host, reason=dialling.describe(error))
+                name.fresh = False
+            name.tried.set()
+            if (name.ips, name.fresh) != before:
+                self._changed()
+            await asyncio.sleep(name.refresh if name.ips else min(name.refresh, _RETRY))
+
+
+async def _look_up(host: str) -> tuple[str, ...]:
+    found = await asyncio.get_running_loop().getaddrinfo(host, None, type=socket.SOCK_STREAM)
+    ips = {ip for *_, (ip, *_) in found if isinstance(ip, str) and address.is_ip(ip)}
+    if not ips:
+        raise OSError("the answer has no usable address")
+    return tuple(sorted(ips, key=_order)[:MAX_BACKENDS])
+
+
+def _order(ip: str) -> tuple[bool, bytes]:
+    return ":" in ip, parse_ip(ip) or b""

@@ -1,0 +1,144 @@
+"""What outlives the process: overrides always, and holds after a graceful stop.
+
+Each balancer has a directory of its own in `state_dir`, which it locks. A file is written whole
+beside its place, and then renamed into it. One that cannot be read is set aside, never replaced.
+"""
+
+import fcntl
+import os
+import time
+import zlib
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import TypeVar
+from urllib.parse import quote
+
+import msgspec
+
+from stickylb import dialling, logs
+from stickylb.cluster.messages import Holds
+from stickylb.cluster.records import Override
+from stickylb.settings import Settings
+
+VERSION = 1
+_T = TypeVar("_T")
+
+
+class CannotSave(Exception):
+    pass
+
+
+class _Versioned(msgspec.Struct):
+    version: int
+
+
+class _Overrides(_Versioned):
+    overrides: list[Override]
+
+
+class _Holds(_Versioned):
+    saved: float  # on the wall clock, as no other lasts through a reboot
+    batches: list[Holds]
+    checksum: int
+
+
+def _checksum(batches: Iterable[Holds]) -> int:
+    checksum = 0
+    for holds in batches:
+        checksum = zlib.crc32(holds.packed, checksum)
+    return checksum
+
+
+class State:
+    def __init__(self, settings: Settings) -> None:
+        cluster, first = settings.cluster, settings.listeners[0]
+        if cluster is None:
+            name = f"lone-{first.host or 'any'}-{first.port}"
+        else:
+            name = f"{cluster.name}-{cluster.node}-{cluster.listen.port}"
+        self.directory = Path(settings.state_dir, quote(name, safe="")[-255:])
+        self._lock: int | None = None
+
+    def load_overrides(self) -> list[Override]:
+        def decode(data: bytes) -> list[Override]:
+            _check_version(msgspec.json.decode(data, type=_Versioned))
+            return msgspec.json.decode(data, type=_Overrides).overrides
+
+        return self._load("overrides.json", decode) or []
+
+    def save_overrides(self, overrides: list[Override]) -> None:
+        text = msgspec.json.format(msgspec.json.encode(_Overrides(VERSION, overrides)))
+        self._save("overrides.json", text + b"\n")
+
+    def load_holds(self) -> list[Holds]:
+        def decode(data: bytes) -> list[Holds]:
+            _check_version(msgspec.msgpack.decode(data, type=_Versioned))
+            file = msgspec.msgpack.decode(data, type=_Holds)
+            if file.checksum != _checksum(file.batches):
+                raise ValueError("its checksum is wrong")
+            age = max(0.0, time.time() - file.saved)
+            return [Holds(holds.pool, holds.packed, age) for holds in file.batches]
+
+        return self._load("holds.bin", decode) or []
+
+    def save_holds(self, batches: list[Holds]) -> None:
+        file = _Holds(VERSION, time.time(), batches, _checksum(batches))
+        self._save("holds.bin", msgspec.msgpack.encode(file))
+
+    def _load(self, name: str, decode: Callable[[bytes], _T]) -> _T | None:
+        path = self.directory / name
+        if not os.path.lexists(path):
+            return None
+        try:
+            self._claim()
+            return decode(path.read_bytes())
+        except CannotSave as error:
+            logs.log("error", "starting without saved state", reason=str(error))
+        except (OSError, ValueError, RecursionError, msgspec.DecodeError) as error:
+            self._set_aside(path, dialling.describe(error) if isinstance(error, OSError) else error)
+        return None
+
+    def _set_aside(self, path: Path, reason: object) -> None:
+        aside = path.with_name(f"{path.name}.damaged-{time.time_ns()}")
+        try:
+            path.rename(aside)
+        except OSError:  # then nothing can be renamed over it either
+            aside = path
+        message = "a state file cannot be read; it is set aside, and we start without it"
+        logs.log("error", message, file=str(aside), reason=str(reason))
+
+    def _save(self, name: str, data: bytes) -> None:
+        lock, new = self._claim(), self.directory / f"{name}.new"
+        try:
+            with new.open("wb") as file:
+                file.write(data)
+                file.flush()
+                os.fsync(file.fileno())
+            new.replace(self.directory / name)
+            os.fsync(lock)
+        except OSError as error:
+            raise self._cannot(dialling.describe(error)) from None
+
+    def _claim(self) -> int:
+        """The directory's descriptor, locked for as long as this process lives."""
+        if self._lock is None:
+            try:
+                self.directory.mkdir(0o700, parents=True, exist_ok=True)
+                descriptor = os.open(self.directory, os.O_RDONLY)
+            except OSError as error:
+                raise self._cannot(dialling.describe(error)) from None
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except OSError:
+                os.close(descriptor)
+                raise self._cannot("another balancer is using it") from None
+            self._lock = descriptor
+        return self._lock
+
+    def _cannot(self, reason: str) -> CannotSave:
+        return CannotSave(f"cannot keep state in {self.directory}: {reason}; change `state_dir`")
+
+
+def _check_version(file: _Versioned) -> None:
+    if file.version != VERSION:
+        raise ValueError(f"it is of version {file.version}, and this release reads {VERSION}")
