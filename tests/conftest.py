@@ -1,4 +1,16 @@
+import pytest
 from hypothesis import settings
+
+pytest.register_assert_rewrite("tests.harness")
+
+from tests.harness.rig import Rig  # noqa: E402
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.fixture
+async def rig(tmp_path):
+    rig = Rig(tmp_path)
+    yield rig
+    await rig.close()

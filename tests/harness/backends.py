@@ -1,0 +1,103 @@
+"""A backend that says who it is. Run as a script, it is a process that can be killed or frozen.
+
+/healthz   200, or 503 while `healthy` is false
+/ws        a WebSocket that answers each text with "NAME TEXT", and echoes bytes
+/wait      answers once `release` is set
+any other  JSON of the request's method, target, headers and body size
+"""
+
+import asyncio
+import os
+import sys
+
+from aiohttp import WSMsgType, web
+
+
+class App:
+    def __init__(self, name, port, host="127.0.0.1"):
+        self.name, self.host, self.port = name, host, port
+        self.address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+        self.healthy = True
+        self.probes = self.requests = self.waiting = 0
+        self.release = asyncio.Event()
+        self._runner = None
+
+    def entry(self, **more):
+        """For `backends` in a configuration."""
+        return {"name": self.name, "address": self.address, **more}
+
+    async def start(self, ssl_context=None):
+        application = web.Application()
+        application.router.add_route("*", "/{rest:.*}", self._handle)
+        self._runner = web.AppRunner(
+            application, access_log=None, shutdown_timeout=0.01, handler_cancellation=True
+        )
+        await self._runner.setup()
+        await web.TCPSite(self._runner, self.host, self.port, ssl_context=ssl_context).start()
+        return self
+
+    async def stop(self):
+        runner, self._runner = self._runner, None
+        if runner is not None:
+            await runner.cleanup()
+
+    async def _handle(self, request):
+        headers = {"X-Backend": self.name}
+        if request.path == "/healthz":
+            self.probes += 1
+            return web.Response(status=200 if self.healthy else 503, headers=headers)
+        self.requests += 1
+        if request.path == "/ws":
+            return await self._echo(request, headers)
+        if request.path == "/wait":
+            self.waiting += 1
+            try:
+                await self.release.wait()
+            finally:
+                self.waiting -= 1
+        size = 0
+        async for piece in request.content.iter_any():
+            size += len(piece)
+        seen = {"method": request.method, "target": request.raw_path, "size": size}
+        return web.json_response(seen | {"headers": list(request.headers.items())}, headers=headers)
+
+    async def _echo(self, request, headers):
+        socket = web.WebSocketResponse(max_msg_size=0)
+        socket.headers.update(headers)
+        await socket.prepare(request)
+        async for message in socket:
+            if message.type is WSMsgType.TEXT:
+                await socket.send_str(f"{self.name} {message.data}")
+            elif message.type is WSMsgType.BINARY:
+                await socket.send_bytes(message.data)
+        return socket
+
+
+class AppProcess(App):
+    async def start(self, prefix=()):
+        """`prefix` is a command to run it under, such as `ip netns exec NAME`."""
+        self.process = await asyncio.create_subprocess_exec(
+            *prefix,
+            *(sys.executable, "-P", __file__, self.name, str(self.port), self.host),
+            stdin=asyncio.subprocess.PIPE,
+            stdout=asyncio.subprocess.PIPE,
+        )
+        assert await self.process.stdout.readline() == b"listening\n"
+        return self
+
+    async def stop(self):
+        """With SIGKILL."""
+        if self.process.returncode is None:
+            self.process.kill()
+        await self.process.wait()
+
+
+async def _main(name, port, host):
+    await App(name, int(port), host).start()
+    print("listening", flush=True)
+    await asyncio.to_thread(sys.stdin.read)  # so that it cannot outlive the tests
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    asyncio.run(_main(*sys.argv[1:]))
