@@ -28,13 +28,14 @@ def _measure(size: int) -> dict[str, str]:
     cluster = Cluster(size, seed=size)
     cluster.run(15)
     probes, sent = _idle(cluster)
-    trials = range(10 if size < 200 else 5)
+    trials = range(10 if size < 200 else 3)
     rounds = [_rounds(cluster) for _ in trials]
     news = [_news(cluster, 0.0) for _ in trials]
-    lossy_news = [_news(cluster, 0.1) for _ in trials]
-    failing = [_failing(cluster, backend) for backend in "ABCD"]
+    failing = [_failing(cluster, backend, "failing") for backend in "ABCD"]
+    frozen = [_failing(cluster, backend, "frozen") for backend in "AB"]
     killed = [_killed(cluster) for _ in trials[:5]]
     healed = [_healed(cluster) for _ in range(5 if size < 50 else 1)]
+    lossy_news = [_news(cluster, 0.1) for _ in trials]
     return {
         "Probes on a backend per interval": f"{probes:.2f}",
         "Idle bytes a second sent per balancer": f"{sent:.0f}",
@@ -42,6 +43,7 @@ def _measure(size: int) -> dict[str, str]:
         "Seconds for news to reach all": spread(news, ".3f"),
         "The same at 10% loss": spread(lossy_news, ".3f"),
         "Seconds until all avoid a failing endpoint": spread(failing, ".1f"),
+        "Seconds until all avoid a frozen backend": spread(frozen, ".1f"),
         "Seconds until all call a killed balancer dead": spread(killed, ".1f"),
         "Seconds from a healed partition to one view": spread(healed, ".1f"),
     }
@@ -80,9 +82,9 @@ def _rounds(cluster: Cluster) -> int:
     return math.ceil(round(took / 0.25, 1))
 
 
-def _failing(cluster: Cluster, backend: str) -> float:
+def _failing(cluster: Cluster, backend: str, state: str) -> float:
     cluster.run(cluster.rng.random())
-    cluster.servers[backend].state = "failing"
+    cluster.servers[backend].state = state
     took = cluster.until_all(lambda each: backend not in each.usable, 30)
     cluster.servers[backend].state = "up"
     cluster.until_all(lambda each: backend in each.usable, 30, 0.5)
@@ -113,20 +115,34 @@ def _healed(cluster: Cluster) -> float:
 
 
 def _lossy_hours() -> Table:
-    table = [["An hour at 10% loss", "Backends called down", "Members called dead", "Suspicions"]]
-    for size in (3, 7):
-        print(f"an hour of {size} balancers", file=sys.stderr)
-        cluster = Cluster(size, seed=size)
-        cluster.network.loss = 0.1
-        cluster.run(3600)
-        said = Counter(notice.message for each in cluster for notice in each.notices)
-        counts = len(cluster.lapses), said["member is dead"], said["member is suspect"]
-        table.append([f"{size} balancers, as seen by any", *map(str, counts)])
+    """Loss begins on a path that was clean, so the first minute has no history to go by."""
+    table = [["At 10% loss", "Downs in the first minute", "Downs later", "Suspects", "Deaths"]]
+    for size, hours in ((3, 20), (7, 3)):
+        print(f"{hours} lossy hours of {size} balancers", file=sys.stderr)
+        totals = [
+            sum(column)
+            for column in zip(*(_lossy_hour(size, n) for n in range(hours)), strict=True)
+        ]
+        table.append([f"{size} balancers, {hours} runs of an hour", *map(str, totals)])
     return table
 
 
+def _lossy_hour(size: int, seed: int) -> list[int]:
+    """Each count is that of the balancer that saw the most."""
+    cluster = Cluster(size, seed=seed)
+    cluster.network.loss = 0.1
+    counts = []
+    for seconds in (60, 3540):
+        cluster.lapses.clear()
+        cluster.run(seconds)
+        counts.append(max(Counter(name for _, name, _ in cluster.lapses).values(), default=0))
+    for message in ("member is suspect", "member is dead"):
+        counts.append(max(sum(n.message == message for n in each.notices) for each in cluster))
+    return counts
+
+
 def _ring_change(trials: int = 20, rate: int = 1000) -> Table:
-    """A fifth backend joins while sessions start, each going to another balancer 5 ms later."""
+    """A fifth backend joins while sessions start, each of which makes six requests in turn."""
     moved, windows = [], []
     for seed in range(trials):
         cluster = Cluster(3, pool(hold=HOLD), seed=seed)

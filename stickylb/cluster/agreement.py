@@ -41,6 +41,7 @@ class Agreement:
         self.verdicts: dict[BackendId, Verdict] = {}
         self.views: dict[str, View] = {}  # replaced, never changed
         self.drift: list[str] = []
+        self.unattended: set[BackendId] = set()  # in a pool, with no vote that counts
         self._live: list[str] = []
         self._down_since: dict[BackendId, float] = {}
         self._serving_since: dict[str, float] = {}  # since when a pool has had a usable backend
@@ -75,6 +76,7 @@ class Agreement:
         self._serving_since = {p: t for p, t in self._serving_since.items() if p in self.pools}
 
     def _judge(self, backend: BackendId, now: float) -> None:
+        self.unattended.discard(backend)
         pool = self.pools.get(backend[0])
         if pool is None or backend[1] not in pool.backends:
             self.verdicts.pop(backend, None)
@@ -86,6 +88,8 @@ class Agreement:
                 current.append(vote)
             else:
                 lapsed.append(vote.passing)
+        if not current:
+            self.unattended.add(backend)
         seats = min(pool.ruling.health.observers, len(self._live))
         votes = sorted(current, key=lambda vote: rank(vote.backend, vote.node))[:seats]
         state = decide(seats, [vote.passing for vote in votes], lapsed)

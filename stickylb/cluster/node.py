@@ -171,7 +171,7 @@ class Node:
         if ticking:
             self.membership.tick(now, stalled=now - self._last_tick > STALL)
             self._last_tick, self._next_tick = now, now + TICK
-            self.store.tidy(now)
+            self.store.tidy(now, self.agreement.unattended)
             self._next_look = {b: at for b, at in self._next_look.items() if at > now}
         if not self.joined and self._has_joined(now):
             self._raise_incarnation(now)

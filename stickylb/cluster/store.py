@@ -1,6 +1,6 @@
 """The records that one balancer knows."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 
 from stickylb.cluster.records import (
     BackendId,
@@ -135,13 +135,18 @@ class Store:
             if ours is not None and ours.beats(other):
                 yield ours
 
-    def tidy(self, now: float) -> None:
-        """Forget votes and listings that have not counted for a while, and the oldest resets."""
+    def tidy(self, now: float, unattended: Container[BackendId] = ()) -> None:
+        """Forget votes and listings that have not counted for a while, and the oldest resets.
+
+        An `unattended` backend has no vote that counts, so it keeps the last that did.
+        """
         for key, since in list(self._lapsed.items()):
             if since is None:
                 self._lapsed[key] = now
             elif now - since >= LAPSED_KEPT:
-                self.forget(self.entries[key].record)
+                record = self.entries[key].record
+                if not (isinstance(record, Vote) and (record.pool, record.backend) in unattended):
+                    self.forget(record)
         if self._new_resets:
             self._new_resets = False
             resets = [o for by in self.overrides.values() for o in by.values() if o.value is None]

@@ -11,9 +11,11 @@ from typing import NamedTuple
 from stickylb.health.phi import PhiAccrual
 from stickylb.settings import Health
 
-_PHI = 12.0
+# 19 deviations, because runs of lost probes are far likelier than a normal distribution has it.
+# That is three silences on a clean path, and six once it loses one probe in ten.
+_PHI = 80.0
 # In probe intervals:
-_LEAST_DEVIATION = 0.3
+_LEAST_DEVIATION = 0.12
 _FIRST_HOLD_DOWN = 5
 _LONGEST_HOLD_DOWN = 60
 _FLAPS_FORGOTTEN = 60

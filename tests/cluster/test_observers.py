@@ -115,7 +115,7 @@ def test_failed_connections_hasten_the_verdict_but_cannot_flood_a_backend():
 @pytest.mark.parametrize("seed", range(6))
 def test_a_handover_never_makes_a_backend_unusable(seed):
     # With one seat, a withdrawal that overtakes the successor's vote leaves no vote at all.
-    cluster = Cluster(3, with_health(observers=1), seed=seed)
+    cluster = Cluster(3, pool(observers=1), seed=seed)
     cluster.network.loss, cluster.network.delay = 0.1, (0.001, 0.1)
     for name in "ABCD":
         cluster.servers[name].lossy = False

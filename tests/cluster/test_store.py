@@ -94,3 +94,13 @@ def test_a_vote_counts_only_at_its_authors_incarnation_and_while_it_lives():
     ]:
         member = Member("x", "127.0.0.1:1", 1, incarnation, state=member_state)
         assert merged([records.encode(member)]).counts(vote) == counts
+
+
+def test_the_last_vote_stands_however_long_its_successor_takes():
+    me, listing = Member("x", "127.0.0.1:1", 1, 1), Listing("x", 1, 1, 1, pool("A"))
+    last = Vote("gone", 1, 1, 1, "default", "A", True)
+    agreement = Agreement(store := merged(map(records.encode, (me, listing, last))))
+    for now in (0, LAPSED_KEPT, 2 * LAPSED_KEPT):
+        agreement.update(store.take_changes(), now)
+        store.tidy(now, agreement.unattended)
+        assert agreement.verdicts["default", "A"].state == "up"

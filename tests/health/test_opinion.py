@@ -43,6 +43,11 @@ def test_a_lossy_path_earns_more_silences_but_only_three_times_fall():
     assert opinions("+..+" * 6 + "......").endswith("U" * 29 + "D")
 
 
+def test_one_lost_probe_in_ten_earns_them_all_and_one_in_sixty_none():
+    assert opinions(("+" * 9 + ".") * 6 + "+......").endswith("UUUUUD")
+    assert opinions("+" * 30 + "." + "+" * 30 + "...").endswith("UUD")
+
+
 def test_a_new_observer_starts_from_the_verdict_and_votes_only_on_its_own_evidence():
     assert opinions("-+", prior=True) == "?U"
     assert opinions("--", prior=True) == "?D"

@@ -5,6 +5,7 @@ To try many seeds: python -m tests.simulator.chaos FIRST LAST
 
 import sys
 from contextlib import suppress
+from functools import partial
 from random import Random
 
 from stickylb.cluster.changes import Refused
@@ -21,8 +22,8 @@ class Chaos:
 
     def __init__(self, seed):
         self.rng = rng = Random(seed)
-        self.hold = rng.choice([None, HOLD])
-        self.cluster = Cluster(rng.choice([2, 3, 3, 4, 5, 7]), pool(hold=self.hold), seed=seed)
+        self.file = partial(pool, hold=rng.choice([None, HOLD]), observers=rng.choice([1, 3, 3]))
+        self.cluster = Cluster(rng.choice([2, 3, 3, 4, 5, 7]), self.file(), seed=seed)
         self.cluster.servers["A"].lossy = False
         self.cluster.healthy.add("A")
         self.script = []
@@ -147,7 +148,7 @@ class Chaos:
 
     def do_reload(self):
         backends = "A" + "".join(self.rng.sample("BCDE", self.rng.randint(1, 4)))
-        (balancer := self._one()).configure(pool(backends, hold=self.hold))
+        (balancer := self._one()).configure(self.file(backends))
         return balancer, backends
 
     def do_override(self):

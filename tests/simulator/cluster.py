@@ -14,11 +14,17 @@ EPOCH = 1_800_000_000.0
 KEYS = Keys("stickylb", ["s" * 32])
 
 
-def pool(backends="ABCD", *, hold=None, by="ip", vnodes=256, path="/healthz", **fields):
+def pool(
+    backends="ABCD", *, hold=None, by="ip", vnodes=256, path="/healthz", observers=3, **fields
+):
     """A file whose one pool has these backends, each a `Backend` or a name."""
     listed = (b if isinstance(b, Backend) else Backend(b, f"{b.lower()}:80") for b in backends)
     sticky = Sticky(by=by, hold=hold, capacity=20_000)
-    return {"default": ListedPool(tuple(listed), Placement(vnodes), sticky, Health(path), **fields)}
+    return {
+        "default": ListedPool(
+            tuple(listed), Placement(vnodes), sticky, Health(path, observers=observers), **fields
+        )
+    }
 
 
 class Cluster:
