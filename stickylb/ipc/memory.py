@@ -1,7 +1,6 @@
 """Memory that another process can map. It has no name, so a crash leaves nothing behind."""
 
 import os
-import sys
 import tempfile
 import weakref
 from itertools import count
@@ -15,10 +14,11 @@ class Memory:
 
     def __init__(self, size: int) -> None:
         self.number = next(_numbers)
-        if sys.platform == "linux":
+        if hasattr(os, "memfd_create"):  # not on macOS, nor in builds for an old glibc
             self.descriptor = os.memfd_create("stickylb")
         else:
-            with tempfile.TemporaryFile() as file:
+            in_memory = "/dev/shm" if os.access("/dev/shm", os.W_OK) else None
+            with tempfile.TemporaryFile(dir=in_memory) as file:
                 self.descriptor = os.dup(file.fileno())
         weakref.finalize(self, os.close, self.descriptor)
         os.ftruncate(self.descriptor, size)
