@@ -100,7 +100,7 @@ class RequestRules:
                 claims.append(header)
             elif name == b"transfer-encoding":
                 _check_coding(request, header[1])
-            elif name not in self._dropped and name.replace(b"_", b"-") not in _NO_UNDERSCORES:
+            elif name not in self._dropped and not _is_disguised(name):
                 headers.append(header)
                 if len(plain) < _MOST_PLAIN_NAMES and len(name) <= _LONGEST_PLAIN_NAME:
                     plain.add(header[0])
@@ -151,6 +151,10 @@ class RequestRules:
         if not has_host:
             headers.append((b"X-Forwarded-Host", host))
         return client, proto.lower().startswith((b"https", b"wss"))
+
+
+def _is_disguised(name: bytes) -> bool:
+    return b"_" in name and name.replace(b"_", b"-") in _NO_UNDERSCORES
 
 
 def _check_coding(request: RawRequestMessage, coding: bytes) -> None:
