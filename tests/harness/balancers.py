@@ -19,7 +19,8 @@ from tests.harness.waiting import until
 
 ROOT = Path(__file__).parents[2]
 COMMAND = (sys.executable, "-m", "stickylb")
-ENVIRONMENT = {**os.environ, "PYTHONPATH": str(ROOT)}
+# Compiling the source afresh for each process would double the time that the tests take.
+ENVIRONMENT = {**os.environ, "PYTHONPATH": str(ROOT), "PYTHONDONTWRITEBYTECODE": ""}
 # Quick to notice a failure, and yet not misled by a busy machine.
 QUICK_HEALTH = {"path": "/healthz", "interval": "100ms", "timeout": "5s"}
 
