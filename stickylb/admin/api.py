@@ -141,6 +141,8 @@ class Api:
             "requests": sum(load.requests for load in loads),
             "tunnels": sum(load.tunnels for load in loads),
             "sessions": max(load.sessions for load in loads),  # each has the whole table
+            "served": sum(load.served for load in loads),
+            "probes_passed": sum(load.probes_passed for load in loads),
             "backend": standing and status.backend(balancer, key, standing, total),
         }
 

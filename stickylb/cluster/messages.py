@@ -99,6 +99,8 @@ class Load(_Message, frozen=True, tag="load"):
     requests: Count
     tunnels: Count
     sessions: Count
+    served: Count = 0  # requests answered so far
+    probes_passed: Count = 0  # so far
 
 
 class Holds(_Message, frozen=True, tag="holds"):

@@ -8,6 +8,8 @@ from contextlib import suppress
 from pathlib import Path
 from time import monotonic
 
+from msgspec.structs import replace
+
 from stickylb import address, dialling, logs
 from stickylb.cluster.changes import Change, Fields
 from stickylb.cluster.messages import Follow, Frame, Inquiry, Load, Relay
@@ -228,7 +230,9 @@ class Balancer:
 
     def load(self, backend: BackendId) -> Load:
         series = self.publisher.series.get(backend, 0)
-        return self._load(backend, self.supervisor.totals({series})[series])
+        total = self.supervisor.totals({series})[series]
+        passed = self.driver.probes.get(backend, (0, 0))[1]
+        return replace(self._load(backend, total), served=total.codes.total(), probes_passed=passed)
 
     def _load(self, backend: BackendId, total: counters.Total) -> Load:
         words = total.words
