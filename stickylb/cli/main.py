@@ -1,4 +1,4 @@
-"""The `stickylb` command."""
+"""The `stickylb` command. Each command imports what it needs as it runs, to keep the rest quick."""
 
 import signal
 from pathlib import Path
@@ -6,27 +6,149 @@ from pathlib import Path
 import click
 
 from stickylb import __version__
-from stickylb.config.faults import ConfigError
-from stickylb.config.loading import load
+from stickylb.cli import options
+from stickylb.cli.backend import backend
 
 
-@click.group()
+@click.group(commands=[backend], context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(__version__, prog_name="stickylb")
 def main() -> None:
-    """A sticky-session HTTP load balancer whose instances agree on where each client goes."""
+    """A sticky-session HTTP load balancer whose instances agree on where each client goes.
+
+    \b
+    Example:
+      echo 'backends: [127.0.0.1:9001, 127.0.0.1:9002]' > lb.yaml
+      stickylb run
+
+    \b
+    Completion, for bash (or zsh_source, or fish_source):
+      eval "$(_STICKYLB_COMPLETE=bash_source stickylb)"
+
+    Commands exit 0 for success, 1 for a failure at run time, and 2 for bad usage or a bad file.
+    """
 
 
 @main.command()
-@click.option("-c", "--config", type=click.Path(path_type=Path), default="lb.yaml")
+@options.config
 def run(config: Path) -> None:
-    """Serve. SIGHUP reloads; SIGTERM and SIGINT finish what is in flight."""
+    """Serve.
+
+    SIGHUP reloads the file. SIGTERM and SIGINT finish what is in flight, and then exit 0.
+
+    \b
+    Example:
+      stickylb run -c /etc/stickylb/lb.yaml
+    """
     # Held until there is something to handle them, so that an early SIGHUP does not kill us.
     signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGINT, signal.SIGTERM, signal.SIGHUP))
-    try:
-        settings = load(config)
-    except ConfigError as error:
-        click.echo(error, err=True)
-        raise SystemExit(2) from None
+    from stickylb.cli import files
+
+    settings = files.read(config)
     from stickylb.runtime import control
 
     control.run(config, settings)
+
+
+@main.command()
+@options.config
+def check(config: Path) -> None:
+    """Validate a file, and print each backend's share.
+
+    It opens no socket, so `dns` entries are not looked up.
+
+    \b
+    Example:
+      stickylb check -c new.yaml
+    """
+    from stickylb.cli.check import check
+
+    check(config)
+
+
+@main.command()
+@click.option("--once", is_flag=True, help="Exit after the tour, even on a terminal.")
+def demo(once: bool) -> None:
+    """Take a tour, with real balancers and backends on loopback.
+
+    \b
+    Example:
+      stickylb demo --once
+    """
+    from stickylb.cli.demo import tour  # type: ignore[import-not-found, unused-ignore]
+
+    raise SystemExit(tour.run(once))
+
+
+@main.command()
+@click.argument("keys", metavar="KEY...", nargs=-1, required=True)
+@options.config
+@options.admin_instead
+@options.pool
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON object for each key.")
+def route(keys: tuple[str, ...], config: Path, admin: str | None, pool: str, as_json: bool) -> None:
+    """Say where a client goes, and why.
+
+    A KEY is a client's address or, if the pool is sticky by one, the value of a header, query
+    parameter or cookie. `-` reads a key from each line of stdin. By a file, every backend counts
+    as up; a running balancer also knows health, overrides and holds.
+
+    \b
+    Examples:
+      stickylb route 203.0.113.7
+      stickylb route - --admin 127.0.0.1:9180 --json < addresses.txt
+    """
+    options.require_one_source()
+    from stickylb.cli import route
+
+    if admin is None:
+        route.by_file(keys, config, pool, as_json)
+    else:
+        route.by_balancer(keys, admin, pool, as_json)
+
+
+@main.command()
+@options.admin
+@click.option("--json", "as_json", is_flag=True, help="Print all that /api/status gives.")
+def status(admin: str, as_json: bool) -> None:
+    """Show members, backends, votes, shares and sessions.
+
+    \b
+    Example:
+      stickylb status --admin 10.0.0.1:9180
+    """
+    from stickylb.cli import status
+
+    status.show(admin, as_json)
+
+
+@main.command()
+@options.admin
+def reload(admin: str) -> None:
+    """Make one balancer read its file again.
+
+    A bad file changes nothing: its faults are printed, and this exits 2.
+
+    \b
+    Example:
+      stickylb check && stickylb reload
+    """
+    from stickylb.cli import replies, text
+    from stickylb.cli.client import Client
+
+    with Client(admin) as client:
+        keys = client.ask(replies.Reloaded, "POST", "/api/reload").needs_restart
+    text.say(f"reloaded, but for what needs a restart: {', '.join(keys)}" if keys else "reloaded")
+
+
+@main.command()
+def keygen() -> None:
+    """Print a secret, for cluster.secret or admin.token.
+
+    \b
+    Example:
+      export STICKYLB_SECRET=$(stickylb keygen)
+    """
+    import secrets
+
+    # The prefix keeps YAML from ever reading the hex digits as a number.
+    click.echo(f"slb_{secrets.token_hex(32)}")

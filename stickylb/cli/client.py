@@ -1,0 +1,124 @@
+"""A connection to an admin listener.
+
+It is http.client because that heeds no proxy variable and follows no redirect, so the token goes
+only where the user said.
+"""
+
+import os
+import ssl
+from http.client import HTTPConnection, HTTPException, HTTPSConnection
+from typing import Self, TypeVar
+from urllib.parse import quote
+
+import msgspec
+
+from stickylb import address
+from stickylb.cli import replies
+from stickylb.cli.errors import BadFile, Failure, Mistake
+
+PATIENCE = 30.0  # seconds; a change waits for the workers, and then for every peer
+_LARGEST_REPLY = 256 << 20
+_DEFAULT_PORT = 9180
+_T = TypeVar("_T")
+
+
+class Unavailable(Failure):
+    """It may answer if asked again."""
+
+
+class Unknown(Failure):
+    """No such pool or backend."""
+
+
+class Client:
+    def __init__(self, url: str, patience: float = PATIENCE) -> None:
+        where = _parse(url)
+        self.url = f"{'https' if where.tls else 'http'}://{where}"
+        connection = HTTPSConnection if where.tls else HTTPConnection
+        self._connection = connection(where.host, where.port, timeout=patience)
+        self._headers = {"Content-Type": "application/json"}
+        if token := os.environ.get("STICKYLB_TOKEN", "").strip():
+            if not (token.isascii() and token.isprintable()):
+                raise Failure("STICKYLB_TOKEN is not a token: it has more than visible ASCII")
+            self._headers["Authorization"] = f"Bearer {token}"
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._connection.close()
+
+    def status(self) -> replies.Status:
+        return self.ask(replies.Status, "GET", "/api/status")
+
+    def ask(self, kind: type[_T], method: str, target: str, body: object = None) -> _T:
+        return self.decode(kind, self.fetch(method, target, body))
+
+    def decode(self, kind: type[_T], reply: bytes, status: int = 200) -> _T:
+        try:
+            return msgspec.json.decode(reply, type=kind)
+        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+            # A proxy in front of the listener answers so while the balancer restarts.
+            failure = Unavailable if status in (502, 503, 504) else Failure
+            raise failure(self._stranger(f"status {status}, but not our JSON")) from None
+
+    def fetch(self, method: str, target: str, body: object = None) -> bytes:
+        status, reply = self._exchange(method, target, body)
+        if status == 200:
+            return reply
+        if 300 <= status < 400:
+            raise Failure(self._stranger(f"a redirect ({status}), which is not followed"))
+        problem = self.decode(replies.Problem, reply, status)
+        if problem.faults:
+            raise BadFile(list(problem.faults), "not reloaded; the old configuration still serves")
+        if status == 401:
+            raise Failure(f"{self.url}: {problem.message}; put `admin.token` in STICKYLB_TOKEN")
+        raise {400: Mistake, 404: Unknown, 503: Unavailable}.get(status, Failure)(problem.message)
+
+    def _exchange(self, method: str, target: str, body: object) -> tuple[int, bytes]:
+        reused = self._connection.sock is not None
+        try:
+            payload = None if body is None else msgspec.json.encode(body)
+            self._connection.request(method, target, payload, self._headers)
+            with self._connection.getresponse() as response:
+                reply = response.read(_LARGEST_REPLY)
+                if response.length:
+                    raise ConnectionError("the reply was cut short")
+                return response.status, reply
+        except ssl.SSLCertVerificationError as error:
+            raise Failure(
+                f"the certificate of {self.url} is not trusted: {error.verify_message}; "
+                "SSL_CERT_FILE names a private authority"
+            ) from None
+        except ssl.SSLError as error:
+            self._connection.close()
+            raise Unavailable(f"no TLS with {self.url}: {error.reason}; is it http://?") from None
+        except OSError as error:
+            self._connection.close()
+            if reused and isinstance(error, ConnectionError):  # it was closed while idle
+                return self._exchange(method, target, body)
+            why = str(error.strerror or error).lower()
+            hint = "is stickylb running, and is this its `admin.listen`?"
+            raise Unavailable(f"no answer from {self.url}: {why}; {hint}") from None
+        except HTTPException:
+            raise Failure(self._stranger("something that is not HTTP")) from None
+
+    def _stranger(self, answer: str) -> str:
+        return f"{self.url} is not a stickylb admin listener: it answered with {answer}"
+
+
+def backend_target(pool: str, name: str) -> str:
+    return f"/api/pools/{quote(pool, safe='')}/backends/{quote(name, safe='')}"
+
+
+def _parse(url: str) -> address.Address:
+    if "@" in url:
+        raise Mistake("--admin takes no user name or password; put the token in STICKYLB_TOKEN")
+    if "/" in url.split("://", 1)[-1].removesuffix("/") or url.lower().startswith("unix:"):
+        raise Mistake(f"--admin takes no path; write it as http://127.0.0.1:{_DEFAULT_PORT}")
+    try:
+        if "://" in url:
+            return address.parse(url)
+        return address.Address(*address.split(url.removesuffix("/"), _DEFAULT_PORT))
+    except ValueError as error:
+        raise Mistake(f"--admin: {error}") from None

@@ -1,0 +1,34 @@
+"""How a command fails: a message on stderr, and an exit status."""
+
+from typing import IO, Any
+
+import click
+
+from stickylb.cli.text import printable
+
+
+class Failure(click.ClickException):
+    """At run time."""
+
+    def format_message(self) -> str:
+        return printable(self.message)
+
+
+class Mistake(Failure):
+    """In what the user typed or wrote."""
+
+    exit_code = 2
+
+
+class BadFile(Mistake):
+    """Each fault stands on a line of its own, as FILE:LINE, which editors can follow."""
+
+    def __init__(self, faults: list[str], outcome: str = "") -> None:
+        super().__init__(outcome)
+        self._faults = faults
+
+    def show(self, file: IO[Any] | None = None) -> None:
+        for fault in self._faults:
+            click.echo(printable(fault), file, err=True)
+        if self.message:
+            super().show(file)

@@ -1,0 +1,25 @@
+"""A configuration file, as the commands read it."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TypeVar
+
+from stickylb.cli.errors import BadFile, Mistake
+from stickylb.config.faults import ConfigError, suggest
+from stickylb.config.loading import load
+from stickylb.settings import Settings
+
+_T = TypeVar("_T")
+
+
+def read(path: Path) -> Settings:
+    try:
+        return load(path)
+    except ConfigError as error:
+        raise BadFile(error.faults) from None
+
+
+def choose_pool(pools: Mapping[str, _T], name: str, where: object) -> _T:
+    if name not in pools:
+        raise Mistake(f"--pool: {where} has no pool {name!r}; {suggest(name, pools)}")
+    return pools[name]

@@ -1,0 +1,101 @@
+"""What the commands read of the admin API's replies. Other fields are passed over."""
+
+from msgspec import Struct
+
+from stickylb.routing.view import State
+from stickylb.settings import Placement, Sticky
+
+Overrides = dict[str, str | float | bool]
+
+
+class Problem(Struct):
+    message: str
+    faults: tuple[str, ...] = ()
+
+
+class Vote(Struct):
+    node: str
+    state: str
+    reason: str
+
+
+class Written(Struct):
+    """What the files say of a backend."""
+
+    address: str
+    weight: float
+    draining: bool
+
+
+class Backend(Struct):
+    name: str
+    address: str
+    weight: float
+    source: str | None
+    state: State
+    reason: str
+    votes: list[Vote]
+    usable: bool
+    draining: bool
+    leaving: bool
+    through_peer: bool
+    share: float
+    sessions: int
+    overrides: Overrides
+    file: Written | None
+
+
+class Absent(Struct):
+    name: str
+    overrides: Overrides
+    file: Written | None
+
+
+class Pool(Struct):
+    ring: Placement
+    sticky: Sticky
+    sessions: int | None
+    backends: list[Backend]
+    absent: list[Absent]
+
+
+class Member(Struct):
+    name: str
+    state: str
+    address: str | None
+
+
+class Status(Struct):
+    node: str
+    version: str
+    ready: bool
+    routing_digest: str
+    drift: list[str]
+    members: list[Member]
+    pools: dict[str, Pool]
+
+
+class Route(Struct):
+    key: str
+    position: int
+    backend: str | None
+    preference: list[str]
+    reason: str
+
+
+class Reloaded(Struct):
+    needs_restart: list[str]
+
+
+class Outcome(Struct):
+    """One backend, across the cluster."""
+
+    applied: int
+    members: int
+    silent: list[str]
+    requests: int
+    tunnels: int
+    sessions: int
+    served: int
+    probes_passed: int
+    backend: Backend | None

@@ -1,0 +1,109 @@
+"""`stickylb status`: the cluster as one balancer sees it."""
+
+import json
+from collections.abc import Iterator
+
+import click
+from rich.text import Text
+
+from stickylb.cli import replies, tables, text
+from stickylb.cli.client import Client
+from stickylb.cli.tables import Cell, styled
+
+_COLOURS = {"up": "green", "alive": "green", "down": "red", "dead": "red", "left": "dim"}
+
+
+def show(url: str, as_json: bool) -> None:
+    with Client(url) as client:
+        reply = client.fetch("GET", "/api/status")
+        status = client.decode(replies.Status, reply)
+    if as_json:
+        click.echo(json.dumps(json.loads(reply), indent=2))
+        return
+    _members(status)
+    for name, pool in status.pools.items():
+        text.say()
+        _pool(name, pool)
+
+
+def _state(*words: str) -> Text:
+    """With no space, so that it is one field for awk."""
+    return Text(",").join(styled(word, _COLOURS.get(word, "yellow")) for word in words)
+
+
+def _members(status: replies.Status) -> None:
+    tables.paragraph(
+        styled(f"Balancer {status.node}", "bold"),
+        f": stickylb {status.version}, ",
+        "ready" if status.ready else styled("not ready", "yellow"),
+        f", routing digest {status.routing_digest}",
+    )
+    if any(member.address for member in status.members):
+        rows = [(each.name, each.address or "-", _state(each.state)) for each in status.members]
+        tables.table(("MEMBER", "ADDRESS", "STATE"), rows)
+    if status.drift:
+        text.say()
+        tables.paragraph(styled("Drift", "bold yellow"), ": the balancers' files differ")
+        for difference in status.drift:
+            tables.paragraph(difference)
+
+
+def _pool(name: str, pool: replies.Pool) -> None:
+    held = [] if pool.sessions is None else [text.count(pool.sessions, "session")]
+    tables.pool_heading(name, pool.ring, pool.sticky, *held)
+    if not any(backend.usable for backend in pool.backends):
+        tables.paragraph(styled("no backend is usable", "bold red"))
+    heads = ["BACKEND", "ADDRESS", "STATE", "WEIGHT", "SHARE", *["SESSIONS"] * len(held)]
+    if pool.backends:
+        tables.table(heads, (_row(backend)[: len(heads)] for backend in pool.backends), heads[3:])
+    votes = [row for backend in pool.backends for row in _votes(backend)]
+    for heads, rows in (
+        (["BACKEND", "VOTE", "OBSERVERS", "REASON"], votes),
+        (["BACKEND", "OVERRIDE", "THE FILES SAY"], list(_overrides(pool))),
+    ):
+        if rows:
+            text.say()
+            tables.table(heads, rows)
+    for backend in pool.backends:
+        if backend.through_peer:
+            tables.paragraph(f"this balancer cannot reach {backend.name}, and dials through a peer")
+
+
+def _row(backend: replies.Backend) -> list[Cell]:
+    wish = ["leaving"] if backend.leaving else ["draining"] * backend.draining
+    return [
+        backend.name,
+        backend.address,
+        _state(backend.state, *wish),
+        f"{backend.weight:g}",
+        text.percent(backend.share),
+        f"{backend.sessions:,}",
+    ]
+
+
+def _votes(backend: replies.Backend) -> Iterator[list[Cell]]:
+    alike: dict[tuple[str, str], list[str]] = {}
+    for vote in backend.votes:
+        alike.setdefault((vote.state, vote.reason), []).append(vote.node)
+    for (state, reason), nodes in sorted(alike.items()):
+        yield [backend.name, _state(state), ", ".join(sorted(nodes)), reason]
+
+
+def _overrides(pool: replies.Pool) -> Iterator[list[Cell]]:
+    backends: list[replies.Backend | replies.Absent] = [*pool.backends, *pool.absent]
+    for backend in backends:
+        for field, value in sorted(backend.overrides.items()):
+            if backend.file is None:
+                shadowed = "no such backend"
+            elif field == "removed":
+                shadowed = _setting("address", backend.file.address)
+            else:
+                field_in_file = "draining" if field == "evicted" else field
+                shadowed = _setting(field_in_file, getattr(backend.file, field_in_file))
+            yield [backend.name, _setting(field, value), shadowed]
+
+
+def _setting(field: str, value: str | float | bool) -> str:
+    if isinstance(value, bool):
+        return "not " * (not value) + ("drained by force" if field == "evicted" else field)
+    return f"{field} {value if isinstance(value, str) else format(value, 'g')}"
