@@ -5,7 +5,7 @@ from collections.abc import Callable
 from bench import gossip
 from bench.report import Report
 from bench.rig import Rig
-from bench.scenarios import memory, rivals, soak, variants
+from bench.scenarios import memory, rivals, sessions, soak, variants
 
 Scenario = Callable[[Rig], Report]
 
@@ -22,6 +22,7 @@ DEFAULT: dict[str, Scenario] = {
     "idle": memory.idle,
 }
 ON_REQUEST: dict[str, Scenario] = {
+    "sessions": sessions.sessions,
     "soak": soak.soak,
     "gossip": gossip.gossip,
 }

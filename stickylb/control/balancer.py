@@ -137,6 +137,7 @@ class Balancer:
                 self._state.save_holds(list(self.sessions.dump(monotonic)))
         except CannotSave as error:
             logs.log("error", "state is not saved", reason=str(error))
+        self._state.close()
 
     # What the parts tell each other.
 

@@ -85,6 +85,11 @@ class State:
         file = _Holds(VERSION, time.time(), batches, _checksum(batches))
         self._save("holds.bin", msgspec.msgpack.encode(file))
 
+    def close(self) -> None:
+        if self._lock is not None:
+            os.close(self._lock)
+            self._lock = None
+
     def _load(self, name: str, decode: Callable[[bytes], _T]) -> _T | None:
         path = self.directory / name
         if not os.path.lexists(path):
@@ -120,7 +125,7 @@ class State:
             raise self._cannot(dialling.describe(error)) from None
 
     def _claim(self) -> int:
-        """The directory's descriptor, locked for as long as this process lives."""
+        """The directory's descriptor, locked until `close`."""
         if self._lock is None:
             try:
                 self.directory.mkdir(0o700, parents=True, exist_ok=True)
