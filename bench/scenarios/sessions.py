@@ -84,7 +84,10 @@ def _save_sessions(file: Path) -> None:
     settings = load(file)
     pool = settings.pools["default"]
     view = View(pool.ring, pool.sticky, {each.name: Standing(each) for each in pool.backends})
-    router, held = Router("default", view, Ring(view.backends)), Sessions(lambda _, n: mmap(-1, n))
+    router, held = (
+        Router("default", view, Ring(list(view.backends))),
+        Sessions(lambda _, n: mmap(-1, n)),
+    )
     held.configure({"default": view}, {})
     tokens, numbers = list(router.pinned), random.Random(1).sample(range(2**32), COUNT)
     held.visited(router, (Visit(n, tokens[n % len(tokens)]) for n in numbers), 0.0, 0)

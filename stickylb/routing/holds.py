@@ -2,7 +2,7 @@
 
 A session may live in either of two buckets, and is put in the emptier one. That keeps buckets
 so even that a table four fifths full still has room, with no hold ever moved or evicted. A
-bucket is sixteen session numbers and then their sixteen holds. A slot whose expiry is zero is
+bucket is 32 session numbers and then their 32 holds. A slot whose expiry is zero is
 empty.
 
 Readers take no lock. The writer fills in a hold before its session number, so a reader finds
@@ -21,13 +21,14 @@ from struct import Struct
 # The backend's token, the expiry, when the session began, and how often it has been rebound.
 Hold = tuple[int, float, int, int]
 
-_SLOTS = 16
+_SLOTS = 32
+_SLOTS_PER_ROUND = 8
 _SESSION = Struct("<I")
 _HOLD = Struct("<QdII")
 _SESSIONS = Struct(f"<{_SLOTS}I")
 _BUCKET = _SESSIONS.size + _SLOTS * _HOLD.size
 _NOTHING: Hold = (0, 0.0, 0, 0)
-_BUCKETS_PER_SWEEP = 4096
+_BUCKETS_PER_SWEEP = 2048
 REFRESHES = 4  # how often per `hold` an active session's expiry is pushed back
 
 
@@ -87,7 +88,7 @@ class HoldTable(HoldReader):
         self.capacity = capacity
         self.held: Counter[int] = Counter()  # by token
         self._size = 0
-        self._used = array("H", [0]) * self._buckets  # a bit for each slot
+        self._used = array("I", [0]) * self._buckets  # a bit for each slot
         self._earliest = array("d", [math.inf]) * self._buckets  # nothing expires before this
 
     def __len__(self) -> int:
@@ -143,7 +144,7 @@ class HoldTable(HoldReader):
         due = compress(range(self._buckets), map(now.__ge__, self._earliest))
         for bucket in islice(due, _BUCKETS_PER_SWEEP):
             earliest = math.inf
-            for slot, (_, (token, expiry, _, _)) in enumerate(self._slots(bucket)):
+            for slot, (_, (token, expiry, _, _)) in enumerate(self._slots(bucket, 0, _SLOTS)):
                 if expiry > now:
                     earliest = min(earliest, expiry)
                 elif expiry:
@@ -154,16 +155,23 @@ class HoldTable(HoldReader):
             self._earliest[bucket] = earliest
 
     def __iter__(self) -> Iterator[tuple[int, Hold]]:
-        """Every session and its hold. The table may change between steps."""
-        for bucket in compress(range(self._buckets), self._used):
-            for entry in self._slots(bucket):
-                if entry[1][1]:
-                    yield entry
+        """Every session and its hold. The table may change between steps.
 
-    def _slots(self, bucket: int) -> Iterator[tuple[int, Hold]]:
-        data = self._memory[bucket * _BUCKET : (bucket + 1) * _BUCKET]
-        holds = _HOLD.iter_unpack(data[_SESSIONS.size :])
-        return zip(_SESSIONS.unpack_from(data), holds, strict=True)
+        It goes round the buckets several times. Another table that took whole buckets in turn
+        would fill its last ones too early, and refuse holds that it has room for.
+        """
+        for first in range(0, _SLOTS, _SLOTS_PER_ROUND):
+            mask = (1 << _SLOTS_PER_ROUND) - 1 << first
+            for bucket in compress(range(self._buckets), map(mask.__and__, self._used)):
+                for entry in self._slots(bucket, first, _SLOTS_PER_ROUND):
+                    if entry[1][1]:
+                        yield entry
+
+    def _slots(self, bucket: int, first: int, count: int) -> Iterator[tuple[int, Hold]]:
+        sessions = _SESSIONS.unpack_from(self._memory, bucket * _BUCKET)[first : first + count]
+        start = bucket * _BUCKET + _SESSIONS.size + first * _HOLD.size
+        holds = _HOLD.iter_unpack(self._memory[start : start + count * _HOLD.size])
+        return zip(sessions, holds, strict=True)
 
     def _write(self, bucket: int, slot: int, session: int, hold: Hold) -> None:
         start = bucket * _BUCKET
