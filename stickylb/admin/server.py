@@ -1,8 +1,9 @@
-"""The admin listener: health, metrics and the API."""
+"""The admin listener: health, metrics, the API and the dashboard."""
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
+from pathlib import Path
 
 import msgspec
 from aiohttp import web
@@ -14,6 +15,7 @@ from stickylb.admin import guard
 from stickylb.admin.api import Api
 from stickylb.admin.guard import Problem
 from stickylb.admin.metrics import Scrape
+from stickylb.admin.ring import RingApi
 from stickylb.control import sockets
 from stickylb.control.balancer import Balancer
 from stickylb.proxy.listener import Acceptor
@@ -24,6 +26,21 @@ IDLE = 75.0
 _BACKEND = "/api/pools/{pool}/backends/{name:[^/]+}"
 _HEADERS = {"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff"}
 _METRICS_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+_DASHBOARD = Path(__file__).with_name("dashboard")
+_FILE_TYPES = {
+    ".html": "text/html",
+    ".css": "text/css",
+    ".js": "text/javascript",
+    ".svg": "image/svg+xml",
+}
+_PAGE_HEADERS = _HEADERS | {
+    "Content-Security-Policy": (
+        "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; "
+        "connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
+        "require-trusted-types-for 'script'"
+    ),
+    "Referrer-Policy": "same-origin",
+}
 
 
 class _Connection(web.RequestHandler):
@@ -75,14 +92,19 @@ class AdminServer:
 
     def _application(self) -> web.Application:
         api = Api(self._balancer)
+        ring = RingApi(api.router)
         application = web.Application(middlewares=[_errors_as_json], client_max_size=LARGEST_BODY)
         application.add_routes(
             [
+                *_dashboard(),
                 web.get("/healthz", self._healthz),
                 web.get("/readyz", self._readyz),
                 web.get("/metrics", self._metrics),
                 web.get("/api/status", self._guarded(api.status)),
                 web.get("/api/route", self._guarded(api.route)),
+                web.get("/api/ring", self._guarded(ring.owners)),
+                web.get("/api/ring/stretch", self._guarded(ring.stretch)),
+                web.get("/api/ring/preview", self._guarded(ring.preview)),
                 web.post("/api/reload", self._guarded(api.reload)),
                 web.get(_BACKEND, self._guarded(api.get_backend)),
                 web.put(_BACKEND, self._guarded(api.put_backend)),
@@ -115,6 +137,21 @@ class AdminServer:
         async with self._scraping:
             text = await asyncio.to_thread(generate_latest, Scrape(self._balancer))
         return web.Response(body=text, headers={"Content-Type": _METRICS_TYPE})
+
+
+def _dashboard() -> Iterator[web.RouteDef]:
+    """A route for each file. They hold no data, so they need no token."""
+    for file in _DASHBOARD.iterdir():
+        if file.suffix in _FILE_TYPES:
+            path = "/" if file.name == "index.html" else f"/dashboard/{file.name}"
+            yield web.get(path, _constant(file.read_bytes(), _FILE_TYPES[file.suffix]))
+
+
+def _constant(body: bytes, kind: str) -> Handler:
+    async def handler(request: web.Request) -> web.Response:
+        return web.Response(body=body, content_type=kind, charset="utf-8", headers=_PAGE_HEADERS)
+
+    return handler
 
 
 def _json(value: object, status: int = 200) -> web.Response:

@@ -1,0 +1,74 @@
+// Asking for the status every second, and saying why when that fails.
+
+import { forgetToken, getStatus, hasToken, keepToken } from "./api.js";
+import { byId, write } from "./dom.js";
+import { clock } from "./format.js";
+
+const EVERY = 1000;
+const form = byId("token-form");
+const main = document.querySelector("main");
+let lastHeard = null;
+
+function say(state, label, trouble = "") {
+  document.body.dataset.contact = state;
+  write(byId("contact"), label);
+  write(byId("trouble"), trouble);
+  byId("trouble").hidden = !trouble;
+}
+
+function askForToken() {
+  say("locked", "Locked");
+  write(byId("token-error"), hasToken() ? "The balancer did not accept that token." : "");
+  forgetToken();
+  byId("change").close();
+  main.hidden = true;
+  form.hidden = false;
+  byId("token").focus();
+  return new Promise((resolve) => {
+    form.onsubmit = (event) => {
+      event.preventDefault();
+      keepToken(byId("token").value.trim());
+      form.reset();
+      resolve();
+    };
+  });
+}
+
+function explain(failure) {
+  if (failure.status === 403) {
+    main.hidden = true;
+    const mend =
+      "Open this page as localhost on the balancer’s own machine, or through an SSH tunnel; " +
+      "or set admin.token in its file, and reload it.";
+    say("refused", "Refused", `The balancer refuses this browser: ${failure.message}. ${mend}`);
+  } else {
+    const age = lastHeard ? ` What you see is from ${clock(lastHeard)}.` : "";
+    say("lost", "No contact", `Lost contact: ${failure.message}.${age} Still trying.`);
+  }
+}
+
+export async function follow(show) {
+  for (;;) {
+    let status = null;
+    try {
+      status = await getStatus();
+    } catch (failure) {
+      if (failure.status === 401) {
+        await askForToken();
+        continue;
+      }
+      explain(failure);
+    }
+    if (status) {
+      lastHeard = new Date();
+      form.hidden = true;
+      main.hidden = false;
+      if (status.ready) say("live", "Live");
+      else say("unready", "Not ready", "The balancer is starting or stopping.");
+      // An exception there is reported, and does not end this loop.
+      queueMicrotask(() => show(status));
+    }
+    // A hidden tab gets no animation frames, and so asks for nothing.
+    await new Promise((resolve) => setTimeout(() => requestAnimationFrame(resolve), EVERY));
+  }
+}

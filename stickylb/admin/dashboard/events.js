@@ -1,0 +1,31 @@
+// Recent events of one pool, and those of the whole balancer.
+
+import { paint } from "./colours.js";
+import { byId, element, reconcile } from "./dom.js";
+import { clock, percent } from "./format.js";
+
+function createEvent({ time, level, message, fields, moved_share: moved }) {
+  const date = new Date(time * 1000);
+  const when = element("time", "", clock(date));
+  when.dateTime = date.toISOString();
+  when.title = date.toLocaleString();
+
+  const { pool, backend, reason, ...rest } = fields;
+  const what = element("span", "what");
+  let text = message;
+  if (backend !== undefined) {
+    what.append(paint(element("b", "named", backend), backend));
+    text = /^backend\b/.test(message) ? message.slice("backend".length) : `: ${message}`;
+  }
+  const details = [reason, ...Object.entries(rest).map((pair) => pair.join(" "))].filter(Boolean);
+  what.append(element("span", level, text), " ", element("small", "", details.join(" · ")));
+
+  const share = element("span", moved ? "moved" : "moved nil");
+  if (moved !== null) share.append(element("b", "", percent(moved)), " moved");
+  return element("li", "", when, what, share);
+}
+
+export function showEvents(events, pool) {
+  const ours = events.filter(({ fields }) => (fields.pool ?? pool) === pool);
+  reconcile(byId("events"), ours, JSON.stringify, createEvent);
+}

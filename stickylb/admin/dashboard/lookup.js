@@ -1,0 +1,79 @@
+// Where one client goes, and why. The answer follows the cluster until the field is cleared.
+
+import { get } from "./api.js";
+import { paint } from "./colours.js";
+import { byId, write } from "./dom.js";
+import { mark } from "./ring.js";
+import { drawStretch } from "./stretch.js";
+
+const MOST_PREFERRED = 5;
+const HINT = "Type a client to see its place on the ring, its backend, and the reason.";
+const field = byId("key");
+let pool = null;
+let digest = null;
+let key = "";
+let asked = null;
+let stretched = { of: null, found: null };
+
+function showText(text, isError) {
+  byId("destination").hidden = byId("stretch").hidden = true;
+  write(byId("reason"), text);
+  byId("reason").className = isError ? "bad" : "quiet";
+  mark(null);
+}
+
+function showAnswer({ key: hashed, position, backend, preference, reason }, stretch) {
+  byId("destination").hidden = backend === null;
+  write(byId("answer-key"), hashed);
+  write(paint(byId("answer-backend"), backend ?? ""), backend ?? "");
+  write(byId("reason"), reason);
+  byId("reason").className = "";
+  byId("stretch").hidden = !stretch?.points.length;
+  mark(stretch && position);
+  if (stretch?.points.length) drawStretch(position, stretch);
+  const more = preference.length > MOST_PREFERRED ? ", …" : "";
+  write(byId("preference"), `Preference: ${preference.slice(0, MOST_PREFERRED).join(", ")}${more}`);
+}
+
+// A cookie names its backend, and has no place on the ring.
+async function stretchFor({ position, preference }) {
+  if (preference.length === 0) return null;
+  const of = JSON.stringify([pool.name, digest, position]);
+  if (stretched.of === of) return stretched.found;
+  const found = await get("ring/stretch", { pool: pool.name, position });
+  stretched = { of, found };
+  return found;
+}
+
+async function lookUp() {
+  const question = JSON.stringify([pool.name, digest, pool.sessions, key]);
+  if (asked === question) return;
+  asked = question;
+  field.removeAttribute("aria-invalid");
+  if (!key) return showText(HINT, false);
+  try {
+    const answer = await get("route", { pool: pool.name, key });
+    const stretch = await stretchFor(answer);
+    if (asked === question) showAnswer(answer, stretch);
+  } catch (failure) {
+    if (asked !== question) return;
+    showText(failure.message, true);
+    if (failure.status === 400) field.setAttribute("aria-invalid", "true");
+    else asked = null; // the next status asks again
+  }
+}
+
+export function followLookup(shown, routingDigest) {
+  [pool, digest] = [shown, routingDigest];
+  const { by } = pool.sticky;
+  const other = by === "cookie" ? "Cookie value" : `Value of ${by}`;
+  field.placeholder = by === "ip" ? "Address, such as 203.0.113.7" : `${other}, or an address`;
+  lookUp();
+}
+
+byId("lookup").addEventListener("submit", (event) => {
+  event.preventDefault();
+  key = field.value.trim();
+  asked = null;
+  if (pool) lookUp();
+});

@@ -1,0 +1,65 @@
+// Hands each status to the parts of the page, for the pool that the URL's fragment names.
+
+import { showBackends } from "./backends.js";
+import { followChange } from "./change.js";
+import { showCluster } from "./cluster.js";
+import { assignColours } from "./colours.js";
+import { follow } from "./contact.js";
+import { byId, element, reconcile, write } from "./dom.js";
+import { showEvents } from "./events.js";
+import { followLookup } from "./lookup.js";
+import { recordCounters } from "./rates.js";
+import { isolate, showRing } from "./ring.js";
+
+const collator = new Intl.Collator("en", { numeric: true });
+let status = null;
+
+function createChoice(name) {
+  const input = Object.assign(element("input", "unseen"), { type: "radio", name: "pool" });
+  input.addEventListener("change", () => location.replace(`#${new URLSearchParams({ pool: name })}`));
+  return element("label", "", input, name, element("small", "bad"));
+}
+
+function choosePool() {
+  const names = Object.keys(status.pools);
+  const wanted = new URLSearchParams(location.hash.slice(1)).get("pool");
+  const chosen = [wanted, "default"].find((name) => names.includes(name)) ?? names[0];
+  byId("pools").hidden = names.length < 2;
+  reconcile(byId("pools"), names, String, createChoice, (label, name) => {
+    const down = status.pools[name].backends.filter(({ state }) => state === "down").length;
+    label.firstChild.checked = name === chosen;
+    write(label.lastChild, down ? ` ${down} down` : "");
+  });
+  return chosen;
+}
+
+function show() {
+  document.title = `${status.node} · stickylb`;
+  write(byId("node"), `${status.node} · ${status.version}`);
+  showCluster(status);
+  const name = choosePool();
+  if (name !== undefined) {
+    const pool = { ...status.pools[name], name };
+    pool.backends.sort((a, b) => collator.compare(a.name, b.name));
+    assignColours(name, pool.backends.map((backend) => backend.name));
+    showRing(pool, status.routing_digest);
+    showBackends(pool);
+    followLookup(pool, status.routing_digest);
+    followChange(pool, status.routing_digest);
+  }
+  showEvents(status.events, name);
+}
+
+const backendAt = (node) => node?.closest?.("[data-backend]")?.dataset.backend ?? null;
+addEventListener("pointerover", ({ target }) => {
+  isolate(backendAt(target) ?? backendAt(document.querySelector(":focus-visible")));
+});
+addEventListener("focusin", ({ target }) => isolate(backendAt(target)));
+addEventListener("focusout", () => isolate(null));
+addEventListener("hashchange", () => status && show());
+
+follow((latest) => {
+  status = latest;
+  recordCounters(status.pools);
+  show();
+});
