@@ -22,7 +22,6 @@ from struct import Struct
 Hold = tuple[int, float, int, int]
 
 _SLOTS = 32
-_SLOTS_PER_ROUND = 8
 _SESSION = Struct("<I")
 _HOLD = Struct("<QdII")
 _SESSIONS = Struct(f"<{_SLOTS}I")
@@ -144,7 +143,8 @@ class HoldTable(HoldReader):
         due = compress(range(self._buckets), map(now.__ge__, self._earliest))
         for bucket in islice(due, _BUCKETS_PER_SWEEP):
             earliest = math.inf
-            for slot, (_, (token, expiry, _, _)) in enumerate(self._slots(bucket, 0, _SLOTS)):
+            holds = self._memory[bucket * _BUCKET + _SESSIONS.size : (bucket + 1) * _BUCKET]
+            for slot, (token, expiry, _, _) in enumerate(_HOLD.iter_unpack(holds)):
                 if expiry > now:
                     earliest = min(earliest, expiry)
                 elif expiry:
@@ -157,21 +157,15 @@ class HoldTable(HoldReader):
     def __iter__(self) -> Iterator[tuple[int, Hold]]:
         """Every session and its hold. The table may change between steps.
 
-        It goes round the buckets several times. Another table that took whole buckets in turn
-        would fill its last ones too early, and refuse holds that it has room for.
+        It takes one from each bucket in turn. Another table that was given whole buckets would
+        fill its last ones too early, and refuse holds that it has room for.
         """
-        for first in range(0, _SLOTS, _SLOTS_PER_ROUND):
-            mask = (1 << _SLOTS_PER_ROUND) - 1 << first
-            for bucket in compress(range(self._buckets), map(mask.__and__, self._used)):
-                for entry in self._slots(bucket, first, _SLOTS_PER_ROUND):
-                    if entry[1][1]:
-                        yield entry
-
-    def _slots(self, bucket: int, first: int, count: int) -> Iterator[tuple[int, Hold]]:
-        sessions = _SESSIONS.unpack_from(self._memory, bucket * _BUCKET)[first : first + count]
-        start = bucket * _BUCKET + _SESSIONS.size + first * _HOLD.size
-        holds = _HOLD.iter_unpack(self._memory[start : start + count * _HOLD.size])
-        return zip(sessions, holds, strict=True)
+        memory, starts = self._memory, range(0, len(self._memory), _BUCKET)
+        for slot in range(_SLOTS):
+            session_at, hold_at = slot * _SESSION.size, _SESSIONS.size + slot * _HOLD.size
+            for start in compress(starts, map((1 << slot).__and__, self._used)):
+                (session,) = _SESSION.unpack_from(memory, start + session_at)
+                yield session, _HOLD.unpack_from(memory, start + hold_at)
 
     def _write(self, bucket: int, slot: int, session: int, hold: Hold) -> None:
         start = bucket * _BUCKET

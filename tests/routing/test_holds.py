@@ -97,3 +97,12 @@ def test_a_table_fills_to_its_capacity_and_then_evicts_nobody():
 
 def test_a_million_holds_fit_in_64_megabytes():
     assert table_size(1_000_000) < 64e6
+
+
+def test_a_full_table_loses_nothing_when_it_is_handed_from_balancer_to_balancer():
+    capacity = 30_000
+    entries = [(n, (1, 9.0, 0, 0)) for n in random.Random(1).sample(range(2**32), capacity)]
+    for _ in range(6):
+        copy = HoldTable(mmap(-1, table_size(capacity)), capacity)
+        assert {copy.merge(session, hold, 0.0) for session, hold in entries} == {Merge.ADDED}
+        entries = list(copy)
