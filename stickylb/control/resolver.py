@@ -6,7 +6,9 @@ A failed or empty lookup keeps the last answer. Answers are sorted, as servers s
 import asyncio
 import socket
 from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 
 from stickylb import address, dialling, logs
 from stickylb.routing.keys import parse_ip
@@ -15,6 +17,7 @@ from stickylb.settings import MAX_BACKENDS, Backend, Discovery
 REFRESH = 5.0
 FIRST_ANSWER_WITHIN = 5.0
 _RETRY = 1.0  # until there is a first answer
+_MOST_AT_ONCE = 64  # lookups
 
 
 class _Name:
@@ -32,6 +35,8 @@ class Resolver:
         self._changed = changed
         self._names: dict[str, _Name] = {}
         self._wanted: dict[str, Mapping[str, float]] = {}
+        # Not the loop's getaddrinfo: libuv runs two at a time, so two that hang would stop all.
+        self._threads = ThreadPoolExecutor(_MOST_AT_ONCE, "resolver")
 
     def want(self, purpose: str, refreshes: Mapping[str, float]) -> None:
         """Replace the hosts that are kept for one purpose, each with the time between lookups."""
@@ -44,7 +49,11 @@ class Resolver:
                 name.task.cancel()
         for host in hosts:
             name = self._names.setdefault(host, _Name(REFRESH))
-            name.refresh = min(each[host] for each in self._wanted.values() if host in each)
+            refresh = min(each[host] for each in self._wanted.values() if host in each)
+            if name.task is not None and refresh < name.refresh:  # it may be asleep for a day
+                name.task.cancel()
+                name.task = None
+            name.refresh = refresh
             name.task = name.task or asyncio.create_task(self._keep(host, name))
 
     async def tried(self, hosts: Iterable[str] | None = None) -> None:
@@ -94,14 +103,13 @@ class Resolver:
         while True:
             before = name.ips, name.fresh
             try:
-                name.ips, name.fresh = await _look_up(host), True
+                name.ips, name.fresh = await self._look_up(host), True
                 if name.ips != before[0] or not before[1]:
                     logs.log("info", "a name resolves", host=host, addresses=len(name.ips))
             except OSError as error:
                 if name.fresh or not name.tried.is_set():
-                    message = "a name does not resolve" + "; keeping its last answer" * bool(
-                        name.ips
-                    )
+                    kept = "; keeping its last answer" if name.ips else ""
+                    message = f"a name does not resolve{kept}"
                     logs.log("warning", message, host=host, reason=dialling.describe(error))
                 name.fresh = False
             name.tried.set()
@@ -109,13 +117,13 @@ class Resolver:
                 self._changed()
             await asyncio.sleep(name.refresh if name.ips else min(name.refresh, _RETRY))
 
-
-async def _look_up(host: str) -> tuple[str, ...]:
-    found = await asyncio.get_running_loop().getaddrinfo(host, None, type=socket.SOCK_STREAM)
-    ips = {ip for *_, (ip, *_) in found if isinstance(ip, str) and address.is_ip(ip)}
-    if not ips:
-        raise OSError("the answer has no usable address")
-    return tuple(sorted(ips, key=_order)[:MAX_BACKENDS])
+    async def _look_up(self, host: str) -> tuple[str, ...]:
+        ask = partial(socket.getaddrinfo, host, None, type=socket.SOCK_STREAM)
+        found = await asyncio.get_running_loop().run_in_executor(self._threads, ask)
+        ips = {ip for *_, (ip, *_) in found if isinstance(ip, str) and address.is_ip(ip)}
+        if not ips:
+            raise OSError("the answer has no usable address")
+        return tuple(sorted(ips, key=_order)[:MAX_BACKENDS])
 
 
 def _order(ip: str) -> tuple[bool, bytes]:
