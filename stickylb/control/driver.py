@@ -35,7 +35,7 @@ class Driver:
         self.transport: Transport | None = None
         self.probes: dict[tuple[str, str], list[int]] = {}  # failed and passed
         self._port = settings.cluster and sockets.cluster_port(settings.cluster.listen)
-        self._located = False
+        self._advertised: str | None = None  # an IP
         self._running = False
         self._timer: asyncio.TimerHandle | None = None
         self._timer_due = self._earliest = 0.0
@@ -70,7 +70,7 @@ class Driver:
             return
         peers = self._settings.cluster.peers if self._settings.cluster else ()
         found = [(ip, port) for host, port in map(address.split, peers) for ip in self._ips(host)]
-        self._locate(sorted((ip for ip, _ in found), key=address.is_loopback))
+        self._locate([ip for ip, _ in found])
         pools = {name: self._listed(pool) for name, pool in self._settings.pools.items()}
         self.node.configure(pools, (address.join(*seed) for seed in found))
         self.step()
@@ -100,24 +100,31 @@ class Driver:
         )
 
     def _locate(self, peers: list[str]) -> None:
-        """Settle on the address that we advertise. Behind a wildcard, that takes a peer's."""
-        cluster = self._settings.cluster
-        if self._located or not self._port or cluster is None:
+        """Choose the address that we advertise. Behind a wildcard, that takes a peer's."""
+        cluster, current = self._settings.cluster, self._advertised
+        if not self._port or cluster is None:
             return
         bound, port = self._port[0].getsockname()[:2]
         if cluster.advertise:
+            # At a restart, the name may for a while give the address of our former self.
             host, port = address.split(cluster.advertise)
-            ip = next(iter(self._ips(host)), None)
-        elif bound in ("0.0.0.0", "::"):
-            ip = next(filter(None, map(sockets.local_address_toward, peers)), None)
+            choices = self._ips(host)
+        elif bound not in ("0.0.0.0", "::"):
+            choices = [bound]
+        elif current is None or address.is_loopback(current):
+            # Loopback is never final: hosts often resolve their own name to it.
+            ways = filter(None, map(sockets.local_address_toward, peers))
+            choices = [ip for ip in ways if not (current and address.is_loopback(ip))]
         else:
-            ip = bound
-        if ip is not None:
-            self._located = True
-            self.node.move(address.join(ip, port), time.monotonic())
+            return
+        if choices and current not in choices:
+            self._advertised = min(choices, key=address.is_loopback)
+            self.node.move(address.join(self._advertised, port), time.monotonic())
 
     def _receive(self, envelope: Envelope, source: str) -> None:
-        self._locate([source.removeprefix("::ffff:")])
+        ours = self._advertised
+        if ours is None or (address.is_loopback(ours) and not address.is_loopback(source)):
+            self._locate([source.removeprefix("::ffff:")])
         self.node.receive(envelope, time.monotonic())
         self.wake()
 
