@@ -1,9 +1,11 @@
 """Sealed frames over TCP. Nothing is read ahead, so the socket can go on as a plain tunnel."""
 
 import asyncio
+import errno
 import os
 import socket
 from collections import Counter
+from collections.abc import Callable
 from typing import Self
 
 from stickylb import address
@@ -29,15 +31,27 @@ class Stream:
 
     async def connect(self, to: str) -> None:
         # Not loop.sock_connect: uvloop's queues for a thread, perhaps behind a stuck DNS lookup.
-        self.socket.connect_ex(address.split(to))
-        writable = asyncio.Event()
-        self._loop.add_writer(self.socket.fileno(), writable.set)
-        try:
-            await writable.wait()
-        finally:
-            self._loop.remove_writer(self.socket.fileno())
-        if error := self.socket.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):
+        error = self.socket.connect_ex(address.split(to))
+        if error == errno.EINPROGRESS:
+            await self._until_ready(self._loop.add_writer, self._loop.remove_writer)
+            error = self.socket.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
+        if error:
             raise OSError(error, os.strerror(error))
+
+    async def peek(self) -> bytes:
+        """The next byte, which stays unread, or none if the other side has closed."""
+        await self._until_ready(self._loop.add_reader, self._loop.remove_reader)
+        return self.socket.recv(1, socket.MSG_PEEK)
+
+    async def _until_ready(
+        self, watch: Callable[[int, Callable[[], None]], object], unwatch: Callable[[int], object]
+    ) -> None:
+        ready = asyncio.Event()
+        watch(self.socket.fileno(), ready.set)
+        try:
+            await ready.wait()
+        finally:
+            unwatch(self.socket.fileno())
 
     async def greet(self, keys: wire.Keys, calling: bool) -> None:
         self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -52,18 +66,20 @@ class Stream:
         length = self._frames.open_length(await self._read(wire.Frames.LENGTH_SIZE))
         if length > LARGEST_FRAME:
             raise wire.Rejected("malformed")
-        return self._frames.open(await self._read(length))
+        return self._frames.open(await self._read(length, begun=True))
 
     async def _write(self, data: bytes) -> None:
         await self._loop.sock_sendall(self.socket, data)
         self._traffic["sent"] += len(data)
 
-    async def _read(self, size: int) -> bytes:
+    async def _read(self, size: int, begun: bool = False) -> bytes:
         data = bytearray()
         while len(data) < size:
             more = await self._loop.sock_recv(self.socket, min(size - len(data), 1 << 18))
+            if not more and (data or begun):
+                raise wire.Rejected("truncated")
             if not more:
-                raise wire.Rejected("truncated") if data else ConnectionError("connection closed")
+                raise ConnectionError("connection closed")
             data += more
         self._traffic["received"] += size
         return bytes(data)

@@ -14,7 +14,7 @@ from stickylb.cluster.stream import Stream
 from stickylb.settings import Cluster
 
 OPEN_WITHIN = 5.0  # from a connection to the end of its first frame
-MOST_OPENING = 256  # incoming streams that have not yet shown the secret
+MOST_OPENING = 256  # incoming streams that have not yet shown the secret; the oldest gives way
 MOST_STREAMS = 4096
 _AT_ONCE = 64  # datagrams or connections taken before others get a turn
 
@@ -34,7 +34,7 @@ class Transport:
         self._datagrams = wire.Datagrams(self._keys, os.urandom(wire.SESSION_SIZE))
         self._loop = asyncio.get_running_loop()
         self._tasks: set[asyncio.Task[None]] = set()
-        self._opening = 0
+        self._opening: dict[Stream, str] = {}  # with their sources, the oldest first
         self._complaints = logs.Throttle()
         self.traffic: Counter[str] = Counter(sent=0, received=0)
         self.rejected: Counter[str] = Counter()
@@ -64,8 +64,11 @@ class Transport:
         host, port = address.split(to)
         if self._udp.family == socket.AF_INET6 and ":" not in host:
             host = f"::ffff:{host}"
-        with suppress(OSError):
+        try:
             self.traffic["sent"] += self._udp.sendto(self._datagrams.seal(plain), (host, port))
+        except OSError as error:
+            reason = dialling.describe(error)
+            self._complaints.log("warning", "cannot send to a peer", peer=to, reason=reason)
 
     async def call(self, to: str, frame: Frame) -> Stream:
         """Open a stream with `frame`. The caller bounds the wait, and closes the stream."""
@@ -113,12 +116,22 @@ class Transport:
                     self._loop.remove_reader(self._tcp.fileno())
                     self._loop.call_later(0.1, self._listen)
                 return
-            if self._opening < MOST_OPENING and len(self._tasks) < MOST_STREAMS:
-                self._opening += 1
-                self._spawn(self._answer(Stream(sock, self.traffic), source[0]))
-            else:
+            if len(self._tasks) >= MOST_STREAMS:
                 sock.close()
                 self._reject("busy", source[0])
+                continue
+            if len(self._opening) >= MOST_OPENING:
+                self._drop_oldest_opening()
+            stream = Stream(sock, self.traffic)
+            self._opening[stream] = source[0]
+            self._spawn(self._answer(stream, source[0]))
+
+    def _drop_oldest_opening(self) -> None:
+        """Were it the newest, a few silent connections would keep every peer out."""
+        oldest = next(iter(self._opening))
+        self._reject("busy", self._opening.pop(oldest))
+        with suppress(OSError):
+            oldest.socket.shutdown(socket.SHUT_RDWR)  # which ends its task
 
     async def _answer(self, stream: Stream, source: str) -> None:
         with stream, suppress(OSError):
@@ -137,7 +150,7 @@ class Transport:
                 await stream.greet(self._keys, calling=False)
                 return await stream.receive()
         finally:
-            self._opening -= 1
+            self._opening.pop(stream, None)
 
     def _reject(self, reason: str, source: str) -> None:
         self.rejected[reason] += 1
