@@ -20,6 +20,8 @@ IDLE_FOR = 15.0
 # Servers close idle connections after two seconds or more. A request that cannot be sent twice
 # must not race with that.
 SURELY_OPEN_FOR = 1.0
+# Were a relay used for ever, a peer that stops would have to cut it under a request.
+RELAY_USED_FOR = 3.0
 CONFIRMED = b"\x01"  # what a peer sends down a relay once it has reached the backend
 
 
@@ -120,4 +122,10 @@ class LiveBackend:
             factory, backend = partial(BackendConnection, self), self.standing.backend
             connection = await dialling.connect_over(factory, backend, self.address, tunnel)
         self.row.words[counters.DETOURS] += 1
+        self.proxy.loop.call_later(RELAY_USED_FOR, self._use_no_more, connection)
         return connection
+
+    def _use_no_more(self, connection: BackendConnection) -> None:
+        connection.epoch = -1
+        if connection in self._idle:
+            connection.close()
