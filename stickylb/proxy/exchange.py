@@ -120,8 +120,9 @@ class Exchange:
                 return self.fail(Refusal(503, "the balancer is overloaded"), blameless=True)
             self._proxy.report(backend, "cannot connect to a backend", dialling.describe(error))
             self._dialled += 1
-            patience = 3 * self._proxy.timeouts.connect
-            return self._fail_over(self._dialled < MOST_DIALLED and self._age() < patience)
+            # One backend that has gone silent can use up all the time by itself.
+            in_time = self._dialled == 1 or self._age() < 3 * self._proxy.timeouts.connect
+            return self._fail_over(self._dialled < MOST_DIALLED and in_time)
         self._dialling = None
         return self._send(connection, monotonic())
 
