@@ -86,12 +86,12 @@ class Balancer:
             )
 
     async def start(self, prefix=(), **environment):
-        before = len(self.logged("ready"))
+        before = len(self.logged("ready", level="info"))
         self.launch(prefix, **environment)
 
         def ready():
             assert self.process.poll() is None, self.log_text()
-            return len(self.logged("ready")) > before
+            return len(self.logged("ready", level="info")) > before
 
         await until(ready, within=60)
         return self

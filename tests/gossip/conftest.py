@@ -1,0 +1,3 @@
+from tests.harness.namespaces import network
+
+__all__ = ["network"]

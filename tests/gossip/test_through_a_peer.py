@@ -1,0 +1,93 @@
+"""One balancer cannot reach a backend that the others can."""
+
+import asyncio
+import json
+import ssl
+
+import trustme
+
+from stickylb import Ring
+from tests.harness.balancers import QUICK_HEALTH, agreed
+from tests.harness.clients import addresses, fetch, placement, websocket
+from tests.harness.members import until_everywhere
+from tests.harness.namespaces import port_of
+from tests.harness.waiting import until
+
+
+async def over_tls(app, directory):
+    """Serve HTTPS, and give the entry for it."""
+    authority, context = trustme.CA(), ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    authority.issue_cert("app.test").configure_cert(context)
+    authority.cert_pem.write_to_path(directory / "ca.pem")
+    await app.stop()
+    await app.start(context)
+    tls = {"ca": str(directory / "ca.pem"), "server_name": "app.test"}
+    return app.entry(address=f"https://{app.address}", **tls)
+
+
+async def assert_all_traffic_arrives(balancer, homes):
+    assert await placement(balancer.url, list(homes)) == homes
+    for name, client in {name: client for client, name in homes.items()}.items():
+        reply = await fetch(balancer.url, client, "POST", data=bytes(500_000))
+        assert (reply.backend, json.loads(reply.body)["size"]) == (name, 500_000)
+        async with websocket(f"{balancer.url}/ws", client) as socket:
+            await socket.send_str("hello")
+            assert await socket.receive_str() == f"{name} hello"
+
+
+async def test_a_balancer_dials_through_a_peer_until_its_own_path_works(network, rig):
+    a, b, c = await rig.apps("ABC")
+    backends = [a, await over_tls(b, rig.directory), c]
+    balancers = rig.prepare_cluster(3, backends, health=QUICK_HEALTH | {"timeout": "1s"})
+    cut_off, second, third = await asyncio.gather(*map(network.start, balancers))
+    await agreed(balancers)
+    ring = Ring(list("ABC"))
+    homes = {client: ring.owner(client) for client in addresses(30)}
+
+    async def detours():
+        return [await cut_off.metric("detours_total", backend=name) for name in "ABC"]
+
+    # From the first request on, before any probe has failed.
+    network.block(cut_off, a.port, "drop")
+    network.block(cut_off, b.port, "reject")
+    await assert_all_traffic_arrives(cut_off, homes)
+    for name in "AB":
+        await cut_off.until_backend(name, through_peer=True)
+        await until_everywhere(balancers, name, state="up")
+    await assert_all_traffic_arrives(cut_off, homes)
+    assert await placement(second.url, list(homes)) == homes
+    assert [count > 0 for count in await detours()] == [True, True, False]
+    assert cut_off.logged("dialling through a peer", backend="A")
+
+    # A peer that is stopping still gossips, but is passed over, and is let go of in good time.
+    last_request = asyncio.create_task(fetch(f"{second.url}/wait"))
+    await until(lambda: a.waiting + b.waiting + c.waiting)
+    second.process.terminate()
+    await until(lambda: second.logged("stopping"))
+    for _ in range(5):
+        await assert_all_traffic_arrives(cut_off, homes)
+    for app in a, b, c:
+        app.release.set()
+    assert (await last_request).status == 200
+    while second.process.poll() is None:
+        assert await placement(cut_off.url, list(homes)) == homes
+        await asyncio.sleep(0.1)
+    assert not second.logged("closing connections")
+    assert await cut_off.metric("failovers_total") == 0
+
+    network.heal()
+    for name in "AB":
+        await cut_off.until_backend(name, through_peer=False)
+        await until(lambda name=name: cut_off.logged("can be reached again", backend=name))
+    await cut_off.reload()  # returns once the workers have the latest snapshot
+    before = await detours()
+    await assert_all_traffic_arrives(cut_off, homes)
+    assert await detours() == before
+
+    # With no peer to go through, the next backend serves, also those who met a kept connection.
+    for port in a.port, port_of(third):
+        network.block(cut_off, port, protocols="tcp")
+    others = Ring(list("BC"))
+    assert await placement(cut_off.url, list(homes)) == {each: others.owner(each) for each in homes}
+    assert await placement(third.url, list(homes)) == homes
+    assert not [each for each in balancers if each.logged("backend is down")]
