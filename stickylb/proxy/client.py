@@ -9,6 +9,7 @@ headers. tests/proxy/test_aiohttp_assumptions.py checks each of these assumption
 - The last trailer of a chunked request becomes a header of the next request, and what follows
   a declined upgrade is lost. So no request is served after either.
 - It bounds each header and their number, but not their sum, nor chunk extensions.
+- Its parser stops when the queue is full, counting a request that we took before its body ended.
 """
 
 import asyncio
@@ -27,6 +28,7 @@ from aiohttp.web_protocol import _ErrInfo
 
 from stickylb import logs
 from stickylb.address import join
+from stickylb.proxy import tls
 from stickylb.proxy.exchange import Exchange
 from stickylb.proxy.refusal import Refusal
 from stickylb.proxy.request import Sender
@@ -50,7 +52,9 @@ class Client(web.RequestHandler):
     exchange: Exchange | None = None
     _body: StreamReader = EMPTY_PAYLOAD  # of the latest request to be parsed
     _barren = 0  # bytes since the last that ended a head or added to a body
-    _measuring = False  # some head on this connection may be over the limit
+    # A head is the end of one read, barren reads, and the start of another. Until the first or the
+    # rest of these has been half the limit, no head on this connection can be over it.
+    _measuring = False
     _lingering_until = 0.0
     _closing = False
     _backlog = -1
@@ -69,6 +73,7 @@ class Client(web.RequestHandler):
             max_headers=MOST_HEADERS,
             read_bufsize=_BODY_BUFFER,
         )
+        self._max_msg_queue_size -= 1  # so that we know of every stop, and restart the parser
         self.proxy, self.listener, self._ip = proxy, listener, ip
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
@@ -93,9 +98,10 @@ class Client(web.RequestHandler):
         super().data_received(data)
         if self._request_count != count:
             self._body = self._messages[-1][1]
-            self._measuring |= self._barren + len(data) > self.max_field_size * 2
+            self._measuring |= self._barren + len(data) > self.max_field_size
             self._barren = 0
         elif self._body.total_bytes != body_bytes:
+            self._measuring |= len(data) > self.max_field_size
             self._barren = 0
         elif data and not self._upgraded:
             self._made_no_progress(len(data))
@@ -137,6 +143,9 @@ class Client(web.RequestHandler):
         """While a body is incomplete, whether it is certain to stay so."""
         return bool(self._messages)
 
+    def is_lost(self) -> bool:
+        return self.transport is None or self.transport.is_closing()
+
     def finished(self, now: float, keep_alive: bool, read_all: bool) -> None:
         """The response has been written."""
         if not keep_alive:
@@ -150,6 +159,7 @@ class Client(web.RequestHandler):
         transport, self.transport, self.exchange = self.transport, None, None
         assert transport is not None
         self.connection_lost(None)
+        tls.keep_unread(transport)
         return transport, self._message_tail
 
     # Waiting.
@@ -186,8 +196,9 @@ class Client(web.RequestHandler):
             backlog += struct.unpack("i", fcntl.ioctl(descriptor, termios.TIOCOUTQ, bytes(4)))[0]
         if backlog != self._backlog:
             self._backlog, self._backlog_since = backlog, now
-        if self._closing and not backlog:
-            self.abort()  # TLS was waiting for a goodbye
+            self.await_reading()
+        elif self._closing and not backlog:
+            self.abort()  # TLS awaits a goodbye. It hides a buffer, so one look is not enough.
         elif now - self._backlog_since >= self.proxy.timeouts.idle:
             self.abort(reset=True)
         else:
@@ -250,7 +261,9 @@ class Client(web.RequestHandler):
 
     def eof_received(self) -> None:
         """A client that closes its side has hung up, and its backend is freed."""
-        if self.exchange is not None:
+        if self.exchange is not None and self.exchange.until_close:
+            self.abort(reset=True)
+        elif self.exchange is not None:
             self.exchange.abandon()
         self._closing = self._close = True
         self._lingering_until = 0.0

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from httptools import HttpResponseParser
 
 from stickylb.dialling import describe
+from stickylb.proxy import tls
 from stickylb.proxy.response import CHUNKED, UNTIL_CLOSE, ChunkReader, Malformed, validate
 
 if TYPE_CHECKING:
@@ -52,6 +53,7 @@ class BackendConnection(asyncio.Protocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = transport  # type: ignore[assignment]
+        tls.keep_unread(transport)
 
     def limit_unacknowledged(self, seconds: float) -> None:
         """Have the kernel give up on a host that has vanished, long before a response is due.

@@ -40,6 +40,7 @@ MOST_REPLAYED = 65536  # bytes of a body that are kept to be sent again
 MOST_DIALLED = 32  # backends, within three connect timeouts
 MOST_SENT = 3  # backends, so that a request which kills them does not kill them all
 HUNG_UP = 499  # the status that is counted when the client left before any response
+_CLOSED = "the backend closed the connection"
 
 
 class Exchange:
@@ -52,7 +53,7 @@ class Exchange:
     _address: bytes | None = None
     _status = 0  # once the response has begun
     _dialled = _failed_after_sending = _uploaded = _downloaded = 0
-    _upgrade = _awaiting_continue = _chunking = _until_close = _holding_back = _large_upload = False
+    _upgrade = _awaiting_continue = _chunking = until_close = _holding_back = _large_upload = False
 
     def __init__(self, client: "Client", request: RawRequestMessage, body: StreamReader) -> None:
         self._client, self._proxy = client, client.proxy
@@ -90,7 +91,8 @@ class Exchange:
             raise Refusal(505, "only HTTP/1.x is supported")
         if self.method == "CONNECT":
             raise Refusal(501, "CONNECT is not supported")
-        if limit is not None and int(request.headers.get("Content-Length", 0)) > limit:
+        # llhttp takes any number of leading zeros, and int() does not.
+        if limit and int(request.headers.get("Content-Length", "").lstrip("0") or 0) > limit:
             raise Refusal(413, "the request's body is too large")
         if self.uploading:
             self._awaiting_continue = request.headers.get("Expect", "").lower() == "100-continue"
@@ -135,7 +137,8 @@ class Exchange:
         names = self._order if worthwhile else ()
         backend = next(filter(None, map(pool.backends.get, names)), None)
         if backend is None:
-            return self.fail(Refusal(502, "no backend could be reached"), blameless=True)
+            reason = _CLOSED if self._failed_after_sending else "no backend could be reached"
+            return self.fail(Refusal(502, reason), blameless=True)
         if failed.unreachable:
             self._session = None  # the others can reach it, and would not send this client here
         failed.row.words[FAILOVERS] += 1
@@ -204,7 +207,7 @@ class Exchange:
                 self._chunking = True
                 head += b"\r\nTransfer-Encoding: chunked"
         elif length < 0:
-            self._until_close, self._keep_alive = True, False
+            self.until_close, self._keep_alive = True, False
         elif self._keep_alive:
             head += b"\r\nConnection: keep-alive"
         head += b"\r\n\r\n" if self._keep_alive else b"\r\nConnection: close\r\n\r\n"
@@ -227,14 +230,22 @@ class Exchange:
         assert connection is not None and backend is not None and self.pool is not None
         if not self._upgrade:
             return self.backend_failed("malformed", "it switched protocols unasked")
+        # A tunnel would never hear of a loss that is already being reported.
+        if self._client.is_lost():
+            return self._client.abort()
+        if connection.transport.is_closing():
+            return self.backend_failed("reset", "connection closed")
         head += b"" if session is None else self._pin(session, tunnel=True)
         head += b"\r\nConnection: Upgrade\r\nUpgrade: websocket\r\n\r\n"
         connection.limit_unacknowledged(0)
         self._connection = connection.exchange = None
+        behind = self._client.writing_paused
         transport, early = self._client.hand_over()
         tunnel = Tunnel(self._proxy, transport, connection.transport)
         tunnel.attribute(self.pool, backend, session)
         tunnel.begin(to_client=head + rest, to_backend=early)
+        if behind:  # since before the tunnel, which will not be told
+            connection.transport.pause_reading()
         self._status = 101
         return self._account(monotonic())
 
@@ -313,7 +324,7 @@ class Exchange:
         if kind == "timeout":
             return self.fail(Refusal(504, "the backend did not answer in time"))
         if kind == "reset":
-            return self.fail(Refusal(502, "the backend closed the connection"))
+            return self.fail(Refusal(502, _CLOSED))
         return self.fail(Refusal(502, "the backend's response is malformed"))
 
     def fail(self, refusal: Refusal, blameless: bool = False) -> None:
@@ -322,7 +333,7 @@ class Exchange:
         self._status = begun or refusal.status
         self.abandon(blameless and not self._failed_after_sending)
         if begun:
-            self._client.cut(reset=self._until_close)
+            self._client.cut(reset=self.until_close)
         else:
             self._client.refuse(refusal, with_body=self.method != "HEAD")
 

@@ -76,6 +76,7 @@ class RequestRules:
         self._fixed = [(n.encode(), v.encode()) for n, v in fixed.items() if v is not None]
         # Request trailers are dropped, so their announcement is too.
         self._dropped = {*HOP_BY_HOP, b"trailer"}
+        self._guarded = {*_NO_UNDERSCORES, *self._fixed_names}
         self._plain: set[bytes] = set()  # names, as they are spelled, that no rule concerns
 
     def forward(
@@ -100,7 +101,7 @@ class RequestRules:
                 claims.append(header)
             elif name == b"transfer-encoding":
                 _check_coding(request, header[1])
-            elif name not in self._dropped and not _is_disguised(name):
+            elif name not in self._dropped and not self._is_disguised(name):
                 headers.append(header)
                 if len(plain) < _MOST_PLAIN_NAMES and len(name) <= _LONGEST_PLAIN_NAME:
                     plain.add(header[0])
@@ -128,6 +129,9 @@ class RequestRules:
         line = f"{request.method} {request.path} HTTP/1.1".encode("utf-8", "surrogateescape")
         return b"\r\n".join((line, *map(_join_header, headers), b"\r\n")), address, https
 
+    def _is_disguised(self, name: bytes) -> bool:
+        return b"_" in name and name.replace(b"_", b"-") in self._guarded
+
     def _believe(
         self, claims: list[Header], sender: Sender, host: bytes, headers: list[Header]
     ) -> tuple[bytes, bool]:
@@ -153,10 +157,6 @@ class RequestRules:
         return client, proto.lower().startswith((b"https", b"wss"))
 
 
-def _is_disguised(name: bytes) -> bool:
-    return b"_" in name and name.replace(b"_", b"-") in _NO_UNDERSCORES
-
-
 def _check_coding(request: RawRequestMessage, coding: bytes) -> None:
     if request.version != (1, 1) or not request.chunked:
         raise Refusal(400, "the request's framing is ambiguous")  # RFC 9112 6.1
@@ -166,6 +166,8 @@ def _check_coding(request: RawRequestMessage, coding: bytes) -> None:
 
 def _repair_host(request: RawRequestMessage, sender: Sender, headers: list[Header]) -> bytes:
     """Give the request the one Host that HTTP/1.1 requires."""
-    host = (authority_and_target(request)[0] or sender.local).encode("utf-8", "surrogateescape")
-    headers[:] = [(b"Host", host), *(header for header in headers if header[0].lower() != b"host")]
+    authority = authority_and_target(request)[0] or sender.local
+    host = authority.encode("utf-8", "surrogateescape")
+    if request.headers.get("Host") != authority:
+        headers[:] = [(b"Host", host), *(each for each in headers if each[0].lower() != b"host")]
     return host

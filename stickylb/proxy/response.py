@@ -52,10 +52,13 @@ class ResponseRules:
         for line, name, value in self._find_special(head):
             name = name.lower()
             if name == b"content-length":
-                length = int(value)  # llhttp has refused a second one, or one beside chunked
+                try:
+                    length = int(value)  # llhttp has refused a second one, or one beside chunked
+                except ValueError:
+                    raise Malformed("the length is folded, or has too many digits") from None
                 continue
             head = head.replace(line, b"", 1)
-            if name == b"connection":
+            if name == b"connection" or name == b"proxy-connection":  # as llhttp has it
                 options += b"," + value
             elif name == b"transfer-encoding":
                 if length != UNTIL_CLOSE or not modern or value.strip().lower() != b"chunked":

@@ -120,7 +120,7 @@ class Proxy:
     def _has_room(self) -> bool:
         """For a connection that has a handshake to go through, which is too dear to refuse it."""
         greeting = sum(len(acceptor.greeting) for acceptor in self._acceptors)
-        room = self._open() + greeting < self._most_connections
+        room = self._open() - len(self._being_refused) + greeting < self._most_connections
         if not room:
             self._count_refusal()
         return room

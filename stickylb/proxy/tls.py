@@ -1,5 +1,6 @@
-"""The server's side of TLS: versions 1.2 and 1.3, and a certificate chosen by SNI."""
+"""TLS: versions 1.2 and 1.3 for clients, with a certificate chosen by SNI."""
 
+import asyncio
 import ssl
 from collections.abc import Mapping, Sequence
 
@@ -24,6 +25,13 @@ def server_context(
     if len(contexts) > 1:
         contexts[0].sni_callback = choose
     return contexts[0]
+
+
+def keep_unread(transport: asyncio.BaseTransport) -> None:
+    """While it is paused, a TLS transport reads ahead, and if it meets the end of the stream it
+    drops all that it read. So let it stop as soon as it holds anything."""
+    if limit := getattr(transport, "set_read_buffer_limits", None):
+        limit(high=1, low=0)
 
 
 def _load(certificate: Certificate) -> ssl.SSLContext:
