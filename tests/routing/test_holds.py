@@ -101,7 +101,7 @@ def test_a_million_holds_fit_in_64_megabytes():
 
 def test_a_full_table_loses_nothing_when_it_is_handed_from_balancer_to_balancer():
     capacity = 30_000
-    entries = [(n, (1, 9.0, 0, 0)) for n in random.Random(1).sample(range(2**32), capacity)]
+    entries = [(n, (1, 9.0, 0, 0)) for n in Random(1).sample(range(2**32), capacity)]
     for _ in range(6):
         copy = HoldTable(mmap(-1, table_size(capacity)), capacity)
         assert {copy.merge(session, hold, 0.0) for session, hold in entries} == {Merge.ADDED}
