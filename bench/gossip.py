@@ -29,12 +29,13 @@ def _measure(size: int) -> dict[str, str]:
     cluster.run(15)
     probes, sent = _idle(cluster)
     trials = range(10 if size < 200 else 3)
-    rounds = [_rounds(cluster) for _ in trials]
     news = [_news(cluster, 0.0) for _ in trials]
     failing = [_failing(cluster, backend, "failing") for backend in "ABCD"]
     frozen = [_failing(cluster, backend, "frozen") for backend in "AB"]
     killed = [_killed(cluster) for _ in trials[:5]]
     healed = [_healed(cluster) for _ in range(5 if size < 50 else 1)]
+    # These come last, because a slow or lossy path teaches phi accrual to wait longer.
+    rounds = [_rounds(cluster) for _ in trials]
     lossy_news = [_news(cluster, 0.1) for _ in trials]
     return {
         "Probes on a backend per interval": f"{probes:.2f}",
