@@ -1,0 +1,33 @@
+# Any image with `python` 3.11 or later, its venv module, and a shell.
+ARG BASE=python:3.13-slim
+
+FROM ${BASE} AS build
+ENV PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1
+WORKDIR /src
+RUN python -m venv /opt/stickylb
+# The dependencies have a layer of their own, which a change of the source leaves alone.
+COPY requirements.txt ./
+RUN /opt/stickylb/bin/pip install --no-deps -r requirements.txt
+COPY pyproject.toml README.md ./
+COPY stickylb stickylb
+RUN /opt/stickylb/bin/pip install --no-deps . \
+    && /opt/stickylb/bin/pip check \
+    && /opt/stickylb/bin/pip uninstall --yes pip
+
+FROM ${BASE}
+COPY --from=build /opt/stickylb /opt/stickylb
+RUN install -d -o 10001 -g 10001 -m 0700 /var/lib/stickylb && install -d /etc/stickylb
+COPY --chmod=0644 examples/docker/lb.yaml /etc/stickylb/lb.yaml
+ENV PATH=/opt/stickylb/bin:$PATH \
+    STATE_DIRECTORY=/var/lib/stickylb \
+    HEALTHCHECK_URL=http://127.0.0.1:9180/readyz
+# A number, so that Kubernetes can verify runAsNonRoot.
+USER 10001:10001
+# Commands read lb.yaml from here unless they are given another file.
+WORKDIR /etc/stickylb
+EXPOSE 8080 9180 7946/tcp 7946/udp
+# With no handler for proxies, so that an http_proxy in the environment is not asked.
+HEALTHCHECK --interval=10s --timeout=5s --start-period=20s CMD ["python", "-I", "-c", \
+    "import os, urllib.request as u; u.build_opener(u.ProxyHandler({})).open(os.environ['HEALTHCHECK_URL'], timeout=4)"]
+ENTRYPOINT ["stickylb"]
+CMD ["run", "-c", "/etc/stickylb/lb.yaml"]
