@@ -1,0 +1,213 @@
+# promtool test rules alerts.test.yml
+#
+# Each alert is quiet at one time, and fires at a later one.
+rule_files: [alerts.yml]
+evaluation_interval: 1m
+tests:
+  - name: one that misses a single scrape is left alone
+    interval: 1m
+    input_series:
+      - series: up{job="stickylb", instance="lb-1"}
+        values: 1x4 0x25
+      - series: up{job="stickylb", instance="lb-2"}
+        values: 1x5 0 1x23
+    alert_rule_test:
+      - {alertname: StickylbBalancerDown, eval_time: 5m, exp_alerts: []}
+      - alertname: StickylbBalancerDown
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: stickylb, instance: lb-1}
+            exp_annotations:
+              summary: "lb-1 does not answer scrapes."
+
+  - name: the one backend that is up is draining
+    interval: 1m
+    input_series:
+      - series: stickylb_ring_moved_share_total{job="stickylb", instance="lb-1", pool="default", cause="down"}
+        values: 0x30
+      - series: stickylb_backend_up{job="stickylb", instance="lb-1", pool="default", backend="web-1"}
+        values: 1x4 0x25
+      - series: stickylb_backend_draining{job="stickylb", instance="lb-1", pool="default", backend="web-1"}
+        values: 0x30
+      - series: stickylb_backend_up{job="stickylb", instance="lb-1", pool="default", backend="web-2"}
+        values: 1x30
+      - series: stickylb_backend_draining{job="stickylb", instance="lb-1", pool="default", backend="web-2"}
+        values: 1x30
+    alert_rule_test:
+      - {alertname: StickylbNoUsableBackend, eval_time: 4m, exp_alerts: []}
+      - alertname: StickylbNoUsableBackend
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: {severity: critical, job: stickylb, pool: default}
+            exp_annotations:
+              summary: "Pool default has no backend that is up and not draining."
+
+  - name: one alert for the whole cluster, and none for a drained backend
+    interval: 1m
+    input_series:
+      - series: stickylb_backend_up{job="stickylb", instance="lb-1", pool="default", backend="web-1"}
+        values: 1x4 0x25
+      - series: stickylb_backend_up{job="stickylb", instance="lb-2", pool="default", backend="web-1"}
+        values: 1x4 0x25
+      - series: stickylb_backend_up{job="stickylb", instance="lb-1", pool="default", backend="web-2"}
+        values: 0x30
+      - series: stickylb_backend_draining{job="stickylb", instance="lb-1", pool="default", backend="web-2"}
+        values: 1x30
+    alert_rule_test:
+      - {alertname: StickylbBackendDown, eval_time: 6m, exp_alerts: []}
+      - alertname: StickylbBackendDown
+        eval_time: 7m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: stickylb, pool: default, backend: web-1}
+            exp_annotations:
+              summary: "web-1 of pool default is down."
+
+  - name: 10% is too many, 1% is not, and a 404 is no error
+    interval: 1m
+    input_series:
+      - series: stickylb_requests_total{job="stickylb", instance="lb-1", pool="default", code="200"}
+        values: 0+90x30
+      - series: stickylb_requests_total{job="stickylb", instance="lb-1", pool="default", code="502"}
+        values: 0+10x30
+      - series: stickylb_requests_total{job="stickylb", instance="lb-1", pool="chat", code="404"}
+        values: 0+99x30
+      - series: stickylb_requests_total{job="stickylb", instance="lb-1", pool="chat", code="500"}
+        values: 0+1x30
+    alert_rule_test:
+      - {alertname: StickylbManyErrors, eval_time: 4m, exp_alerts: []}
+      - alertname: StickylbManyErrors
+        eval_time: 10m
+        exp_alerts:
+          - exp_labels: {severity: critical, job: stickylb, pool: default}
+            exp_annotations:
+              summary: "Over 5% of the requests to pool default get a 5xx."
+
+  - name: a backend with a quarter of the ring fails again and again
+    interval: 1m
+    input_series:
+      - series: stickylb_ring_moved_share_total{job="stickylb", instance="lb-1", pool="default", cause="down"}
+        values: 0x4 0.25+0.25x25
+    alert_rule_test:
+      - {alertname: StickylbRingChurn, eval_time: 6m, exp_alerts: []}
+      - alertname: StickylbRingChurn
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: stickylb, pool: default}
+            exp_annotations:
+              summary: "Failures in pool default have moved more than the whole ring in 30 minutes."
+
+  - name: lb-1 stops hearing lb-2
+    interval: 1m
+    input_series:
+      - series: stickylb_build_info{job="stickylb", instance="lb-1"}
+        values: 1x30
+      - series: stickylb_build_info{job="stickylb", instance="lb-2"}
+        values: 1x30
+      - series: stickylb_cluster_members{job="stickylb", instance="lb-1", state="alive"}
+        values: 2x4 1x25
+      - series: stickylb_cluster_members{job="stickylb", instance="lb-2", state="alive"}
+        values: 2x30
+    alert_rule_test:
+      - {alertname: StickylbClusterSplit, eval_time: 6m, exp_alerts: []}
+      - alertname: StickylbClusterSplit
+        eval_time: 7m
+        exp_alerts:
+          - exp_labels: {severity: critical, job: stickylb, instance: lb-1, state: alive}
+            exp_annotations:
+              summary: "lb-1 sees fewer live balancers than Prometheus does."
+
+  - name: detours go on
+    interval: 1m
+    input_series:
+      - series: stickylb_detours_total{job="stickylb", instance="lb-1", pool="default", backend="web-1"}
+        values: 0+3x30
+    alert_rule_test:
+      - {alertname: StickylbBackendUnreachable, eval_time: 9m, exp_alerts: []}
+      - alertname: StickylbBackendUnreachable
+        eval_time: 12m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: stickylb, instance: lb-1, pool: default, backend: web-1}
+            exp_annotations:
+              summary: "lb-1 reaches web-1 only through a peer."
+
+  - name: it lasts longer than a rolling deploy
+    interval: 1m
+    input_series:
+      - series: stickylb_config_drift{job="stickylb", instance="lb-1"}
+        values: 1x30
+      - series: stickylb_config_drift{job="stickylb", instance="lb-2"}
+        values: 1x30
+    alert_rule_test:
+      - {alertname: StickylbConfigDrift, eval_time: 14m, exp_alerts: []}
+      - alertname: StickylbConfigDrift
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: stickylb}
+            exp_annotations:
+              summary: "The balancers' files differ; `stickylb status` says how."
+
+  - name: a good reload, and then a bad one
+    interval: 1m
+    input_series:
+      - series: stickylb_reloads_total{job="stickylb", instance="lb-1", result="success"}
+        values: 0 1x29
+      - series: stickylb_reloads_total{job="stickylb", instance="lb-1", result="failure"}
+        values: 0x4 1x25
+    alert_rule_test:
+      - {alertname: StickylbReloadFailed, eval_time: 4m, exp_alerts: []}
+      - alertname: StickylbReloadFailed
+        eval_time: 5m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: stickylb, instance: lb-1, result: failure}
+            exp_annotations:
+              summary: "lb-1 refused its file, and would not start with it."
+
+  - name: backends add up, and balancers do not
+    interval: 1m
+    input_series:
+      - series: stickylb_sessions_capacity{job="stickylb", instance="lb-1", pool="default"}
+        values: 100x30
+      - series: stickylb_sessions_held{job="stickylb", instance="lb-1", pool="default", backend="web-1"}
+        values: 45x30
+      - series: stickylb_sessions_held{job="stickylb", instance="lb-1", pool="default", backend="web-2"}
+        values: 10x9 50x20
+      - series: stickylb_sessions_capacity{job="stickylb", instance="lb-2", pool="default"}
+        values: 100x30
+      - series: stickylb_sessions_held{job="stickylb", instance="lb-2", pool="default", backend="web-1"}
+        values: 55x30
+    alert_rule_test:
+      - {alertname: StickylbHoldsNearlyFull, eval_time: 14m, exp_alerts: []}
+      - alertname: StickylbHoldsNearlyFull
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: stickylb, pool: default}
+            exp_annotations:
+              summary: "Pool default uses over 90% of sticky.capacity."
+
+  - name: refusals begin
+    interval: 1m
+    input_series:
+      - series: stickylb_connections_refused_total{job="stickylb", instance="lb-1"}
+        values: 0x4 7+7x25
+    alert_rule_test:
+      - {alertname: StickylbConnectionsRefused, eval_time: 4m, exp_alerts: []}
+      - alertname: StickylbConnectionsRefused
+        eval_time: 5m
+        exp_alerts:
+          - exp_labels: {severity: critical, job: stickylb, instance: lb-1}
+            exp_annotations:
+              summary: "lb-1 is at limits.connections."
+
+  - name: one death
+    interval: 1m
+    input_series:
+      - series: stickylb_worker_deaths_total{job="stickylb", instance="lb-1"}
+        values: 0x4 1x25
+    alert_rule_test:
+      - {alertname: StickylbWorkerDied, eval_time: 4m, exp_alerts: []}
+      - alertname: StickylbWorkerDied
+        eval_time: 5m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: stickylb, instance: lb-1}
+            exp_annotations:
+              summary: "A worker of lb-1 died, and its connections with it."

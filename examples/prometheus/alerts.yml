@@ -1,0 +1,95 @@
+# docs/metrics.md says what to do about each. One job is one cluster.
+groups:
+  - name: stickylb
+    rules:
+      - alert: StickylbBalancerDown
+        expr: up{job=~"stickylb.*"} == 0
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} does not answer scrapes."
+
+      - alert: StickylbNoUsableBackend
+        expr: |
+          group by (job, pool) (stickylb_ring_moved_share_total)
+          unless on (job, pool) (stickylb_backend_up == 1 and stickylb_backend_draining == 0)
+        for: 30s
+        labels: {severity: critical}
+        annotations:
+          summary: "Pool {{ $labels.pool }} has no backend that is up and not draining."
+
+      - alert: StickylbBackendDown
+        expr: |
+          max by (job, pool, backend) (stickylb_backend_up) == 0
+          unless on (job, pool, backend) stickylb_backend_draining == 1
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.backend }} of pool {{ $labels.pool }} is down."
+
+      - alert: StickylbManyErrors
+        expr: |
+          sum by (job, pool) (rate(stickylb_requests_total{code=~"5.."}[5m]))
+          / sum by (job, pool) (rate(stickylb_requests_total[5m])) > 0.05
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "Over 5% of the requests to pool {{ $labels.pool }} get a 5xx."
+
+      - alert: StickylbRingChurn
+        expr: max by (job, pool) (increase(stickylb_ring_moved_share_total{cause="down"}[30m])) > 1
+        labels: {severity: warning}
+        annotations:
+          summary: "Failures in pool {{ $labels.pool }} have moved more than the whole ring in 30 minutes."
+
+      - alert: StickylbClusterSplit
+        expr: |
+          stickylb_cluster_members{state="alive"}
+          < on (job) group_left count by (job) (stickylb_build_info)
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} sees fewer live balancers than Prometheus does."
+
+      - alert: StickylbBackendUnreachable
+        expr: rate(stickylb_detours_total[5m]) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} reaches {{ $labels.backend }} only through a peer."
+
+      - alert: StickylbConfigDrift
+        expr: max by (job) (stickylb_config_drift) == 1
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "The balancers' files differ; `stickylb status` says how."
+
+      - alert: StickylbReloadFailed
+        expr: increase(stickylb_reloads_total{result="failure"}[15m]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} refused its file, and would not start with it."
+
+      - alert: StickylbHoldsNearlyFull
+        expr: |
+          max by (job, pool) (
+            sum by (job, instance, pool) (stickylb_sessions_held)
+            / on (job, instance, pool) stickylb_sessions_capacity
+          ) > 0.9
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "Pool {{ $labels.pool }} uses over 90% of sticky.capacity."
+
+      - alert: StickylbConnectionsRefused
+        expr: increase(stickylb_connections_refused_total[5m]) > 0
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} is at limits.connections."
+
+      - alert: StickylbWorkerDied
+        expr: increase(stickylb_worker_deaths_total[15m]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "A worker of {{ $labels.instance }} died, and its connections with it."
