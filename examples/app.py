@@ -1,11 +1,13 @@
 """A small app that keeps each client's count in memory, and so needs sticky sessions.
 
 python examples/app.py                 # web-1 to web-3, on ports 9001 to 9003
-python examples/app.py web-4=9004      # others, each NAME=[HOST:]PORT
+python examples/app.py web-4=9004      # others, each [NAME=][HOST:]PORT
+python examples/app.py 0.0.0.0:9000    # with no name, it goes by its machine's
 
 It needs only the standard library.
 """
 
+import socket
 import sys
 from collections import Counter
 from contextlib import suppress
@@ -55,7 +57,8 @@ class Handler(BaseHTTPRequestHandler):
 
 def main() -> None:
     for argument in sys.argv[1:] or ["web-1=9001", "web-2=9002", "web-3=9003"]:
-        name, _, where = argument.partition("=")
+        name, _, where = argument.rpartition("=")
+        name = name or socket.gethostname()
         host, _, port = where.rpartition(":")
         try:
             server = Server(name, host or "127.0.0.1", int(port))
