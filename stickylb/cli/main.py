@@ -6,7 +6,7 @@ from pathlib import Path
 import click
 
 from stickylb import __version__
-from stickylb.cli import options
+from stickylb.cli import completion, options
 from stickylb.cli.backend import backend
 
 
@@ -74,7 +74,7 @@ def demo(once: bool) -> None:
     Example:
       stickylb demo --once
     """
-    from stickylb.cli.demo import tour  # type: ignore[import-not-found, unused-ignore]
+    from stickylb.cli.demo import tour
 
     raise SystemExit(tour.run(once))
 
@@ -104,6 +104,49 @@ def route(keys: tuple[str, ...], config: Path, admin: str | None, pool: str, as_
         route.by_file(keys, config, pool, as_json)
     else:
         route.by_balancer(keys, admin, pool, as_json)
+
+
+@main.command()
+@click.argument("new", type=options.FILE, required=False)
+@options.config
+@options.admin_instead
+@click.option(
+    "--without",
+    metavar="NAME",
+    multiple=True,
+    help="Suppose that this backend dies. May be repeated, and needs no NEW.",
+    shell_complete=completion.backends,
+)
+@click.option(
+    "--max-moved", type=options.share, help="Exit 1 if more than this moves, such as 25%."
+)
+@options.pool
+@click.option("--json", "as_json", is_flag=True, help="Print the plan as JSON.")
+def plan(
+    new: Path | None,
+    config: Path,
+    admin: str | None,
+    without: tuple[str, ...],
+    max_moved: float | None,
+    pool: str,
+    as_json: bool,
+) -> None:
+    """Say what a change would move, before it is made.
+
+    It compares the file NEW with the present file, or with a running cluster, whose health,
+    overrides and held sessions then count too.
+
+    \b
+    Examples:
+      stickylb plan new.yaml -c lb.yaml --max-moved 25%
+      stickylb plan --without web-2 --admin 127.0.0.1:9180
+    """
+    options.require_one_source()
+    if new is None and not without:
+        raise click.UsageError("give a NEW file, or --without NAME")
+    from stickylb.cli import plan
+
+    plan.show(new, config if admin is None else admin, pool, without, max_moved, as_json)
 
 
 @main.command()
