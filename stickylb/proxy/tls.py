@@ -2,6 +2,7 @@
 
 import asyncio
 import ssl
+import sys
 from collections.abc import Mapping, Sequence
 
 from stickylb.settings import Certificate
@@ -25,6 +26,15 @@ def server_context(
     if len(contexts) > 1:
         contexts[0].sni_callback = choose
     return contexts[0]
+
+
+def report_unraisable(event: "sys.UnraisableHookArgs") -> None:
+    """For sys.unraisablehook. Python refuses a server name that is not ASCII, and by default also
+    prints a traceback, with which any client could fill the log."""
+    if not (
+        isinstance(event.exc_value, UnicodeDecodeError) and event.exc_value.encoding == "ascii"
+    ):
+        sys.__unraisablehook__(event)
 
 
 def keep_unread(transport: asyncio.BaseTransport) -> None:

@@ -14,6 +14,7 @@ import uvloop
 from stickylb.ipc import counters
 from stickylb.ipc.channel import Channel, End
 from stickylb.ipc.messages import Applied, Carry, Detoured, Message, Snapshot, Stop
+from stickylb.proxy import tls
 from stickylb.proxy.control import ControlLink
 from stickylb.proxy.server import Proxy
 
@@ -94,4 +95,5 @@ if __name__ == "__main__":
     # A terminal or a service manager signals the whole group. The order of events is control's.
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.SIG_IGN)
+    sys.unraisablehook = tls.report_unraisable
     uvloop.run(_main(*map(int, sys.argv[1:])))
