@@ -5,7 +5,8 @@ or a body fills up. We take requests from its queue ourselves, in place of the t
 build a Request and a Response for each: its writer drops bytes that are not UTF-8, and invents
 headers. tests/proxy/test_aiohttp_assumptions.py checks each of these assumptions:
 
-- A parse error is queued like a request. If a body was arriving, that body never ends.
+- A parse error is queued like a request, in place of all that its read held. If a body was
+  arriving, that body never ends.
 - The last trailer of a chunked request becomes a header of the next request, and what follows
   a declined upgrade is lost. So no request is served after either.
 - It bounds each header and their number, but not their sum, nor chunk extensions.

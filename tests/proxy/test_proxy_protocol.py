@@ -1,0 +1,173 @@
+"""The PROXY protocol: its header, a listener that takes it, and a real HAProxy that sends it."""
+
+import socket
+import ssl
+import subprocess
+from contextlib import suppress
+from ipaddress import ip_address
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from stickylb.address import is_ip
+from stickylb.proxy import proxy_protocol
+from stickylb.settings import Listener, Timeouts
+from tests.harness.clients import addresses
+from tests.harness.stage import GET, OK, forwarded, request
+from tests.harness.tools import tool
+from tests.harness.wire import Wire, eventually
+
+SIGNATURE = b"\r\n\r\n\x00\r\nQUIT\n"
+LOCAL = SIGNATURE + b"\x20\x00\x00\x00"
+PROXIED = Listener("127.0.0.1", 0, proxy_protocol=True)
+TRUSTED = ("127.0.0.1/32",)
+
+
+def v1(ip, extra=b""):
+    return f"PROXY TCP{ip_address(ip).version} {ip} {ip} 65535 80\r\n".encode()
+
+
+def v2(ip, extra=b""):
+    packed = ip_address(ip).packed
+    body = packed + bytes(len(packed) + 4) + extra
+    return (
+        SIGNATURE
+        + (b"\x21\x11" if len(packed) == 4 else b"\x21\x21")
+        + len(body).to_bytes(2)
+        + body
+    )
+
+
+def from_client(ip):
+    return forwarded(GET).replace(b"127.0.0.1", ip.encode())
+
+
+def complaints(stage):
+    stage.settle()
+    return [record.getMessage() for record in stage.records if record.levelname != "INFO"]
+
+
+@given(st.sampled_from([v1, v2]), st.ip_addresses(), st.binary(max_size=300), st.binary())
+def test_a_header_gives_its_address_and_its_exact_length(version, ip, extra, behind):
+    header = version(str(ip), extra)
+    assert ip_address(proxy_protocol.source(header)) == ip
+    assert proxy_protocol.length(header + behind) == len(header)
+    assert {proxy_protocol.length(header[:i]) for i in range(len(header))} <= {None, len(header)}
+
+
+@given(st.sampled_from([v1, v2]), st.ip_addresses(), st.integers(0, 60), st.binary(max_size=9))
+def test_a_damaged_header_gives_an_address_or_a_value_error(version, ip, at, damage):
+    header = version(str(ip))
+    data = header[:at] + damage + header[at + 1 :] + bytes(65536)
+    with suppress(ValueError):
+        source = proxy_protocol.source(data[: proxy_protocol.length(data)])
+        assert source is None or is_ip(source)
+
+
+@pytest.mark.parametrize(
+    ("header", "client"),
+    [
+        (v1("203.0.113.7"), "203.0.113.7"),
+        (v1("2001:db8::1"), "2001:db8::1"),
+        (v2("203.0.113.7", b"\x04\x03\xe8" + bytes(1000)), "203.0.113.7"),
+        (v2("::ffff:203.0.113.7"), "203.0.113.7"),
+        (b"PROXY UNKNOWN\r\n", "127.0.0.1"),
+        (LOCAL, "127.0.0.1"),
+    ],
+    ids=range(6),
+)
+@pytest.mark.parametrize("read", [1, 9999])
+def test_the_headers_address_becomes_the_peer(stage, header, client, read):
+    wire, data = stage.start(listeners=[PROXIED], trusted_proxies=TRUSTED).connect(), header + GET
+    stage.feed(wire, (data[i : i + read] for i in range(0, len(data), read)))
+    stage.backend.accept().expect(from_client(client))
+
+
+def test_trust_is_judged_again_on_the_headers_address(stage):
+    stage.start(listeners=[PROXIED], trusted_proxies=(*TRUSTED, "10.0.0.0/8"))
+    for peer, chain in ("203.0.113.7", "203.0.113.7"), ("10.0.0.1", "198.51.100.9, 10.0.0.1"):
+        stage.connect().send(v1(peer) + request(b"X-Forwarded-For: 198.51.100.9"))
+        stage.backend.accept().expect(from_client(chain))
+
+
+@pytest.mark.parametrize("version", [v1, v2])
+def test_a_client_hello_may_come_in_the_same_packet(stage, authority, version):
+    listener = Listener("127.0.0.1", 0, (authority.issue("localhost"),), proxy_protocol=True)
+    client = stage.start(listeners=[listener], trusted_proxies=TRUSTED).connect()
+    client.socket = authority.client().wrap_socket(
+        client.socket, server_hostname="localhost", do_handshake_on_connect=False
+    )
+
+    def greet():
+        socket.socket.send(client.socket, version("203.0.113.7"))
+        client.socket.setblocking(False)
+        with pytest.raises(ssl.SSLWantReadError):
+            client.socket.do_handshake()
+
+    stage.call(greet)
+    Wire(client.socket).send(GET)
+    stage.backend.accept().expect(from_client("203.0.113.7").replace(b"http", b"https"))
+
+
+@pytest.mark.parametrize("secure", [False, True])
+def test_health_connections_are_not_errors(stage, authority, secure):
+    listener = Listener("127.0.0.1", 0, (authority.issue("localhost"),) * secure, True)
+    stage.start(listeners=[listener], trusted_proxies=TRUSTED)
+    for sent in b"", LOCAL, v1("127.0.0.1"):
+        stage.connect().send(sent).reset()
+        client = stage.connect().send(sent)
+        client.half_close()
+        assert client.ended() == b""
+    assert complaints(stage) == stage.logged("request") == []
+
+
+@pytest.mark.parametrize(
+    ("trusted", "header"),
+    [
+        (("10.0.0.0/8",), v1("203.0.113.7")),
+        (TRUSTED, b""),
+        (TRUSTED, b"PROXY " + b"a" * 200),
+        (TRUSTED, b"PROXY TCP4 ::1 ::1 1 1\r\n"),
+        (TRUSTED, b"PROXY TCP4 1.1.1.1 1.1.1.1 1 65536\r\n"),
+        (TRUSTED, SIGNATURE + b"\x11\x00\x00\x00"),
+        (TRUSTED, SIGNATURE + b"\x21\x11\x00\x04abcd"),
+    ],
+    ids=["untrusted", "none", "long", "family", "port", "version", "short"],
+)
+def test_an_untrusted_sender_or_a_bad_header_is_refused(stage, trusted, header):
+    client = stage.start(listeners=[PROXIED], trusted_proxies=trusted).connect()
+    assert client.send(header + GET).ended() == b""
+    assert complaints(stage) == ["refused a connection"]
+    assert not stage.backend.was_dialled()
+
+
+def test_a_header_has_the_time_of_a_head(stage):
+    stage.start(listeners=[PROXIED], trusted_proxies=TRUSTED, timeouts=Timeouts(request_head=0.1))
+    assert stage.connect().send(b"PROXY ").ended() == b""
+
+
+@pytest.mark.parametrize("secure", [False, True])
+@pytest.mark.parametrize("option", ["send-proxy", "send-proxy-v2"])
+def test_behind_haproxy(stage, authority, tmp_path, option, secure):
+    listener = Listener("127.0.0.1", 0, (authority.issue("localhost"),) * secure, True)
+    stage.start(listeners=[listener], trusted_proxies=TRUSTED)
+    (source,), front = addresses(1), socket.create_server(("127.0.0.1", 0))
+    config = tmp_path / "haproxy.cfg"
+    config.write_text(
+        f"global\n maxconn 20\nlisten front\n mode tcp\n bind fd@{front.fileno()}\n"
+        " timeout connect 30s\n timeout client 30s\n timeout server 30s\n"
+        f" server lb 127.0.0.1:{stage.ports[0]} {option} check inter 20ms fall 1000\n"
+    )
+    command = [tool("haproxy"), "-db", "-f", config]
+    with front, subprocess.Popen(command, pass_fds=[front.fileno()]) as haproxy:
+        try:
+            client = Wire.to(front.getsockname()[1], source)
+            (client.secure(authority.client()) if secure else client).send(GET)
+            expected = from_client(source).replace(b"http", b"https" if secure else b"http")
+            stage.backend.accept().expect(expected).send(OK)
+            client.expect(OK).close()
+            eventually(lambda: stage.gauges() == (0, 0, 0))
+        finally:
+            haproxy.kill()
+    assert complaints(stage) == []
