@@ -4,10 +4,19 @@ from collections.abc import Callable
 
 from bench import gossip
 from bench.report import Report
-from bench.rig import Rig
+from bench.rig import Fault, Rig
 from bench.scenarios import memory, rivals, sessions, soak, variants
 
 Scenario = Callable[[Rig], Report]
+
+
+def _cluster(rig: Rig) -> Report:
+    try:  # it runs on the tests' harness, which the other scenarios can do without
+        from bench.scenarios.cluster import cluster
+    except ModuleNotFoundError as error:
+        raise Fault(f"it needs {error.name}, from requirements-dev.txt") from None
+    return cluster(rig)
+
 
 DEFAULT: dict[str, Scenario] = {
     "small": rivals.small,
@@ -25,5 +34,6 @@ ON_REQUEST: dict[str, Scenario] = {
     "sessions": sessions.sessions,
     "soak": soak.soak,
     "gossip": gossip.gossip,
+    "cluster": _cluster,
 }
 SCENARIOS = DEFAULT | ON_REQUEST
