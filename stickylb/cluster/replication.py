@@ -1,7 +1,9 @@
 """Carrying holds between balancers, on streams of their own so that gossip never waits for them.
 
-Each balancer follows every live peer's journal. Whoever has missed more than a journal keeps is
-sent the whole table. While a peer's stream is broken, its holds are had second hand from another.
+Each balancer follows every live peer's own journal, which is what makes a new hold travel fast.
+It also follows all that its first reachable successor knows, from the whole table on. Those
+streams form a ring, so a hold that any balancer has reaches all, even if its maker is gone.
+Whoever has missed more than a journal keeps is sent the whole table.
 """
 
 import asyncio
@@ -33,10 +35,10 @@ class Replication:
         self._sessions, self._node, self._transport = sessions, node, transport
         self._news = asyncio.Event()  # set and replaced whenever there is something to send
         self._followers: dict[_Process, asyncio.Task[None]] = {}
-        self._followed_before: set[_Process] = set()
-        self._following = False
         self._broken: set[_Process] = set()
-        self._second_hand: tuple[_Process, asyncio.Task[None]] | None = None
+        self._source: tuple[_Process, frozenset[str]] | None = None  # and our pools at the time
+        self._second_hand: asyncio.Task[None] | None = None
+        self.filled = False  # this balancer has gathered the holds that it starts with
 
     async def run(self) -> None:
         ends, last_beat = (0, 0), monotonic()
@@ -58,6 +60,9 @@ class Replication:
     # Giving.
 
     async def serve(self, stream: Stream, follow: Follow) -> None:
+        while follow.hearsay and not self.filled:  # else each dump would call for another
+            await _send(stream, Holds())
+            await self._news.wait()
         journal = self._sessions.all if follow.hearsay else self._sessions.own
         cursor = journal.start if follow.cursor is None else follow.cursor
         whole = follow.table
@@ -120,33 +125,24 @@ class Replication:
             await asyncio.sleep(RETRY_AFTER)
 
     def _reconcile(self, stopping: bool = False) -> None:
-        wanted = self._sessions.tables and not stopping
-        peers = {(p.node, p.boot): p for p in self._node.membership.peers} if wanted else {}
+        pools = frozenset(() if stopping else self._sessions.tables)
+        peers = {(p.node, p.boot): p for p in self._node.membership.peers} if pools else {}
         for process in self._followers.keys() - peers.keys():
             self._followers.pop(process).cancel()
             self._broken.discard(process)
         for process in peers.keys() - self._followers.keys():
-            follow = self._opening(peers[process])
-            self._followers[process] = asyncio.create_task(self._follow(peers[process], follow))
-            members = self._node.store.members
-            self._followed_before = {p for p in self._followed_before if p[0] in members}
-            self._followed_before.add(process)
-        self._following = bool(wanted)
+            following = self._follow(peers[process], Follow(None))
+            self._followers[process] = asyncio.create_task(following)
 
-        sources = peers.keys() - self._broken if self._broken else set()
-        if self._second_hand is not None and self._second_hand[0] not in sources:
-            self._second_hand[1].cancel()
-            self._second_hand = None
-        if self._second_hand is None and sources:
-            source = sources.pop()
-            following = self._follow(peers[source], Follow(None, hearsay=True))
-            self._second_hand = source, asyncio.create_task(following)
-
-    def _opening(self, peer: Member) -> Follow:
-        if (peer.node, peer.boot) in self._followed_before:  # back from the dead
-            return Follow(None, table=True)
-        # Those who are here when we start have their older holds in the table that we fetch.
-        return Follow(0 if self._following else None)
+        successor = next((process for process in peers if process not in self._broken), None)
+        source = (successor, pools) if successor and self.filled else None
+        if source != self._source:
+            self._source = source
+            if self._second_hand is not None:
+                self._second_hand.cancel()
+            if source is not None:
+                following = self._follow(peers[source[0]], Follow(None, table=True, hearsay=True))
+                self._second_hand = asyncio.create_task(following)
 
 
 async def _send(stream: Stream, holds: Holds) -> None:

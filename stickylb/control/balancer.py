@@ -100,6 +100,8 @@ class Balancer:
             self._spawn(self._replication.run())
         await self._joined.wait()
         await self._gather_holds()
+        if self._replication is not None:
+            self._replication.filled = True
         await self.publisher.flush()
         slowest = max(pool.health.timeout for pool in self.settings.pools.values())
         await self.publisher.first_verdicts(within=slowest + 3)
@@ -162,11 +164,8 @@ class Balancer:
             self._views_changed()
 
     def _views_changed(self) -> None:
-        had = set(self.sessions.tables)
         capacities = {name: pool.sticky.capacity for name, pool in self.settings.pools.items()}
         self.sessions.configure(self._views, capacities)
-        if self.ready and self._replication and self.sessions.tables.keys() - had:
-            self._spawn(self._replication.fetch())
         backends = (
             each.backend for view in self._views.values() for each in view.backends.values()
         )
