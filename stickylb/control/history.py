@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 from stickylb import logs
 from stickylb.routing import moves
+from stickylb.routing.layout import Footprint, footprints
 from stickylb.routing.router import Router
 from stickylb.routing.view import Standing, View
 
@@ -73,10 +74,12 @@ class History:
             self.shares[pool] = await asyncio.to_thread(moves.shares, new)
             return
         rekeyed = _keying(old.view) != _keying(new.view)
-        flows = {}
-        if rekeyed or old.ring is not new.ring or old.eligible != new.eligible:
-            found = await asyncio.to_thread(moves.reshuffle if rekeyed else moves.moves, old, new)
-            self.shares[pool], flows = found.after, found.flows
+        flows: dict[tuple[str, str], float] = {}
+        if rekeyed:
+            _, self.shares[pool], flows = await asyncio.to_thread(moves.reshuffle, old, new)
+        elif changed := {name for name, _ in _placed(old).items() ^ _placed(new).items()}:
+            found = await asyncio.to_thread(moves.moves_of, changed, old, new, self.shares[pool])
+            _, self.shares[pool], flows = found
         for (of, _), event in events.items():
             if of == pool:
                 event.moved_share = 0.0
@@ -91,6 +94,11 @@ class History:
                 blamed.moved_share = (blamed.moved_share or 0) + share
                 key = pool, str(blamed.cause)
                 self.moved[key] = self.moved.get(key, 0.0) + share
+
+
+def _placed(router: Router) -> dict[str, Footprint]:
+    backends = (router.view.backends[name].backend for name in router.eligible)
+    return footprints(backends, router.view.ring)
 
 
 def _keying(view: View) -> tuple[object, ...]:

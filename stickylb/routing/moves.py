@@ -1,10 +1,10 @@
 """How many clients go where, and how many a change moves: exact, from arc lengths."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
-from stickylb.routing.ring import SIZE, arcs
+from stickylb.routing.ring import SIZE, arcs, stretches
 from stickylb.routing.router import Router
 
 
@@ -49,8 +49,42 @@ def moves(old: Router, new: Router) -> Moves:
     for (source, target), length in lengths.items():
         before[source] += length
         after[target] += length
-    flows = {pair: n / SIZE for pair, n in sorted(lengths.items()) if n and pair[0] != pair[1]}
-    return Moves(_fractions(before), _fractions(after), flows)
+    return Moves(_fractions(before), _fractions(after), _flows(lengths))
+
+
+def moves_of(changed: Collection[str], old: Router, new: Router, before: dict[str, float]) -> Moves:
+    """The same as `moves`, if only the `changed` backends differ and `before` is `shares(old)`.
+
+    It looks only at their arcs, which on a large ring is hundreds of times less work.
+    """
+    if not (old.eligible and new.eligible) or 8 * len(changed) > len(old.eligible):
+        return moves(old, new)
+    lengths: Counter[tuple[str, str]] = Counter()
+    for name in old.eligible.intersection(changed):
+        for length, target in _under(name, old, new):
+            lengths[name, target] += length
+    for name in new.eligible.intersection(changed):
+        for length, source in _under(name, new, old):
+            lengths[source, name] += 0 if source in changed else length
+    after = Counter({name: round(share * SIZE) for name, share in before.items()})
+    for (source, target), length in lengths.items():
+        after[source] -= length
+        after[target] += length
+    return Moves(before, _fractions(after), _flows(lengths))
+
+
+def _under(name: str, ours: Router, other: Router) -> Iterator[tuple[int, str]]:
+    """Who owns, by the other router, how much of what `name` owns by ours."""
+    for first, last in stretches(ours.ring, ours.eligible, name):
+        for end, owner in arcs(other.ring, other.eligible, first):
+            yield min(end, last) - first + 1, owner
+            if end >= last:
+                break
+            first = end + 1
+
+
+def _flows(lengths: Counter[tuple[str, str]]) -> dict[tuple[str, str], float]:
+    return {pair: n / SIZE for pair, n in sorted(lengths.items()) if n and pair[0] != pair[1]}
 
 
 def reshuffle(old: Router, new: Router) -> Moves:

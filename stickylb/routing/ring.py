@@ -17,6 +17,7 @@ from sortedcontainers import SortedList
 SIZE = 2**32
 DEFAULT_VNODES = 4096
 _OWNER_BITS = 16
+_POINTS_AT_ONCE = 100_000
 
 
 def position(text: str) -> int:
@@ -132,17 +133,30 @@ def walk(ring: Ring, key: str | int) -> Iterator[str]:
                 return
 
 
-def arcs(ring: Ring, among: Collection[str]) -> Iterator[tuple[int, str]]:
-    """(last position, owner) of each arc from position 0 on, were only `among` on the ring."""
-    names = ring._names
-    present = [name in among for name in names]
-    first = None
-    for end, owner in zip(ring._positions, ring._owners, strict=True):
-        if present[owner]:
-            first = names[owner] if first is None else first
-            yield end, names[owner]
-    if first is not None:
+def arcs(ring: Ring, among: Collection[str], start: int = 0) -> Iterator[tuple[int, str]]:
+    """(last position, owner) of each arc from `start` on, were only `among` on the ring."""
+    names, positions, owners = ring._names, ring._positions, ring._owners
+    for index in range(bisect_left(positions, start), len(positions)):
+        if (name := names[owners[index]]) in among:
+            yield positions[index], name
+    if first := next((names[owner] for owner in owners if names[owner] in among), None):
         yield SIZE - 1, first
+
+
+def stretches(ring: Ring, among: Collection[str], name: str) -> Iterator[tuple[int, int]]:
+    """The first and last position of each arc that `name`, one of `among`, owns."""
+    names, positions, owners = ring._names, ring._positions, ring._owners
+    packed = bytes(memoryview(owners))  # type: ignore[arg-type]
+    needle, at = array("H", [names.index(name)]).tobytes(), -1
+    while (at := packed.find(needle, at + 1)) >= 0:
+        if at % 2:
+            continue
+        before = at // 2 - 1
+        while names[owners[before]] not in among:
+            before -= 1
+        if before < 0:
+            yield positions[before] + 1, SIZE - 1
+        yield positions[before] + 1 if before >= 0 else 0, positions[at // 2]
 
 
 def edited(ring: Ring, remove: Collection[str], add: Mapping[str, Iterable[int]]) -> Ring:
@@ -193,16 +207,28 @@ def _sorted_points(
 ) -> tuple[Sequence[int], Sequence[int]]:
     if len(names) > 1 << _OWNER_BITS:
         raise ValueError(f"a ring takes at most {1 << _OWNER_BITS} backends")
-    # One sort of millions of points would hold the interpreter's lock for seconds, and stall
-    # the probes on another thread. A SortedList takes them a backend at a time.
-    placed: SortedList[int] = SortedList()
+    own: dict[int, Sequence[int]] = {}
     for owner, name in enumerate(names):
         if name in backends:
-            own = list(backends[name])
-            if not own or min(own) < 0 or max(own) >= SIZE:
+            ascending = sorted(backends[name])
+            if not ascending or ascending[0] < 0 or ascending[-1] >= SIZE:
                 raise ValueError(f"{name!r} needs one or more points from 0 to 2**32 - 1")
-            placed.update([point << _OWNER_BITS | owner for point in own])
-    return (
-        array("I", (point >> _OWNER_BITS for point in placed)),
-        array("H", (point & (1 << _OWNER_BITS) - 1 for point in placed)),
-    )
+            own[owner] = array("I", ascending)
+    # One sort of millions of points would hold the interpreter's lock for seconds, and stall the
+    # probes on another thread. A SortedList takes them a batch at a time, and stays quick and
+    # small by taking one stretch of the ring at a time.
+    positions, owners = array("I"), array("H")
+    stretch = -(-SIZE // (1 + sum(map(len, own.values())) // _POINTS_AT_ONCE))
+    for start in range(0, SIZE, stretch):
+        placed: SortedList[int] = SortedList()
+        batch: list[int] = []
+        for owner, its in own.items():
+            inside = its[bisect_left(its, start) : bisect_left(its, start + stretch)]
+            batch += [point << _OWNER_BITS | owner for point in inside]
+            if len(batch) >= _POINTS_AT_ONCE // 3:
+                placed.update(batch)
+                batch = []
+        placed.update(batch)
+        positions.extend([point >> _OWNER_BITS for point in placed])
+        owners.extend([point & (1 << _OWNER_BITS) - 1 for point in placed])
+    return positions, owners

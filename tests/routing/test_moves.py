@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from stickylb import Ring
-from stickylb.routing.moves import moves, reshuffle, shares
+from stickylb.routing.moves import moves, moves_of, reshuffle, shares
 from stickylb.routing.ring import SIZE
 from stickylb.routing.router import Router
 from stickylb.routing.view import Standing, View
@@ -41,6 +41,19 @@ def test_moves_equal_a_count_of_every_client(old, new):
     assert found.after == shares(new) == fractions(after)
     assert found.flows == fractions((a, b) for a, b in zip(before, after, strict=True) if a != b)
     assert found.least <= found.moved <= 1
+
+
+anywhere = st.lists(st.sampled_from([0, *ENDS]) | st.integers(0, SIZE - 1), min_size=1, max_size=3)
+steady = st.lists(anywhere, min_size=16, max_size=16)
+changing = st.dictionaries(st.sampled_from("AB"), anywhere)
+
+
+@given(steady, changing, changing, st.sets(st.sampled_from("AB")))
+def test_looking_only_at_the_changed_backends_gives_the_same_moves(others, had, has, down):
+    rest = {f"n{i}": its for i, its in enumerate(others)} | {"off": [others[0][0], 7]}
+    old = router(Ring.from_points(rest | had), {"off"})
+    new = router(Ring.from_points(rest | has), {"off", *down})
+    assert moves_of({"A", "B"}, old, new, shares(old)) == moves(old, new)
 
 
 def test_a_join_moves_no_more_than_it_must():
