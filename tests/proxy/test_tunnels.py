@@ -1,5 +1,7 @@
 """WebSockets, and upgrades that come to nothing."""
 
+import socket
+
 import pytest
 
 from stickylb.settings import Listener, Timeouts
@@ -53,6 +55,20 @@ def test_a_reset_ends_the_other_side(stage, first):
     ends[first].reset()
     assert ends[1 - first].ended() == b""
     eventually(lambda: stage.gauges() == (0, 0, 0))
+
+
+def test_a_client_that_is_behind_as_the_tunnel_opens_holds_the_backend_back(stage):
+    client, backend = stage.start().ask(UPGRADE)
+    (served,) = stage.proxy.clients
+    served.transport.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)
+    hints = b"HTTP/1.1 103 Early Hints\r\nLink: %b\r\n\r\n" % (b"a" * 30000)
+    while not stage.call(served.transport.get_write_buffer_size):
+        stage.feed(backend, [hints])
+    stage.call(
+        lambda: (served.transport.set_write_buffer_limits(30001), backend.send(hints + SWITCHED))
+    )
+    assert backend.flood() < 64 << 20
+    client.through(SWITCHED)
 
 
 def test_an_idle_tunnel_is_closed(stage):
