@@ -1,9 +1,9 @@
 // The table of backends. It is one stop for the Tab key, and arrows move within it.
 
+import { openChange } from "./change.js";
 import { paint } from "./colours.js";
 import { byId, element, reconcile, write } from "./dom.js";
 import { NOTHING, count, duration, percent, rate, whole } from "./format.js";
-import { openChange } from "./change.js";
 import { KEPT, rates } from "./rates.js";
 
 const body = byId("backends");
@@ -49,7 +49,8 @@ function updateRow(row, backend, { requests, responses5xx, errors, latency, tren
   cell("address", details.filter(Boolean).join(" · "));
   cell("state", verdict(backend).join(", ")).dataset.state = verdict(backend)[0];
   cell("why", remarks(backend).join(" · "));
-  reconcile(row.querySelector(".votes"), backend.votes, JSON.stringify, createVote);
+  const votes = backend.votes.toSorted((a, b) => a.node.localeCompare(b.node));
+  reconcile(row.querySelector(".votes"), votes, JSON.stringify, createVote);
   cell("share", percent(backend.share));
   cell("sessions", pool.sessions === null ? NOTHING : whole(backend.sessions));
   cell("requests", rate(requests));

@@ -24,13 +24,13 @@ function whatStays({ name, draining }) {
   const held = backends.find((each) => each.name === name)?.sessions ?? 0;
   const open = "Requests in flight and open WebSockets are not interrupted.";
   if (sticky.by === "cookie") {
-    return `Only newcomers are affected: clients with a cookie stay where they are. ${open}`;
+    return `Clients with a cookie stay where they are. ${open}`;
   }
   if (sessions === null) {
     return `This pool holds no sessions, so those clients move with their next request. ${open}`;
   }
   const which = draining ? `(${held} on ${name}) ` : "";
-  return `Only newcomers are affected: held sessions ${which}stay where they are until idle. ${open}`;
+  return `Held sessions ${which}stay where they are until idle. ${open}`;
 }
 
 function showPreview({ moved_share: moved, flows, before, after, usable_after: usable }) {
@@ -40,11 +40,13 @@ function showPreview({ moved_share: moved, flows, before, after, usable_after: u
     const other = flow.from === name ? flow.to : flow.from;
     others.set(other, (others.get(other) ?? 0) + flow.share);
   }
-  const way = draining ? "to" : "from";
-  const summary = ` of clients ${draining ? "move" : `move to ${name},`} ${way} `;
+  const who = pool.sticky.by === "cookie" || pool.sessions !== null ? "new clients" : "clients";
+  const where = `${draining ? "to" : `to ${name}, from`} ${count(others.size, "other backend")}`;
+  const { state } = pool.backends.find((each) => each.name === name) ?? {};
+  const still = state === "down" ? `while ${name} is down` : "for now";
   byId("change-summary").replaceChildren(
     element("b", "figure", percent(moved)),
-    moved ? `${summary}${count(others.size, "other backend")}.` : " of clients move for now.",
+    ` of ${who} move ${moved ? where : still}.`,
   );
   write(byId("flows-direction"), draining ? "To" : "From");
   const rows = [...others].sort((a, b) => b[1] - a[1]).map(([other, share]) => {

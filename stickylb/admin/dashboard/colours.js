@@ -1,8 +1,9 @@
 // A backend's colour follows from its name, and never changes while the page shows its pool.
 
-const PALETTE = [
-  "#4c7fe0", "#e8923a", "#2aa79b", "#9170db", "#dd6592",
-  "#8fb339", "#62bfe6", "#d9bb3c", "#a5745a", "#74839b",
+// The first are the furthest apart, so a small pool uses only those.
+const PALETTES = [
+  ["#5b8def", "#ee9b45", "#35b5a5", "#e26d9a", "#a687e8"],
+  ["#9bbd45", "#84d0f0", "#e6cd55", "#b3836a", "#8794aa"],
 ];
 const byPool = new Map();
 let shown = new Map();
@@ -13,11 +14,11 @@ function hash(name) {
   return value >>> 0;
 }
 
-// The first free colour from the name's own place in the palette, or else a hue of its own.
+// The first free colour from the name's own place in a palette, or else a hue of its own.
 function choose(name, taken) {
   const value = hash(name);
-  const order = PALETTE.map((_, step) => PALETTE[(value + step) % PALETTE.length]);
-  const spare = `oklch(${58 + (value % 3) * 9}% 0.12 ${value % 359})`;
+  const order = PALETTES.flatMap((all) => all.map((_, step) => all[(value + step) % all.length]));
+  const spare = `oklch(${62 + (value % 3) * 8}% 0.12 ${value % 359})`;
   return order.find((colour) => !taken.has(colour)) ?? spare;
 }
 

@@ -29,6 +29,7 @@ function askForToken() {
       event.preventDefault();
       keepToken(byId("token").value.trim());
       form.reset();
+      write(byId("token-error"), "");
       resolve();
     };
   });

@@ -13,7 +13,8 @@ let pool = null;
 let digest = null;
 let key = "";
 let asked = null;
-let stretched = { of: null, found: null };
+let stretched = null; // { of, found }, where `found` is a promise
+let drawn = null;
 
 function showText(text, isError) {
   byId("destination").hidden = byId("stretch").hidden = true;
@@ -30,19 +31,20 @@ function showAnswer({ key: hashed, position, backend, preference, reason }, stre
   byId("reason").className = "";
   byId("stretch").hidden = !stretch?.points.length;
   mark(stretch && position);
-  if (stretch?.points.length) drawStretch(position, stretch);
+  if (stretch?.points.length && stretch !== drawn) drawStretch(position, stretch);
+  drawn = stretch;
   const more = preference.length > MOST_PREFERRED ? ", …" : "";
   write(byId("preference"), `Preference: ${preference.slice(0, MOST_PREFERRED).join(", ")}${more}`);
 }
 
 // A cookie names its backend, and has no place on the ring.
-async function stretchFor({ position, preference }) {
+function stretchFor({ position, preference }) {
   if (preference.length === 0) return null;
   const of = JSON.stringify([pool.name, digest, position]);
-  if (stretched.of === of) return stretched.found;
-  const found = await get("ring/stretch", { pool: pool.name, position });
-  stretched = { of, found };
-  return found;
+  if (stretched?.of !== of) {
+    stretched = { of, found: get("ring/stretch", { pool: pool.name, position }) };
+  }
+  return stretched.found;
 }
 
 async function lookUp() {
@@ -59,7 +61,7 @@ async function lookUp() {
     if (asked !== question) return;
     showText(failure.message, true);
     if (failure.status === 400) field.setAttribute("aria-invalid", "true");
-    else asked = null; // the next status asks again
+    else asked = stretched = null; // the next status asks again
   }
 }
 

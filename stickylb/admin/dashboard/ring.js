@@ -11,7 +11,9 @@ const RADIUS = { dots: 185, outer: 178, inner: 154, shares: 129 };
 const LETTER = 7.4; // the width of one in a label, generously
 let backends = [];
 let isolated = null;
-let sampled = null;
+let poolName = null;
+let sampled = null; // the digest that the outer band is of
+let sampling = false;
 
 // Position 0 is at the top, and positions grow clockwise.
 function at(turn, radius) {
@@ -45,19 +47,20 @@ function drawSamples({ backends: names, owners, serving }) {
   });
   byId("samples").replaceChildren(...groups);
   byId("legend").classList.toggle("has-displaced", dots.some(Boolean));
-  write(byId("legend-outer"), `Who serves each of ${whole(owners.length)} evenly spaced positions.`);
+  write(byId("legend-outer"), `Who serves ${whole(owners.length)} evenly spaced positions`);
   highlight();
 }
 
+// One request at a time. If it fails or is overtaken, the next status asks again.
 async function sample(pool, digest) {
-  const wanted = JSON.stringify([pool, digest]);
-  if (sampled === wanted) return;
-  sampled = wanted;
+  if (sampling || sampled === digest) return;
+  sampling = true;
   const samples = backends.length > 24 ? 720 : 360;
   const found = await get("ring", { pool, samples }).catch(() => null);
-  if (sampled !== wanted) return;
-  if (found) drawSamples(found);
-  else sampled = null; // the next status asks again
+  sampling = false;
+  if (!found || pool !== poolName) return;
+  sampled = digest;
+  drawSamples(found);
 }
 
 function drawShare({ name, share, from, index }) {
@@ -86,8 +89,8 @@ function highlight() {
   }
   const usable = backends.filter((each) => each.usable).length;
   const [figure, name, note] = backend
-    ? [percent(backend.share), backend.name, `of new clients · weight ${backend.weight}`]
-    : [`${usable} of ${backends.length}`, "backends usable", ""];
+    ? [percent(backend.share), backend.name, "of new clients"]
+    : [whole(usable), `of ${count(backends.length, "backend")}`, "usable"];
   write(byId("centre-figure"), figure);
   write(byId("centre-name"), name);
   write(byId("centre-note"), note);
@@ -105,6 +108,10 @@ export function mark(position) {
 }
 
 export function showRing(pool, digest) {
+  if (pool.name !== poolName) {
+    [poolName, sampled] = [pool.name, null];
+    byId("samples").replaceChildren();
+  }
   backends = pool.backends;
   let sum = 0;
   const shares = backends
