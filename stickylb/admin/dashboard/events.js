@@ -28,4 +28,6 @@ function createEvent({ time, level, message, fields, moved_share: moved }) {
 export function showEvents(events, pool) {
   const ours = events.filter(({ fields }) => (fields.pool ?? pool) === pool);
   reconcile(byId("events"), ours, JSON.stringify, createEvent);
+  byId("events").hidden = ours.length === 0;
+  byId("no-events").hidden = ours.length > 0;
 }

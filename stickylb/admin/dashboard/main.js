@@ -51,10 +51,10 @@ function show() {
 }
 
 const backendAt = (node) => node?.closest?.("[data-backend]")?.dataset.backend ?? null;
-addEventListener("pointerover", ({ target }) => {
-  isolate(backendAt(target) ?? backendAt(document.querySelector(":focus-visible")));
-});
-addEventListener("focusin", ({ target }) => isolate(backendAt(target)));
+// Only keyboard focus counts, or the ring would stay faded after a click.
+const focused = () => backendAt(document.querySelector(":focus-visible"));
+addEventListener("pointerover", ({ target }) => isolate(backendAt(target) ?? focused()));
+addEventListener("focusin", () => isolate(focused()));
 addEventListener("focusout", () => isolate(null));
 addEventListener("hashchange", () => status && show());
 

@@ -89,7 +89,7 @@ function highlight() {
   }
   const usable = backends.filter((each) => each.usable).length;
   const [figure, name, note] = backend
-    ? [percent(backend.share), backend.name, "of new clients"]
+    ? [percent(backend.share), backend.name, "share of new clients"]
     : [whole(usable), `of ${count(backends.length, "backend")}`, "usable"];
   write(byId("centre-figure"), figure);
   write(byId("centre-name"), name);
