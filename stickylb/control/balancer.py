@@ -157,7 +157,7 @@ class Balancer:
         self._joined.set()
         if self._watcher.pools_changed():
             self._overrides.unsaved.set()
-        if self._watcher.paths_changed():
+        if self._watcher.paths_changed(monotonic()):
             self.publisher.refresh()
         if node.agreement.views is not self._views:
             self._views = node.agreement.views

@@ -5,6 +5,9 @@ from stickylb.cluster.records import BackendId
 from stickylb.control.history import Event, History
 from stickylb.control.publisher import unreachable
 
+# A backend that has just died also looks unreachable from here alone, until the others vote.
+_LASTING = 2.5
+
 
 class Watcher:
     def __init__(self, node: Node, history: History) -> None:
@@ -12,7 +15,8 @@ class Watcher:
         self._pools = node.agreement.pools
         self._drift: list[str] = []
         self._excess: dict[str, list[str]] = {}
-        self._unreachable: set[BackendId] = set()
+        self._unreachable: dict[BackendId, float] = {}  # since when
+        self._reported: set[BackendId] = set()
         self._had_peers = False
 
     def pools_changed(self) -> bool:
@@ -33,18 +37,21 @@ class Watcher:
         self._pools, self._drift, self._excess = agreement.pools, agreement.drift, excess
         return True
 
-    def paths_changed(self) -> bool:
+    def paths_changed(self, now: float) -> bool:
         """Whether the ways in which workers can reach backends have changed."""
-        now, has_peers = unreachable(self._node), bool(self._node.membership.peers)
+        cut_off, has_peers = unreachable(self._node), bool(self._node.membership.peers)
         failing = self._node.observer.unreachable
-        for pool, name in now ^ self._unreachable:
+        changed = (cut_off, has_peers) != (self._unreachable.keys(), self._had_peers)
+        self._unreachable = {backend: self._unreachable.get(backend, now) for backend in cut_off}
+        self._had_peers = has_peers
+        lasting = {b for b, since in self._unreachable.items() if now - since >= _LASTING}
+        for pool, name in lasting ^ self._reported:
             fields: dict[str, object] = {"pool": pool, "backend": name}
             verdict = self._node.agreement.verdicts.get((pool, name))
-            if (pool, name) in now:
+            if (pool, name) in lasting:
                 message = "backend cannot be reached from here; dialling through a peer"
                 self._history.note(Event("warning", message, fields))
             elif verdict and verdict.state == "up" and (pool, name) not in failing:
                 self._history.note(Event("info", "backend can be reached again", fields))
-        changed = (now, has_peers) != (self._unreachable, self._had_peers)
-        self._unreachable, self._had_peers = now, has_peers
+        self._reported = lasting
         return changed
