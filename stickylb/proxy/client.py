@@ -50,17 +50,6 @@ _TOO_LARGE = "Too many headers received"  # aiohttp's words, which we use for by
 
 
 class Client(web.RequestHandler):
-    exchange: Exchange | None = None
-    _body: StreamReader = EMPTY_PAYLOAD  # of the latest request to be parsed
-    _barren = 0  # bytes since the last that ended a head or added to a body
-    # A head is the end of one read, barren reads, and the start of another. Until the first or the
-    # rest of these has been half the limit, no head on this connection can be over it.
-    _measuring = False
-    _lingering_until = 0.0
-    _closing = False
-    _backlog = -1
-    _backlog_since = 0.0
-
     def __init__(self, proxy: "Proxy", listener: Listener, ip: str | None = None) -> None:
         """`ip` is what a PROXY header said, if there was one."""
         half = proxy.settings.limits.head // 2
@@ -76,6 +65,15 @@ class Client(web.RequestHandler):
         )
         self._max_msg_queue_size -= 1  # so that we know of every stop, and restart the parser
         self.proxy, self.listener, self._ip = proxy, listener, ip
+        self.exchange: Exchange | None = None
+        self._body: StreamReader = EMPTY_PAYLOAD  # of the latest request to be parsed
+        self._barren = 0  # bytes since the last that ended a head or added to a body
+        # A head is the end of one read, barren reads, and the start of another. Until the first or
+        # the rest of these has been half the limit, no head on this connection can be over it.
+        self._measuring = False
+        self._lingering_until = 0.0
+        self._closing = False
+        self._backlog, self._backlog_since = -1, 0.0
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         proxy, info = self.proxy, transport.get_extra_info
@@ -96,7 +94,7 @@ class Client(web.RequestHandler):
             self.deadline = min(monotonic() + LINGER_QUIET, self._lingering_until)
             return
         count, body_bytes = self._request_count, self._body.total_bytes
-        super().data_received(data)
+        web.RequestHandler.data_received(self, data)  # super() costs a hundredth of a request
         if self._request_count != count:
             self._body = self._messages[-1][1]
             self._measuring |= self._barren + len(data) > self.max_field_size
@@ -104,7 +102,7 @@ class Client(web.RequestHandler):
         elif self._body.total_bytes != body_bytes:
             self._measuring |= len(data) > self.max_field_size
             self._barren = 0
-        elif data and not self._upgraded:
+        elif data and not self._upgraded and (self._barren or data != b"\r\n"):  # RFC 9112 2.2
             self._made_no_progress(len(data))
         if not data:
             return  # aiohttp is going through what it had put aside, on behalf of our caller

@@ -18,7 +18,7 @@ from collections.abc import Iterator
 from time import monotonic
 from typing import TYPE_CHECKING
 
-from aiohttp import StreamReader
+from aiohttp import EMPTY_PAYLOAD, StreamReader
 from aiohttp.http import RawRequestMessage
 
 from stickylb import dialling, logs
@@ -44,22 +44,24 @@ _CLOSED = "the backend closed the connection"
 
 
 class Exchange:
-    # What most requests never change stays on the class, where it costs nothing to set up.
-    pool: LivePool | None = None
-    backend: LiveBackend | None = None
-    _connection: BackendConnection | None = None
+    # What few requests need stays on the class, where it costs nothing to set up.
     _dialling: asyncio.Task[None] | None = None
     _order: Iterator[str] | None = None
-    _address: bytes | None = None
-    _status = 0  # once the response has begun
-    _dialled = _failed_after_sending = _uploaded = _downloaded = 0
-    _upgrade = _awaiting_continue = _chunking = until_close = _holding_back = _large_upload = False
+    _dialled = _failed_after_sending = _uploaded = 0
+    _awaiting_continue = until_close = False
 
     def __init__(self, client: "Client", request: RawRequestMessage, body: StreamReader) -> None:
         self._client, self._proxy = client, client.proxy
         self._request, self._body, self.method = request, body, request.method
         self._started = monotonic()
-        self.uploading = not body.at_eof() or bool(request.chunked)
+        self.uploading = body is not EMPTY_PAYLOAD
+        self.pool: LivePool | None = None
+        self.backend: LiveBackend | None = None
+        self._connection: BackendConnection | None = None
+        self._address = client.sender.address
+        self._status = 0  # once the response has begun
+        self._downloaded = 0
+        self._upgrade = self._chunking = self._holding_back = self._large_upload = False
 
     # The request.
 
@@ -358,7 +360,7 @@ class Exchange:
         if self._proxy.access_log:
             host, target = authority_and_target(self._request)
             logs.access(
-                client=format_ip(self._address or self._client.sender.address),
+                client=format_ip(self._address),
                 method=self.method,
                 host=host,
                 path=target.partition("?")[0],  # a query often holds a secret
