@@ -155,12 +155,12 @@ def test_behind_haproxy(stage, authority, tmp_path, option, secure):
     (source,), front = addresses(1), socket.create_server(("127.0.0.1", 0))
     config = tmp_path / "haproxy.cfg"
     config.write_text(
-        f"global\n maxconn 20\nlisten front\n mode tcp\n bind fd@{front.fileno()}\n"
+        "global\n maxconn 20\nlisten front\n mode tcp\n bind fd@0\n"
         " timeout connect 30s\n timeout client 30s\n timeout server 30s\n"
         f" server lb 127.0.0.1:{stage.ports[0]} {option} check inter 20ms fall 1000\n"
     )
     command = [tool("haproxy"), "-db", "-f", config]
-    with front, subprocess.Popen(command, pass_fds=[front.fileno()]) as haproxy:
+    with front, subprocess.Popen(command, stdin=front) as haproxy:
         try:
             client = Wire.to(front.getsockname()[1], source)
             (client.secure(authority.client()) if secure else client).send(GET)
