@@ -19,6 +19,7 @@ POOL = 256  # idle connections kept per backend: more than any load here has ope
 class Setup:
     backends: list[str]
     certificate: Path | None = None
+    scrape_every: float = 1.0
     # These three are for stickylb alone.
     trust_forwarded: bool = False
     hold: str | None = None

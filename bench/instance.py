@@ -86,7 +86,7 @@ def _scraping(instance: Instance) -> Iterator[None]:
                 instance.scraped = get(instance.place.admin, "/metrics")
             except (OSError, Fault) as error:
                 errors.append(error)
-            done.wait(1 - time.monotonic() % 1)
+            done.wait(instance.setup.scrape_every - time.monotonic() % 1)
 
     thread = threading.Thread(target=scrape, daemon=True)
     thread.start()

@@ -22,14 +22,17 @@ def backends(rig: Rig) -> Report:
     entries, pairs = {}, []
     with http_origin(rig, 1001) as (spare, *addresses):
         many = Setup(addresses, trust_forwarded=True)
+        quiet = replace(many, probe_interval="1h", scrape_every=3600)
         few = replace(many, backends=addresses[:4])
         for proxy in rig.stickylbs:
             base, ours = f"{proxy.name}, 4 backends", f"{proxy.name}, 1,000 backends"
             entries[base] = Entry(proxy, few, warmed(LOAD, WARM_UP))
             entries[ours] = Entry(proxy, many, partial(_then_change_the_ring, spare))
             pairs.append((ours, base, 0.9))
+            entries[f"{ours}, quiet control"] = Entry(proxy, quiet, warmed(LOAD, WARM_UP))
         runs = interleave(rig, entries)
-    report = throughput(f"1,000 backends against 4: {WORK}.", runs, pairs)
+    unjudged = [(f"{ours}, quiet control", base, None) for ours, base, _ in pairs]
+    report = throughput(f"1,000 backends against 4: {WORK}.", runs, [*pairs, *unjudged])
     stalls = [["Longest request, ms", "Steady", "Across ring changes", "Target", "Result"]]
     for name, _, _ in pairs:
         steady, changing = clean(runs[name], "max_ms"), clean(runs[name], "change_max_ms")
@@ -39,6 +42,7 @@ def backends(rig: Rig) -> Report:
     report.tables.append(stalls)
     report.notes.append(
         "The control process shares the core, so its 1,000 probes a second and its metrics count."
+        " With quiet control there is no probe or scrape during the run, which leaves the requests."
         " The ring changes are one SIGHUP that adds a backend and one that removes it, under load."
     )
     return report

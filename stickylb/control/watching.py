@@ -41,7 +41,7 @@ class Watcher:
         """Whether the ways in which workers can reach backends have changed."""
         cut_off, has_peers = unreachable(self._node), bool(self._node.membership.peers)
         failing = self._node.observer.unreachable
-        changed = (cut_off, has_peers) != (self._unreachable.keys(), self._had_peers)
+        changed = (cut_off, has_peers) != (set(self._unreachable), self._had_peers)
         self._unreachable = {backend: self._unreachable.get(backend, now) for backend in cut_off}
         self._had_peers = has_peers
         lasting = {b for b, since in self._unreachable.items() if now - since >= _LASTING}
