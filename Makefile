@@ -3,7 +3,7 @@ PYTHON ?= python3
 RUN := .venv
 DEV := .venv-dev
 
-.PHONY: install demo test lint bench pins clean
+.PHONY: install demo test lint fuzz bench pins clean
 
 install: $(RUN)/installed
 
@@ -18,6 +18,10 @@ lint: $(DEV)/installed
 	$(DEV)/bin/ruff format --check .
 	$(DEV)/bin/mypy
 	$(DEV)/bin/lint-imports
+
+fuzz: $(DEV)/installed
+	$(DEV)/bin/pip install --quiet atheris
+	$(DEV)/bin/python -m tests.fuzz $(ARGS)
 
 bench: $(RUN)/installed
 	$(RUN)/bin/python -m bench $(ARGS)

@@ -1,0 +1,56 @@
+"""What clients and the proxies in front of us send."""
+
+import ipaddress
+
+from stickylb.proxy import proxy_protocol
+from stickylb.proxy.cookies import MANGLED, CookieRules
+from stickylb.routing.keys import Networks, format_ip, forwarded_client, parse_ip
+from stickylb.settings import Cookie
+
+V2 = b"\r\n\r\n\x00\r\nQUIT\n"
+PROXY_HEADERS = [
+    b"PROXY TCP4 203.0.113.7 192.0.2.1 1 80\r\nGET",
+    b"PROXY TCP6 2001:db8::1 ::ffff:192.0.2.1 65535 80\r\n",
+    b"PROXY UNKNOWN\r\n",
+    V2 + b"\x21\x11\x00\x0c" + bytes(range(12)),
+    V2 + b"\x21\x21\x00\x28" + bytes(range(40)),
+    V2 + b"\x20\x00\x00\x00",
+]
+FORWARDED = [
+    b"203.0.113.7, 10.0.0.1",
+    b'unknown,"[2001:db8::1%eth0]:443" ,\t::ffff:10.0.0.2',
+    b"fe80::1%1, 10.0.0.1:80,,",
+]
+COOKIES = [b"a=b; id=0123456789abcdef", b'id="0123456789abcdef" , id=x\nxid=0123456789abcdef']
+TRUSTED, PROXY = Networks(["10.0.0.0/8", "fd00::/8"]), bytes([10, 0, 0, 9])
+RULES = CookieRules("default", Cookie("id"))
+
+
+def proxy_header(data):
+    try:
+        length = proxy_protocol.length(data)
+        if length is None or length > len(data):
+            return
+        source = proxy_protocol.source(data[:length])
+    except ValueError:
+        return
+    assert all(proxy_protocol.length(data[:cut]) in (None, length) for cut in range(length)[:120])
+    if source is not None:
+        address = ipaddress.ip_address(source)
+        assert parse_ip(source) == (getattr(address, "ipv4_mapped", None) or address).packed
+
+
+def forwarded(data):
+    text = data.decode("latin-1")
+    client = forwarded_client(text, PROXY, TRUSTED)
+    assert parse_ip(format_ip(client)) == client
+    # Nothing that a client writes counts, once a proxy has added the client's own address.
+    behind = forwarded_client(f"{text}, 203.0.113.7, 10.0.0.1", PROXY, TRUSTED)
+    assert format_ip(behind) == "203.0.113.7"
+
+
+def cookies(data):
+    text = data.decode(errors="surrogateescape")
+    for token in RULES.tokens(text.split("\n")):
+        assert token == MANGLED or f"{token:016x}" in text
+    assert RULES.tokens([f"{text}; id={7:016x}"])[-1] == 7
