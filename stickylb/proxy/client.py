@@ -15,7 +15,6 @@ headers. tests/proxy/test_aiohttp_assumptions.py checks each of these assumption
 
 import asyncio
 import fcntl
-import socket
 import struct
 import termios
 from contextlib import suppress
@@ -30,6 +29,7 @@ from aiohttp.web_protocol import _ErrInfo
 from stickylb import logs
 from stickylb.address import join
 from stickylb.proxy import tls
+from stickylb.proxy.closing import reset_on_close
 from stickylb.proxy.exchange import Exchange
 from stickylb.proxy.refusal import Refusal
 from stickylb.proxy.request import Sender
@@ -72,7 +72,7 @@ class Client(web.RequestHandler):
         # the rest of these has been half the limit, no head on this connection can be over it.
         self._measuring = False
         self._lingering_until = 0.0
-        self._closing = False
+        self._closing = self._whole_once_sent = False
         self._backlog, self._backlog_since = -1, 0.0
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
@@ -144,6 +144,13 @@ class Client(web.RequestHandler):
 
     def is_lost(self) -> bool:
         return self.transport is None or self.transport.is_closing()
+
+    def body_until_close(self, whole: bool) -> None:
+        """Until such a body has all been sent, any end is a reset, our own death included."""
+        assert self.transport is not None
+        # Under TLS the socket is out of reach by the end, but a missing goodbye shows a cut.
+        self._whole_once_sent = whole and self.transport.can_write_eof()
+        reset_on_close(self.transport, not whole or self._whole_once_sent)
 
     def finished(self, now: float, keep_alive: bool, read_all: bool) -> None:
         """The response has been written."""
@@ -251,11 +258,9 @@ class Client(web.RequestHandler):
         self._closing = self._close = True
         if self.exchange is not None:
             self.exchange.abandon()
+        self._whole_once_sent = False
         if reset:
-            with suppress(OSError, AttributeError):
-                self.transport.get_extra_info("socket").setsockopt(
-                    socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0)
-                )
+            reset_on_close(self.transport)
         self.transport.abort()
 
     def eof_received(self) -> None:
@@ -269,6 +274,8 @@ class Client(web.RequestHandler):
         self.await_reading()
 
     def connection_lost(self, exc: BaseException | None) -> None:
+        if self._whole_once_sent and self.transport is not None:
+            reset_on_close(self.transport, False)
         if self.exchange is not None:
             self.exchange.abandon()
         if self in self.proxy.clients:

@@ -210,6 +210,7 @@ class Exchange:
                 head += b"\r\nTransfer-Encoding: chunked"
         elif length < 0:
             self.until_close, self._keep_alive = True, False
+            self._client.body_until_close(whole=False)
         elif self._keep_alive:
             head += b"\r\nConnection: keep-alive"
         head += b"\r\n\r\n" if self._keep_alive else b"\r\nConnection: close\r\n\r\n"
@@ -267,6 +268,8 @@ class Exchange:
             if self._large_upload:
                 connection.limit_unacknowledged(2 * self._proxy.timeouts.connect)
             connection.release(now)
+        if self.until_close:
+            self._client.body_until_close(whole=True)
         self._account(now)
         self._client.finished(now, self._keep_alive, not self.uploading)
 

@@ -40,7 +40,9 @@ async def carry(proxy: "Proxy", backend: LiveBackend, peer: socket.socket) -> No
             proxy.control.connection_failed(backend.pool, backend.name)
     if len(sides) == 2 and not any(side.transport.is_closing() for side in sides):
         near, far = sides
-        Tunnel(proxy, near.transport, far.transport).begin(CONFIRMED + far.early, near.early)
+        tunnel = Tunnel(proxy, near.transport, far.transport)
+        tunnel.reset_unless_ended()
+        tunnel.begin(CONFIRMED + far.early, near.early)
         return
     for side in sides:
         side.transport.abort()

@@ -10,6 +10,7 @@ from time import monotonic
 from typing import TYPE_CHECKING
 
 from stickylb.ipc.counters import CONNECTIONS, TUNNELS
+from stickylb.proxy.closing import reset_on_close
 
 if TYPE_CHECKING:
     from stickylb.proxy.backend import LiveBackend
@@ -71,6 +72,10 @@ class Tunnel:
         self.pool, self.backend, self.session = pool, backend, session
         backend.row.words[TUNNELS] += 1
 
+    def reset_unless_ended(self) -> None:
+        """Have the near side see a close only if the far side closed: a body may end with it."""
+        reset_on_close(self._sides[0].transport)
+
     def begin(self, to_client: bytes, to_backend: bytes) -> None:
         for side in self._sides:
             side.transport.set_protocol(side)
@@ -98,6 +103,8 @@ class Tunnel:
             if not side.far.is_closing():
                 side.far.write_eof()
             return True
+        if all(each.ended for each in self._sides):
+            reset_on_close(self._sides[0].transport, False)
         self.close()
         return False
 
