@@ -303,7 +303,8 @@ class Exchange:
             self.backend_failed("timeout", f"silent for {self._proxy.timeouts.response:g}s")
 
     def keep_session(self, now: float) -> None:
-        if self._session is not None and self.pool and self.backend and self._age() > 0.25:
+        """A backend that is only being dialled may never serve the session, so it gets no hold."""
+        if self._session and self.pool and self.backend and self._connection and self._age() > 0.25:
             self.pool.keep_alive(self._session, self.backend, now)
 
     def _age(self) -> float:
