@@ -1,6 +1,6 @@
 """The life of one request, from its head to the end of its response.
 
-    start -> _try -> _send -> upload ... response_began -> response_continued ... -> _finish
+    start -> _place -> _try -> _send -> upload ... response_began ... -> _finish
 
 Each step is called by one of the two connections, and runs to its end at once. Only dialling
 awaits, so a request on a kept-alive connection costs no task, future or timer.
@@ -39,6 +39,7 @@ IDEMPOTENT = frozenset({"GET", "HEAD", "OPTIONS", "TRACE", "PUT", "DELETE"})  # 
 MOST_REPLAYED = 65536  # bytes of a body that are kept to be sent again
 MOST_DIALLED = 32  # backends, within three connect timeouts
 MOST_SENT = 3  # backends, so that a request which kills them does not kill them all
+CATCH_UP = 1.0  # for a balancer that was stalled to hear what it missed
 HUNG_UP = 499  # the status that is counted when the client left before any response
 _CLOSED = "the backend closed the connection"
 
@@ -81,11 +82,28 @@ class Exchange:
             return self.fail(refusal)
         self._outgoing = head  # and, while it may be needed again, the body so far
         self._replayable = self.method in IDEMPOTENT
-        self._position, self._session = pool.place(request, address, self._started)
+        if self._started > proxy.informed_until and pool.router.view.holds:
+            client.deadline = float("inf")
+            self._dialling = proxy.loop.create_task(self._place_later())
+            return None
+        return self._place(pool, self._started)
+
+    async def _place_later(self) -> None:
+        """We have not been running, and peers may have made holds that we have yet to hear of."""
+        await asyncio.sleep(CATCH_UP)
+        self._dialling = None
+        try:
+            self.pool = self._proxy.pool_for(self._request)
+        except Refusal as refusal:
+            return self.fail(refusal)
+        return self._place(self.pool, monotonic())
+
+    def _place(self, pool: LivePool, now: float) -> None:
+        self._position, self._session = pool.place(self._request, self._address, now)
         name = (self._session and self._session.pinned) or pool.router.first(self._position)
         if name is None:
             return self.fail(Refusal(503, "there is no backend"))
-        return self._try(pool.backends[name], self._started)
+        return self._try(pool.backends[name], now)
 
     def _inspect(self) -> None:
         request, limit = self._request, self._proxy.settings.limits.body
@@ -304,7 +322,7 @@ class Exchange:
 
     def keep_session(self, now: float) -> None:
         """A backend that is only being dialled may never serve the session, so it gets no hold."""
-        if self._session and self.pool and self.backend and self._connection and self._age() > 0.25:
+        if self._connection and self._session and self.pool and self.backend and self._age() > 0.25:
             self.pool.keep_alive(self._session, self.backend, now)
 
     def _age(self) -> float:

@@ -20,6 +20,7 @@ from stickylb.proxy import relay, routes
 from stickylb.proxy.backend import IDLE_FOR, LiveBackend
 from stickylb.proxy.client import Client
 from stickylb.proxy.control import ControlLink
+from stickylb.proxy.exchange import CATCH_UP
 from stickylb.proxy.listener import Acceptor
 from stickylb.proxy.pool import LivePool
 from stickylb.proxy.refusal import Refusal
@@ -32,6 +33,7 @@ from stickylb.routing.ring import Ring, from_buffer
 from stickylb.settings import DEFAULT_POOL, Settings
 
 SWEEP = 0.1
+STALL = 1.0  # a longer gap between sweeps means that this process was not running
 SWEEPS_PER_CHORE = 4  # sessions and idle backend connections need less care than deadlines
 MOST_BEING_REFUSED = 256  # over the limit, with a 503; further connections are just closed
 # At a stop, a client that was heard from this recently may have a request on the way.
@@ -60,6 +62,8 @@ class Proxy:
         self._relays: set[asyncio.Task[None]] = set()
         self._complaints = logs.Throttle(10)
         self._sweeps = 0
+        self._swept, self._caught_up = float("inf"), 0.0
+        self.informed_until = float("inf")  # any later, and peers may have news that we lack
 
     # Snapshots.
 
@@ -179,6 +183,7 @@ class Proxy:
     def _sweep(self) -> None:
         self.loop.call_later(SWEEP, self._sweep)
         now = monotonic()
+        self._notice_stall(now)
         for client in [client for client in self.clients if client.deadline <= now]:
             client.expire(now)
         for tunnel in list(self.tunnels):
@@ -190,6 +195,13 @@ class Proxy:
             for backend in [backend for backend in self._retired if not backend.row.busy]:
                 self._retired.remove(backend)
                 self.rows.give_back(backend.row)
+
+    def _notice_stall(self, now: float) -> None:
+        if now - self._swept > STALL:
+            self._caught_up = now + CATCH_UP
+        self._swept = now
+        informed_until = now + STALL if now >= self._caught_up else 0.0
+        self.informed_until = informed_until if self.has_peers else float("inf")
 
     def _keep_sessions(self, now: float) -> None:
         if not any(pool.router.view.holds for pool in self.pools.values()):
