@@ -178,13 +178,20 @@ def header_value(text: str) -> str:
     return text
 
 
+def _not_a_bare_variable(text: str) -> None:
+    if re.fullmatch(r"\$[A-Z_][A-Z0-9_]*", text):
+        raise ValueError("a variable needs braces; write it as ${NAME}")
+
+
 def secret(text: str) -> str:
+    _not_a_bare_variable(text)
     if 0 < len(text) < 32:
         raise ValueError("must be 32 characters or more; `stickylb keygen` makes one")
     return text
 
 
 def token(text: str) -> str:
+    _not_a_bare_variable(text)
     if text.lower() in TRUE + FALSE:
         raise ValueError("is the token itself, not a switch; leave it out to have none")
     if not re.fullmatch(r"[!-~]+", text):

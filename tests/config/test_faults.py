@@ -51,6 +51,8 @@ listen: {address: 1, redirect: https, tls: {cert: a.pem, key: a.key}} | listen.r
 admin: {listen: {address: 1, redirect: https}} | admin.listen.redirect: unknown key
 admin: {listen: [1, 2]}                  | admin.listen: expected `key: value` pairs
 admin: {token: false}                    | admin.token: is the token itself
+admin: {token: $STICKYLB_TOKEN}          | admin.token: a variable needs braces
+cluster: {secret: $A_SECRET_WHOSE_NAME_IS_LONG_ENOUGH} | cluster.secret: a variable needs braces
 trusted_proxies: [cdn.example]           | trusted_proxies[0]: must be an IP address
 backends: []                             | backends: a pool needs a backend
 backends: [9001]                         | backends[0]: '9001' has no host
