@@ -10,7 +10,7 @@ from pydantic import GetJsonSchemaHandler as JsonHandler
 from pydantic_core import CoreSchema, core_schema
 
 from stickylb.config import values
-from stickylb.config.faults import suggest
+from stickylb.config.faults import closest, suggest
 
 Json = dict[str, Any]
 
@@ -171,12 +171,23 @@ class Section(BaseModel):
         spelled: Json = {}
         for name, value in data.items():
             if name not in fields:
-                spelled[name] = suggest(name, fields)  # pydantic hands this back with its error
+                spelled[name] = cls._mend(name)  # pydantic hands this back with its error
             elif value not in (None, ""):
                 spelled[name] = value
             elif fields[name].default is None:
                 spelled[name] = None  # which undoes an inherited value
         return spelled
+
+    @classmethod
+    def _mend(cls, unknown: str) -> str:
+        homes = [
+            name
+            for name, field in cls.model_fields.items()
+            if unknown in getattr(field.annotation, "model_fields", ())
+        ]
+        if homes and not closest(unknown, cls.model_fields):
+            return f"indent it under {' or '.join(homes)}"
+        return suggest(unknown, cls.model_fields)
 
     @classmethod
     def __get_pydantic_json_schema__(cls, schema: CoreSchema, handler: JsonHandler) -> Json:

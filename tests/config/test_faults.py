@@ -19,6 +19,8 @@ MISTAKES = r"""
 health: {intervall: 1s}                  | health.intervall: unknown key; did you mean interval?
 log: {colour: red}                       | log.colour: unknown key; choose from level, format
 backend: [a:1]                           | backend: unknown key; did you mean backends?
+hold: 30m                                | hold: unknown key; indent it under sticky
+sticky: {max_age: 1h}                    | sticky.max_age: unknown key; indent it under cookie
 log: {level: warn}                       | log.level: unknown value; did you mean warning?
 log: {access: 1}                         | log.access: must be true or false
 log: debug                               | log: expected `key: value` pairs
