@@ -1,10 +1,11 @@
 """`stickylb check`: a file's faults, or each backend's share."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 from stickylb.cli import files, tables, text
 from stickylb.routing import moves, plan
-from stickylb.settings import Pool
+from stickylb.settings import Pool, Route
 
 
 def check(path: Path) -> None:
@@ -13,6 +14,7 @@ def check(path: Path) -> None:
     for name, pool in settings.pools.items():
         text.say()
         _show(name, pool)
+    _warn_of_hidden(settings.routes)
 
 
 def _show(name: str, pool: Pool) -> None:
@@ -34,3 +36,17 @@ def _show(name: str, pool: Pool) -> None:
         tables.paragraph(f"dns {entry.dns} is not looked up, so its backends are not counted")
     if pool.backends and not pool.discoveries and all(each.draining for each in pool.backends):
         text.warn(f"every backend of pool {name} is draining, so all get clients all the same")
+
+
+def _warn_of_hidden(routes: Sequence[Route]) -> None:
+    for index, route in enumerate(routes):
+        first = next(i for i, earlier in enumerate(routes) if _covers(earlier, route))
+        if first < index:
+            text.warn(f"routes[{index}] never serves, as routes[{first}] matches first; move it up")
+
+
+def _covers(wide: Route, narrow: Route) -> bool:
+    """Whether `wide` matches every request that `narrow` does."""
+    host, path = wide.host or "*", wide.path or ""
+    hosts = host == narrow.host or (host[0] == "*" and (narrow.host or "").endswith(host[1:]))
+    return hosts and f"{narrow.path or ''}/".startswith(f"{path}/")

@@ -74,6 +74,25 @@ def test_check_prints_every_pools_shares_and_opens_no_socket(monkeypatch):
     assert "dns localhost:9007 is not looked up" in checked.out
 
 
+@pytest.mark.parametrize(
+    ("first", "second", "hidden"),
+    [
+        ("path: /", "path: /chat", True),
+        ("path: /chat", "path: /chat/1, host: a.test", True),
+        ("host: '*.a.test'", "host: '*.b.a.test'", True),
+        ("path: /chat", "path: /chatter", False),
+        ("path: /chat", "path: /", False),
+        ("host: '*.a.test'", "host: a.test", False),
+        ("host: a.test", "path: /chat", False),
+    ],
+)
+def test_check_warns_of_a_route_that_an_earlier_one_hides(tmp_path, first, second, hidden):
+    routes = f"routes: [{{{first}, pool: default}}, {{{second}, pool: chat}}]"
+    (tmp_path / "lb.yaml").write_text(re.sub("routes:.*", routes, FILE))
+    checked = cli("check")
+    assert (checked.status, "routes[1] never serves" in checked.err) == (0, hidden)
+
+
 def test_route_answers_the_good_keys_among_the_bad():
     stdin = b"\xef\xbb\xbf203.0.113.7\r\n\r\nnonsense\n\xff\n" + b"1" * 3000 + b"\n 2001:db8:0:1::9"
     routed = cli("route", "198.51.100.23", "-", "--json", stdin=stdin)
