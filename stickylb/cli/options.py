@@ -39,11 +39,13 @@ def weight(text: str) -> float:
 
 
 def share(text: str) -> float:
-    """From 0 to 1. A bare number above 1 is refused, as its sign may have been forgotten."""
+    """From 0 to 1. A bare 1 or more is refused, as its sign may have been forgotten."""
     match = re.fullmatch(rf"({_NUMBER}) ?(%?)", text)
-    if match is None or (value := float(match[1]) / (100 if match[2] else 1)) > 1:
-        raise click.BadParameter("write a percentage such as 25%, or a fraction such as 0.25")
-    return value
+    if match and match[2] and float(match[1]) <= 100:
+        return float(match[1]) / 100
+    if match and float(match[1]) < 1:
+        return float(match[1])
+    raise click.BadParameter("write a percentage such as 25%, or a fraction such as 0.25")
 
 
 FILE = click.Path(path_type=Path, readable=False)  # the loader says what is wrong with it

@@ -46,7 +46,10 @@ def show(
 
     others = _other_pools(pools, new, pool) if new else []
     unseen = _unseen(old, new, pool) if old else ()
-    result = result._replace(warnings=list(dict.fromkeys((*result.warnings, *unseen))))
+    warnings = [*result.warnings, *unseen]
+    if old and new_path and not without and new_path.samefile(source):
+        warnings.append(f"{new_path} is compared with itself; give the old file as -c, or --admin")
+    result = result._replace(warnings=list(dict.fromkeys(warnings)))
     if as_json:
         click.echo(json.dumps(_as_json(pool, result, others), indent=2))
     else:

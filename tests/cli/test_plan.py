@@ -31,7 +31,8 @@ def test_two_files_and_the_gate(tmp_path):
     found = json.loads(gated.out)
     assert found["moved_share"] == pytest.approx(sum(flow["share"] for flow in found["flows"]))
     assert (found["exact"], found["sessions"]) == (True, None)
-    assert cli("plan", old, "-c", old, "--max-moved", "0%").status == 0
+    same = cli("plan", old, "-c", old, "--max-moved", "0%")
+    assert (same.status, "is compared with itself" in same.err) == (0, True)
 
 
 def test_an_expectation_and_other_pools_are_called_so(tmp_path):

@@ -125,6 +125,7 @@ def test_route_honours_draining_and_prints_no_escape():
         ("plan", "give a NEW file"),
         ("plan --without web-9", "no backend 'web-9'"),
         ("plan lb.yaml --max-moved 25", "such as 25%"),
+        ("plan lb.yaml --max-moved 1", "such as 25%"),
         ("plan lb.yaml -c lb.yaml --admin 127.0.0.1:1", "not both"),
         ("route ::1 -c lb.yaml --admin 127.0.0.1:1", "not both"),
         ("route ::1 --pool chta", "did you mean chat?"),
