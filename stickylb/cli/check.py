@@ -33,7 +33,7 @@ def _show(name: str, pool: Pool) -> None:
     if rows:
         tables.table(("BACKEND", "ADDRESS", "WEIGHT", "SHARE", ""), rows, ("WEIGHT", "SHARE"))
     for entry in pool.discoveries:
-        tables.paragraph(f"dns {entry.dns} is not looked up, so its backends are not counted")
+        tables.paragraph(plan.not_looked_up(entry))
     if pool.backends and not pool.discoveries and all(each.draining for each in pool.backends):
         text.warn(f"every backend of pool {name} is draining, so all get clients all the same")
 

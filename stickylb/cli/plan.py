@@ -1,4 +1,4 @@
-"""`stickylb plan`: gathering what is, and showing what would move."""
+"""`stickylb plan`: gathering the present from a file or a cluster, and gating the change."""
 
 import json
 from collections.abc import Collection, Iterator
@@ -8,18 +8,16 @@ from typing import cast
 
 import click
 
-from stickylb.cli import files, replies, tables, text
+from stickylb.cli import files, plan_output, replies, text
 from stickylb.cli.client import Client
 from stickylb.cli.errors import Failure, Mistake
-from stickylb.cli.tables import styled
 from stickylb.cluster import union
 from stickylb.cluster.records import Field
 from stickylb.routing import plan
-from stickylb.routing.plan import Plan, Present, Sessions
+from stickylb.routing.plan import Present
 from stickylb.routing.view import Standing, View
 from stickylb.settings import Backend, Settings
 
-_MOST_FLOWS = 20  # in the table; the JSON has them all
 _Wanted = dict[Field, str | float | bool]
 
 
@@ -45,15 +43,14 @@ def show(
         raise Mistake(f"--without: {error}") from None
 
     others = _other_pools(pools, new, pool) if new else []
-    unseen = _unseen(old, new, pool) if old else ()
-    warnings = [*result.warnings, *unseen]
+    warnings = [*result.warnings, *(_not_counted(old, new, pool) if old else ())]
     if old and new_path and not without and new_path.samefile(source):
         warnings.append(f"{new_path} is compared with itself; give the old file as -c, or --admin")
     result = result._replace(warnings=list(dict.fromkeys(warnings)))
     if as_json:
-        click.echo(json.dumps(_as_json(pool, result, others), indent=2))
+        click.echo(json.dumps(plan_output.as_json(pool, result, others), indent=2))
     else:
-        _print(pool, result, others)
+        plan_output.show(pool, result, others)
     for warning in result.warnings:
         text.warn(warning)
     if max_moved is not None and result.moved > max_moved:
@@ -99,92 +96,9 @@ def _other_pools(pools: dict[str, Present], new: Settings, chosen: str) -> list[
     ]
 
 
-def _unseen(old: Settings, new: Settings | None, pool: str) -> Iterator[str]:
-    for entry in old.pools[pool].discoveries:
-        yield f"dns {entry.dns} is not looked up, so its backends are not counted"
+def _not_counted(old: Settings, new: Settings | None, pool: str) -> Iterator[str]:
+    yield from map(plan.not_looked_up, old.pools[pool].discoveries)
     if new and new.routes != old.routes:
         yield "`routes` changes, and requests that go to another pool are not counted"
     if new and new.trusted_proxies != old.trusted_proxies:
         yield "`trusted_proxies` changes, and clients that get another address are not counted"
-
-
-def _names(result: Plan) -> list[str]:
-    return sorted({*result.moves.before, *result.moves.after})
-
-
-def _flows(result: Plan) -> list[tuple[tuple[str, str], float]]:
-    return sorted(result.moves.flows.items(), key=lambda flow: (-flow[1], flow[0]))
-
-
-def _as_json(pool: str, result: Plan, others: list[str]) -> dict[str, object]:
-    before, after, sessions = result.moves.before, result.moves.after, result.sessions
-    return {
-        "pool": pool,
-        "moved_share": result.moved,
-        "least_share": result.least,
-        "exact": result.exact,
-        "backends": [
-            {"name": name, "before": before.get(name, 0.0), "after": after.get(name, 0.0)}
-            for name in _names(result)
-        ],
-        "flows": [{"from": a, "to": b, "share": share} for (a, b), share in _flows(result)],
-        "sessions": sessions
-        and sessions._asdict()
-        | {
-            "moved": sessions.held and round(sessions.held * sessions.moved_share),
-            "kept": sessions.held and round(sessions.held * sessions.kept_share),
-        },
-        "warnings": result.warnings,
-        "other_pools_changed": others,
-    }
-
-
-def _print(pool: str, result: Plan, others: list[str]) -> None:
-    moved, least = text.percent(result.moved), text.percent(result.least)
-    headline = f"{moved} of clients move" if result.moved else "no client moves"
-    if not result.exact:
-        headline = f"about {headline} (an expectation, as their keys change)"
-    tables.paragraph(styled(f"Pool {pool}: {headline}", "bold"))
-    if result.moved:
-        tables.paragraph(f"The least that any scheme could move is {least}.")
-    if result.sessions and (result.moved or result.sessions.moved_share):
-        for sentence in _about(result.sessions):
-            tables.paragraph(sentence)
-
-    text.say()
-    shares = result.moves.before, result.moves.after
-    rows = [
-        (name, *(text.percent(side[name]) if name in side else "-" for side in shares))
-        for name in _names(result)
-    ]
-    tables.table(("BACKEND", "BEFORE", "AFTER"), rows, ("BEFORE", "AFTER"))
-    if flows := _flows(result):
-        text.say()
-        rows = [(*pair, text.percent(share)) for pair, share in flows[:_MOST_FLOWS]]
-        tables.table(("FROM", "TO", "CLIENTS"), rows, ("CLIENTS",))
-        if rest := flows[_MOST_FLOWS:]:
-            share = text.percent(sum(share for _, share in rest))
-            tables.paragraph(f"and {share} in {text.count(len(rest), 'smaller flow')}; see --json")
-    if others:
-        text.say()
-        tables.paragraph(f"Other pools change too: {', '.join(others)}. Plan each with --pool.")
-
-
-def _about(sessions: Sessions) -> Iterator[str]:
-    def amount(share: float) -> str:
-        return f"{round(sessions.held * share):,}" if sessions.held else text.percent(share)
-
-    among = (
-        f"Of {text.count(sessions.held, 'held session')}" if sessions.held else "Of live sessions"
-    )
-    if sessions.held == 0:
-        yield "No session is held now."
-    elif sessions.pinned_by is None:
-        moving = amount(sessions.moved_share)
-        yield f"{among}, about {moving} move: no hold or cookie outlasts this change."
-    else:
-        moving = amount(sessions.moved_share) if sessions.moved_share else "none"
-        kept = f"; {sessions.pinned_by}s keep about {amount(sessions.kept_share)} from moving"
-        yield f"{among}, {moving} move{kept if sessions.kept_share else ''}."
-    for name in sessions.lingering:
-        yield f"{name} leaves the file, and keeps its sessions until they are idle."

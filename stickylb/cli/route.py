@@ -22,8 +22,8 @@ def by_file(keys: Iterable[str], path: Path, pool: str, as_json: bool) -> None:
     from stickylb.routing.explain import explain
 
     written = files.choose_pool(files.read(path).pools, pool, path)
-    if written.discoveries:
-        text.warn("`dns` entries are not looked up; use --admin to count their backends")
+    for entry in written.discoveries:
+        text.warn(f"{plan.not_looked_up(entry)}; use --admin")
     router = plan.router(pool, plan.as_written(written))
 
     def answer(key: str) -> Route:

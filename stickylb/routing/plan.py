@@ -15,7 +15,7 @@ from stickylb.routing import layout, moves
 from stickylb.routing.moves import Moves
 from stickylb.routing.router import Router
 from stickylb.routing.view import Standing, View
-from stickylb.settings import Backend, Pool, Sticky
+from stickylb.settings import Backend, Discovery, Pool, Sticky
 
 _MOST = 0.5
 _WASTEFUL = 1.25  # times the least
@@ -55,6 +55,10 @@ class Plan(NamedTuple):
 def as_written(pool: Pool) -> View:
     """A file's pool, with every backend up and no `dns` entry looked up."""
     return View(pool.ring, pool.sticky, {each.name: Standing(each) for each in pool.backends})
+
+
+def not_looked_up(entry: Discovery) -> str:
+    return f"dns {entry.dns} is not looked up, so its backends are not counted"
 
 
 def router(pool: str, view: View) -> Router:
@@ -119,9 +123,9 @@ def plan(pool: str, present: Present, new: Pool | None, dead: Collection[str] = 
     warnings += _reshuffling(old, intended, found)
     if not warnings and not stranded:
         warnings += _excess(old, view, moved, least)
-    warnings += _unseen(before, after, found, exact=not rekeyed)
+    warnings += _side_effects(before, after, found, exact=not rekeyed)
     if new is not None:
-        warnings += _unheeded(present, new)
+        warnings += _not_followed(present, new)
     sessions = _sessions(present, view, found, dead)
     return Plan(found, moved, least, not rekeyed, sessions, warnings)
 
@@ -183,7 +187,7 @@ def _excess(old: View, new: View, moved: float, least: float) -> Iterator[str]:
         yield "most clients move, because the backends' shares change that much"
 
 
-def _unseen(before: Router, after: Router, found: Moves, exact: bool) -> Iterator[str]:
+def _side_effects(before: Router, after: Router, found: Moves, exact: bool) -> Iterator[str]:
     """Harm that the moved share does not show."""
     old, new = before.view, after.view
     if not any(each.usable for each in new.backends.values()):
@@ -220,12 +224,11 @@ def _prefixes(sticky: Sticky) -> tuple[int, int]:
     return sticky.ipv4_prefix, sticky.ipv6_prefix
 
 
-def _unheeded(present: Present, new: Pool) -> Iterator[str]:
-    """What the new file says, and the plan does not follow."""
+def _not_followed(present: Present, new: Pool) -> Iterator[str]:
     known = {each.source for each in present.view.on_ring}
     for entry in new.discoveries:
         if entry.dns not in known:
-            yield f"dns {entry.dns} is not looked up, so its backends are not counted"
+            yield not_looked_up(entry)
     listed = _listed(present.view, new)
     for name, override in sorted(present.overrides.items()):
         if override(listed.get(name)) != listed.get(name):
