@@ -20,8 +20,9 @@ _deadline = click.option(
 
 def _changes(admin: str, pool: str, name: str) -> "Changes":
     from stickylb.cli.changes import Changes
+    from stickylb.cli.client import Client
 
-    return click.get_current_context().with_resource(Changes(admin, pool, name))
+    return Changes(click.get_current_context().with_resource(Client(admin)), pool, name)
 
 
 @click.group()

@@ -1,23 +1,16 @@
 """`stickylb backend`: each change, and how far it has spread."""
 
-from typing import Self
-
 from stickylb.cli import text, waiting
-from stickylb.cli.client import Client, backend_target
+from stickylb.cli.client import Client, Unknown, backend_target
 from stickylb.cli.errors import Failure
 from stickylb.cli.replies import Outcome, Pool
+from stickylb.config.faults import closest
 
 
 class Changes:
-    def __init__(self, url: str, pool: str, name: str) -> None:
-        self._client, self._pool, self._name = Client(url), pool, name
+    def __init__(self, client: Client, pool: str, name: str) -> None:
+        self._client, self._pool, self._name = client, pool, name
         self._target = backend_target(pool, name)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self._client.__exit__()
 
     def add(self, address: str, weight: float | None) -> None:
         outcome = self._ask("PUT", {"address": address, "weight": weight})
@@ -33,7 +26,7 @@ class Changes:
         self._report(f"has weight {weight:g}", self._ask("PATCH", {"weight": weight}))
 
     def reset(self) -> None:
-        outcome = self._client.ask(Outcome, "DELETE", self._target + "/overrides")
+        outcome = self._ask("DELETE", below="/overrides")
         if outcome.backend is None or outcome.backend.leaving:
             self._report("is out of the pool, as no file has it", outcome)
         else:
@@ -79,11 +72,23 @@ class Changes:
         if outcome.requests:
             text.warn(f"{self._name} is still answering {text.count(outcome.requests, 'request')}")
 
-    def _ask(self, method: str, body: object = None) -> Outcome:
-        return self._client.ask(Outcome, method, self._target, body)
+    def _ask(self, method: str, body: object = None, below: str = "") -> Outcome:
+        try:
+            return self._client.ask(Outcome, method, self._target + below, body)
+        except Unknown as error:
+            if meant := self._meant():
+                raise Unknown(f"{error.message}; did you mean {meant}?") from None
+            raise
+
+    def _meant(self) -> str | None:
+        """The backend whose address was given for its name, or whose name is misspelt."""
+        pool = self._client.status().pools.get(self._pool)
+        backends = pool.backends if pool else []
+        at_address = next((each.name for each in backends if each.address == self._name), None)
+        return at_address or closest(self._name, [each.name for each in backends])
 
     def _poll(self) -> Outcome:
-        return self._ask("GET")
+        return self._client.ask(Outcome, "GET", self._target)
 
     def _report(self, what: str, outcome: Outcome) -> None:
         members = text.count(outcome.members, "balancer")

@@ -91,6 +91,7 @@ async def test_mistakes_names_and_the_token(rig):
 
     for arguments, status, message in (
         (("backend", "drain", "Z"), 1, "pool default has no backend 'Z'"),
+        (("backend", "drain", a.address), 1, "did you mean A?"),
         (("backend", "drain", "A", "--pool", "chat"), 1, "there is no pool 'chat'"),
         (("route", "::1", "--pool", "chat"), 1, "there is no pool 'chat'"),
         (("backend", "add", "A", "127.0.0.1:1"), 1, "already at"),
