@@ -10,6 +10,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.registry import Collector
 
 from stickylb import __version__
+from stickylb.admin.status import members
 from stickylb.cluster.wire import Rejected
 from stickylb.control.balancer import Balancer
 from stickylb.ipc import counters
@@ -162,8 +163,7 @@ def _routing(balancer: Balancer, totals: dict[tuple[str, str], Total]) -> Iterat
 
 def _cluster(balancer: Balancer) -> Iterator[Metric]:
     node, transport = balancer.node, balancer.driver.transport
-    members = {**node.store.members, node.author.me.node: node.author.me}
-    states = Counter(member.state for member in members.values())
+    states = Counter(member.state for member in members(balancer).values())
     yield _family(
         "cluster_members",
         "Balancers, this one too, as this one sees them.",

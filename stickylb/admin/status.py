@@ -7,7 +7,7 @@ import msgspec
 from stickylb import __version__
 from stickylb.cluster import union
 from stickylb.cluster.agreement import routing_digest
-from stickylb.cluster.records import BackendId
+from stickylb.cluster.records import BackendId, Member
 from stickylb.control.balancer import Balancer
 from stickylb.control.publisher import unreachable
 from stickylb.ipc import counters
@@ -18,7 +18,6 @@ from stickylb.routing.view import Standing, View
 
 def status(balancer: Balancer) -> dict[str, object]:
     node, totals = balancer.node, balancer.supervisor.totals()
-    members = {**node.store.members, node.author.me.node: node.author.me}
     views = {name: router.view for name, router in balancer.publisher.routers.items()}
     return {
         "node": node.author.me.node,
@@ -34,11 +33,17 @@ def status(balancer: Balancer) -> dict[str, object]:
                 "address": member.address if balancer.settings.cluster else None,
                 "incarnation": member.incarnation,
             }
-            for name, member in sorted(members.items())
+            for name, member in sorted(members(balancer).items())
         ],
         "pools": {name: _pool(balancer, name, views[name], totals) for name in sorted(views)},
         "events": [asdict(event) for event in reversed(balancer.history.events)],
     }
+
+
+def members(balancer: Balancer) -> dict[str, Member]:
+    """This one too."""
+    me = balancer.node.author.me
+    return {**balancer.node.store.members, me.node: me}
 
 
 def _pool(balancer: Balancer, name: str, view: View, totals: dict[int, Total]) -> dict[str, object]:
