@@ -28,6 +28,10 @@ class Leaving:
         if pool is not None and key[1] in pool.leaving:
             self._keep(key, pool.backends[key[1]], now)
 
+    def excuse_all(self, now: float) -> None:
+        """This process was stalled, so it saw no use of them however much there was."""
+        self._kept = {key: (backend, now) for key, (backend, _) in self._kept.items()}
+
     def update(self, now: float) -> bool:
         """Says whether the backends that we keep have changed."""
         pools, adopted = self._agreement.pools, set()
@@ -38,6 +42,10 @@ class Leaving:
                     if vanished in old.backends and _quiet(new) is not None:
                         self._keep((name, vanished), old.listed[vanished], now)
                         adopted.add((name, vanished))
+            # Those that began to leave before we came must not go with the peers that saw it.
+            for name in sorted(pools.keys() - self._before.keys()):
+                for leaving in sorted(pools[name].leaving):
+                    self.in_use((name, leaving), now)
             self._before = pools
         for key, (_, used) in list(self._kept.items()):
             if key not in adopted and not self._is_wanted(key, now - used):

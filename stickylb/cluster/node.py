@@ -169,7 +169,10 @@ class Node:
     def advance(self, now: float) -> Output:
         ticking = now >= self._next_tick
         if ticking:
-            self.membership.tick(now, stalled=now - self._last_tick > STALL)
+            stalled = now - self._last_tick > STALL
+            self.membership.tick(now, stalled)
+            if stalled:
+                self.leaving.excuse_all(now)
             self._last_tick, self._next_tick = now, now + TICK
             self.store.tidy(now, self.agreement.unattended)
             self._next_look = {b: at for b, at in self._next_look.items() if at > now}

@@ -262,3 +262,26 @@ def test_a_change_to_an_unknown_pool_names_the_pools():
     cluster = Cluster(1, {"chat": pool()["default"]})
     with pytest.raises(Refused, match="there is no pool 'default'; there is chat"):
         cluster.balancers[0].drain("A")
+
+
+def test_a_vanished_backend_outlasts_a_stall_of_the_only_balancer_that_keeps_it():
+    cluster = Cluster(1, pool("AB", hold=60))
+    (a,) = cluster
+    clients = [str(n) for n in range(30) if a.request(str(n)) == "A"]
+    cluster.run(0.1)
+    a.configure(pool("B", hold=60))
+    a.age(5)
+    assert {a.request(client) for client in clients} == {"A"}
+
+
+def test_a_vanished_backend_outlasts_a_restart_of_each_balancer_in_turn():
+    cluster = Cluster(2, pool("AB", by="cookie"))
+    for each in cluster:
+        each.configure(pool("B", by="cookie"))
+    for each in cluster:
+        agreed(cluster)
+        each.leave()
+        cluster.restart(each)
+        cluster.settle()
+    assert set(agreed(cluster).router().pinned.values()) == set("AB")
+    cluster.until_all(lambda each: "A" not in each.backends, COOKIES_QUIET + 2, step=1)
