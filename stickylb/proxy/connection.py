@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 _MOST_INFORMATIONAL = 100  # 1xx responses to one request
 _SALVAGE = 65536
+_INT_MAX = 2**31 - 1
 
 
 class BackendConnection(asyncio.Protocol):
@@ -63,7 +64,7 @@ class BackendConnection(asyncio.Protocol):
         if hasattr(socket, "TCP_USER_TIMEOUT") and not self.backend.address.path:
             with suppress(OSError, AttributeError):  # it has just closed
                 self.transport.get_extra_info("socket").setsockopt(
-                    socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(seconds * 1000)
+                    socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, min(int(seconds * 1000), _INT_MAX)
                 )
 
     def data_received(self, data: bytes) -> None:

@@ -95,3 +95,10 @@ def test_progress_keeps_a_stream_and_a_tunnel_open_past_their_timeouts(stage):
         listener.expect(b"a")
         time.sleep(0.05)
     assert stage.gauges() == (1, 1, 2)
+
+
+def test_the_longest_timeouts_that_a_file_may_give_work(stage):
+    longest = dict.fromkeys((*FAR, "connect"), 30 * 86400)
+    client, backend = stage.start(timeouts=Timeouts(**longest)).ask()
+    backend.send(OK)
+    client.expect(OK)
