@@ -4,6 +4,7 @@ Timeouts are deadlines, which one periodic sweep checks.
 """
 
 import asyncio
+import logging
 import socket
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -185,7 +186,11 @@ class Proxy:
         now = monotonic()
         self._notice_stall(now)
         for client in [client for client in self.clients if client.deadline <= now]:
-            client.expire(now)
+            try:
+                client.expire(now)
+            except Exception:  # it would be due again at each sweep, and stop all that follows
+                logging.getLogger("stickylb").exception("closing a connection on an internal error")
+                client.abort(reset=True)
         for tunnel in list(self.tunnels):
             tunnel.sweep(now)
         self._sweeps += 1

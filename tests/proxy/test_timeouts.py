@@ -5,6 +5,7 @@ import time
 
 import pytest
 
+from stickylb.proxy.exchange import Exchange
 from stickylb.settings import Timeouts
 from tests.harness.stage import CHUNKED, GET, OK, SWITCHED, UPGRADE, post
 from tests.harness.wire import eventually
@@ -102,3 +103,11 @@ def test_the_longest_timeouts_that_a_file_may_give_work(stage):
     client, backend = stage.start(timeouts=Timeouts(**longest)).ask()
     backend.send(OK)
     client.expect(OK)
+
+
+def test_a_fault_in_one_connections_timeout_ends_that_connection(stage, monkeypatch):
+    monkeypatch.setattr(Exchange, "expire", lambda _: 1 / 0)
+    broken, _ = stage.start(timeouts=only(response=0.01)).ask()
+    broken.expect_reset()
+    assert [r.exc_info[0] for r in stage.records if r.exc_info] == [ZeroDivisionError]
+    assert stage.gauges()[0] == 0
