@@ -384,8 +384,8 @@ class Exchange:
             logs.access(
                 client=format_ip(self._address),
                 method=self.method,
-                host=host,
-                path=target.partition("?")[0],  # a query often holds a secret
+                host=host[:255],
+                path=target.partition("?")[0][:1000],  # a query often holds a secret
                 status=status,
                 bytes=self._downloaded,
                 seconds=round(seconds, 4),

@@ -103,3 +103,9 @@ def test_the_access_log_has_a_line_for_each_request_and_no_query(stage):
         "backend": "A",
     }
     assert refused == {"client": "127.0.0.1", "status": 400, "reason": "the request is malformed"}
+
+
+def test_a_client_cannot_make_an_access_line_long(stage):
+    seen(stage.start(), b"GET /%b HTTP/1.1\r\nHost: %b\r\n\r\n" % (b"p" * 30000, b"h" * 30000))
+    (line,) = stage.logged("request")
+    assert (line["host"], line["path"]) == ("h" * 255, "/" + "p" * 999)
