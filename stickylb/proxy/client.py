@@ -23,7 +23,7 @@ from typing import TYPE_CHECKING
 
 from aiohttp import EMPTY_PAYLOAD, StreamReader, web
 from aiohttp.http import RawRequestMessage
-from aiohttp.http_exceptions import BadHttpMessage, LineTooLong
+from aiohttp.http_exceptions import BadHttpMessage, BadHttpMethod, InvalidURLError, LineTooLong
 from aiohttp.web_protocol import _ErrInfo
 
 from stickylb import logs
@@ -130,9 +130,7 @@ class Client(web.RequestHandler):
         if self._buffer_paused and len(self._messages) <= self._msg_queue_resume_size:
             self._resume_reading_if_drained()
         if isinstance(request, _ErrInfo):
-            if isinstance(request.exc, LineTooLong) or request.message == _TOO_LARGE:
-                return self.reject(Refusal(431, "the request's head is too large"))
-            return self.reject(Refusal(400, "the request is malformed"))
+            return self.reject(_refusal_of(request))
         if self._measuring and _head_size(request) > self.max_field_size * 2:
             return self.reject(Refusal(431, "the request's head is too large"))
         self.exchange = Exchange(self, request, body)
@@ -283,6 +281,21 @@ class Client(web.RequestHandler):
         self._closing, self._body = True, EMPTY_PAYLOAD
         self._messages.clear()
         super().connection_lost(exc)
+
+
+def _refusal_of(error: _ErrInfo) -> Refusal:
+    """In our own words, as aiohttp's quote the request."""
+    if isinstance(error.exc, LineTooLong) or error.message == _TOO_LARGE:
+        return Refusal(431, "the request's head is too large")
+    if isinstance(error.exc, BadHttpMethod):
+        return Refusal(400, "the request does not begin with a known method")
+    if isinstance(error.exc, InvalidURLError):
+        return Refusal(400, "the request's target is malformed, or is not percent-encoded")
+    if error.message.startswith("Missing 'Host'"):
+        return Refusal(400, "the request has no Host header")
+    if error.message.startswith("Duplicate "):
+        return Refusal(400, "the request repeats a header that takes one value")
+    return Refusal(400, "the request is malformed")
 
 
 def _head_size(request: RawRequestMessage) -> int:

@@ -89,7 +89,7 @@ def test_fixed_response_headers_are_on_a_backends_responses_and_on_our_own(stage
 
 def test_the_access_log_has_a_line_for_each_request_and_no_query(stage):
     seen(stage.start(), request(line=b"GET /a%20b?token=secret HTTP/1.1"))
-    stage.connect().send(b"nonsense\r\n").refusal()
+    stage.connect().send(request(b"no colon")).refusal()
     served, refused = stage.logged("request")
     assert served.pop("seconds") >= 0
     assert served == {

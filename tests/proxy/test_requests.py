@@ -164,7 +164,7 @@ def test_pipelined_uploads_keep_their_own_bodies(stage):
 
 def test_a_pipelined_fault_is_refused_in_its_turn(stage):
     client, backend = stage.start().ask()
-    stage.feed(client, [b"nonsense\r\n\r\n"])
+    stage.feed(client, [request(b"no colon")])
     backend.send(OK)
     assert client.expect(OK).refusal() == (400, "the request is malformed")
 
@@ -209,3 +209,17 @@ def test_a_bad_chunk_in_a_later_read_ends_both_connections(stage):
     backend.expect(b"1\r\na\r\n")
     assert client.send(b"zz\r\n").refusal() == (400, "the request's body is malformed")
     assert backend.ended() == b""
+
+
+@pytest.mark.parametrize(
+    ("sent", "cause"),
+    [
+        (request(line=b"BREW / HTTP/1.1"), "a known method"),
+        (request(line=b"GET /caf\xc3\xa9 HTTP/1.1"), "not percent-encoded"),
+        (request(line=b"GET /?q=caf\xc3\xa9 HTTP/1.1"), "not percent-encoded"),
+        (b"GET / HTTP/1.1\r\n\r\n", "no Host"),
+        (request(b"Content-Type: a", b"Content-Type: a"), "repeats a header"),
+    ],
+)
+def test_a_refusal_names_the_mistakes_that_ordinary_clients_make(stage, sent, cause):
+    assert cause in stage.start().connect().send(sent).refusal()[1]
