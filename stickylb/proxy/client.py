@@ -224,7 +224,8 @@ class Client(web.RequestHandler):
         self.refuse(refusal)
 
     def refuse(self, refusal: Refusal, with_body: bool = True) -> None:
-        self.write(refusal.render(self.proxy.response_rules.fixed, with_body))
+        rules = self.proxy.response_rules
+        self.write(refusal.render(rules.fixed_names, rules.fixed, with_body))
         self._linger()
 
     def cut(self, reset: bool) -> None:

@@ -34,6 +34,7 @@ class ResponseRules:
     def __init__(self, fixed: Mapping[str, str | None], head_limit: int) -> None:
         self.head_limit = head_limit
         self.fixed = fixed_lines(fixed)
+        self.fixed_names = {name.lower().encode() for name in fixed}
         names = (b"content-length", *HOP_BY_HOP, *(re.escape(name.encode()) for name in fixed))
         pattern = rb"(\r\n(?:(?i:(%b)):[ \t]*([^\r]*)|[ \t]))" % b"|".join(names)
         self._find_special = re.compile(pattern).findall

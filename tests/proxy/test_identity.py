@@ -109,3 +109,11 @@ def test_a_client_cannot_make_an_access_line_long(stage):
     seen(stage.start(), b"GET /%b HTTP/1.1\r\nHost: %b\r\n\r\n" % (b"p" * 30000, b"h" * 30000))
     (line,) = stage.logged("request")
     assert (line["host"], line["path"]) == ("h" * 255, "/" + "p" * 999)
+
+
+def test_fixed_response_headers_replace_and_remove_our_own(stage):
+    stage.start(headers=Headers(response={"content-type": "text/x-ours", "Date": None}))
+    head = stage.connect().send(b"nonsense\r\n").head().lower()
+    assert [line for line in head.splitlines() if line.startswith((b"content-type", b"date"))] == [
+        b"content-type: text/x-ours"
+    ]
