@@ -229,6 +229,9 @@ class Proxy:
         for acceptor in self._acceptors:
             acceptor.stop()
         deadline = monotonic() + self.timeouts.shutdown
+        if busy := len(self.tunnels) + sum(client.exchange is not None for client in self.clients):
+            message = "waiting for requests and WebSockets to finish"
+            logs.log("info", message, open=busy, seconds_at_most=self.timeouts.shutdown)
         while self._open() or any(acceptor.greeting for acceptor in self._acceptors):
             if monotonic() >= deadline:
                 logs.log("warning", "closing connections at timeouts.shutdown", open=self._open())

@@ -50,6 +50,7 @@ async def test_a_stop_finishes_what_is_in_flight(rig):
         assert (await fetch(balancer.url)).status == 200
         await until(lambda: refuses(balancer.port))
         assert await idle.read() == b""
+        await until(lambda: balancer.logged("waiting for requests and WebSockets", open=3))
 
         more.set()
         app.release.set()
