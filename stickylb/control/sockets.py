@@ -74,7 +74,10 @@ def raise_descriptor_limit(settings: Settings, workers: Collection[int] = ()) ->
     except (OSError, ValueError):  # macOS has a further cap of its own
         limit = soft
     if limit < 2 * each and not workers:
-        message = "the descriptor limit is below two for each of limits.connections"
+        message = (
+            "the descriptor limit is below two for each of limits.connections; "
+            "lower that, or raise the hard limit (ulimit -Hn, LimitNOFILE)"
+        )
         logs.log("warning", message, descriptors=limit, connections_per_worker=each)
 
 

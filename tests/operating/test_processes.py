@@ -15,6 +15,7 @@ import pytest
 from stickylb import Ring
 from tests.harness.balancers import command
 from tests.harness.clients import addresses, fetch, placement, session, websocket
+from tests.harness.tools import tool
 from tests.harness.waiting import until
 
 
@@ -148,3 +149,9 @@ async def test_a_text_log_has_one_line_for_each_event_whatever_a_name_holds(rig)
     assert any('backend is up pool=default backend="web \\"1\\" level=error"' in x for x in lines)
     assert "path=/a%0Ab status=" in balancer.log_text()
     assert "hunter2" not in balancer.log_text()
+
+
+async def test_too_few_descriptors_are_a_warning_that_gives_the_mend(rig):
+    balancer = rig.prepare(await rig.apps("A"), limits={"connections": 1000})
+    await balancer.start((tool("prlimit"), "--nofile=512"))
+    assert balancer.logged("raise the hard limit", descriptors=512, connections_per_worker=1000)
