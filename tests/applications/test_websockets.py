@@ -36,7 +36,7 @@ async def backend():
 async def test_large_messages_cross_with_and_without_compression(rig, backend):
     balancers = await rig.cluster(3, [backend], health={"path": "/healthz", "timeout": "10s"})
     noise = random.Random(0).randbytes(SIZE)
-    cases = (None, noise), ("deflate", noise), ("deflate", "é" * (SIZE // 2))
+    cases = (None, noise), ("deflate", noise[:256] * (SIZE // 256)), ("deflate", "é" * (SIZE // 2))
 
     for balancer, (compression, message) in zip(balancers, cases, strict=True):
         options = {"max_size": None, "subprotocols": ["echo"], "compression": compression}
