@@ -27,7 +27,12 @@ SEND_WITHIN = 10.0
 PEERS_WITHIN = 5.0  # a starting balancer looks this long for a peer that will give it the table,
 TABLE_WITHIN = 60.0  # and then waits this long for the end of it
 
-_Process = tuple[str, int]  # node, boot
+_Process = tuple[str, int, str]
+
+
+def _process(peer: Member) -> _Process:
+    """What a stream leads to. A running peer can come to advertise another address."""
+    return peer.node, peer.boot, peer.address
 
 
 class Replication:
@@ -108,7 +113,7 @@ class Replication:
                 await asyncio.sleep(0)
 
     async def _follow(self, peer: Member, follow: Follow) -> None:
-        process, hearsay = (peer.node, peer.boot), follow.hearsay
+        process, hearsay = _process(peer), follow.hearsay
 
         def reached(cursor: int) -> bool:
             nonlocal follow
@@ -126,7 +131,7 @@ class Replication:
 
     def _reconcile(self, stopping: bool = False) -> None:
         pools = frozenset(() if stopping else self._sessions.tables)
-        peers = {(p.node, p.boot): p for p in self._node.membership.peers} if pools else {}
+        peers = {_process(p): p for p in self._node.membership.peers} if pools else {}
         for process in self._followers.keys() - peers.keys():
             self._followers.pop(process).cancel()
             self._broken.discard(process)
