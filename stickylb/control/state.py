@@ -58,15 +58,23 @@ class State:
             name = f"{cluster.name}-{cluster.node}-{cluster.listen.port}"
         self.directory = Path(settings.state_dir, quote(name, safe="")[-255:])
         self._lock: int | None = None
+        self._knows_overrides = False  # the file, if there is one, has been read or written here
 
     def load_overrides(self) -> list[Override]:
         def decode(data: bytes) -> list[Override]:
             _check_version(msgspec.json.decode(data, type=_Versioned))
             return msgspec.json.decode(data, type=_Overrides).overrides
 
-        return self._load("overrides.json", decode) or []
+        overrides = self._load("overrides.json", decode)
+        self._knows_overrides = overrides is not None
+        return overrides or []
 
     def save_overrides(self, overrides: list[Override]) -> None:
+        self._claim()
+        path = self.directory / "overrides.json"
+        if not self._knows_overrides and os.path.lexists(path):
+            raise CannotSave(f"{path} was not read when this balancer started; restart it")
+        self._knows_overrides = True
         text = msgspec.json.format(msgspec.json.encode(_Overrides(VERSION, overrides)))
         self._save("overrides.json", text + b"\n")
 

@@ -10,7 +10,7 @@ import pytest
 
 from stickylb.cluster.records import Override
 from stickylb.cluster.sessions import Sessions
-from stickylb.control.state import State
+from stickylb.control.state import CannotSave, State
 from stickylb.routing.router import token
 from stickylb.routing.view import View
 from stickylb.settings import Placement, Settings, Sticky
@@ -54,3 +54,17 @@ def test_recorded_holds_load_whole_less_the_time_since(recorded, monkeypatch):
         },
         "chat": {3: (token("chat", "A"), 120.0, 9, 1)},
     }
+
+
+@pytest.mark.parametrize("written", ["before", "after"])
+def test_overrides_that_were_never_read_are_never_replaced(tmp_path, written):
+    first, second, third = (State(Settings({}, str(tmp_path))) for _ in range(3))
+    if written == "before":
+        first.save_overrides(OVERRIDES)
+    assert second.load_overrides() == []
+    first.save_overrides(OVERRIDES)
+    first.close()
+    with closing(second), pytest.raises(CannotSave, match="restart"):
+        second.save_overrides(OVERRIDES[:1])
+    with closing(third):
+        assert third.load_overrides() == OVERRIDES
