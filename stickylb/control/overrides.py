@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from time import monotonic
 
 from stickylb import logs
@@ -19,6 +20,8 @@ class Overrides:
         self._node, self._state = node, state
         self._saved = state.load_overrides()
         self._turn = asyncio.Lock()
+        # A write goes on when its caller is cancelled, and the next must not overtake it.
+        self._writer = ThreadPoolExecutor(1, "overrides")
         self._complaints = logs.Throttle()
         self.unsaved = asyncio.Event()  # perhaps
         self._learn(self._saved)
@@ -58,7 +61,8 @@ class Overrides:
     async def _save(self, overrides: list[Override]) -> None:
         overrides.sort(key=lambda each: each.key)
         if overrides != self._saved:
-            await asyncio.to_thread(self._state.save_overrides, overrides)
+            loop = asyncio.get_running_loop()
+            await loop.run_in_executor(self._writer, self._state.save_overrides, overrides)
             self._saved = overrides
 
     def _learn(self, overrides: list[Override]) -> None:
