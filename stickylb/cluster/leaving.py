@@ -18,10 +18,16 @@ class Leaving:
         self._agreement = agreement
         self._before: dict[str, UnitedPool] = {}
         self._kept: dict[BackendId, tuple[Backend, float]] = {}  # and when it was last in use
+        self._adopted: set[BackendId] = set()  # kept, and not yet in our listing
         self._changed = False
 
     def of(self, pool: str) -> tuple[Backend, ...]:
         return tuple(backend for (of, _), (backend, _) in self._kept.items() if of == pool)
+
+    def adopt(self, key: BackendId, backend: Backend, now: float) -> None:
+        """Keep a backend that the pool may no longer have."""
+        self._keep(key, backend, now)
+        self._adopted.add(key)
 
     def in_use(self, key: BackendId, now: float) -> None:
         pool = self._agreement.pools.get(key[0])
@@ -34,23 +40,23 @@ class Leaving:
 
     def update(self, now: float) -> bool:
         """Says whether the backends that we keep have changed."""
-        pools, adopted = self._agreement.pools, set()
+        pools = self._agreement.pools
         if pools is not self._before:
             for name in pools.keys() & self._before.keys():
                 old, new = self._before[name], pools[name]
                 for vanished in sorted(old.listed.keys() - new.listed.keys()):
                     if vanished in old.backends and _quiet(new) is not None:
-                        self._keep((name, vanished), old.listed[vanished], now)
-                        adopted.add((name, vanished))
+                        self.adopt((name, vanished), old.listed[vanished], now)
             # Those that began to leave before we came must not go with the peers that saw it.
             for name in sorted(pools.keys() - self._before.keys()):
                 for leaving in sorted(pools[name].leaving):
                     self.in_use((name, leaving), now)
             self._before = pools
         for key, (_, used) in list(self._kept.items()):
-            if key not in adopted and not self._is_wanted(key, now - used):
+            if key not in self._adopted and not self._is_wanted(key, now - used):
                 del self._kept[key]
                 self._changed = True
+        self._adopted.clear()
         changed, self._changed = self._changed, False
         return changed
 

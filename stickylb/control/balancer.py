@@ -116,10 +116,23 @@ class Balancer:
             return
         if self._replication is not None:
             await self._replication.fetch()
-        batches = await asyncio.to_thread(self._state.load_holds)
+        batches, leaving = await asyncio.to_thread(self._state.load_holds)
         while batches:
             self.sessions.merge(batches.pop(), monotonic(), self.sessions.own)
             await asyncio.sleep(0)
+        for pool, table in self.sessions.tables.items():
+            for backend in leaving.get(pool, ()):
+                if table.held[token(pool, backend.name)]:
+                    self.node.leaving.adopt((pool, backend.name), backend, monotonic())
+        self.driver.step()
+
+    def _save_holds(self) -> None:
+        # An address from DNS may be another server's by the time that we are back.
+        leaving = {
+            pool: tuple(each for each in self.node.leaving.of(pool) if each.source is None)
+            for pool in self.sessions.tables
+        }
+        self._state.save_holds(list(self.sessions.dump(monotonic)), leaving)
 
     async def stop(self) -> None:
         """Finish what is in flight. Gossip goes last, as those requests still need verdicts."""
@@ -136,7 +149,7 @@ class Balancer:
         try:
             await self._overrides.save()
             if was_ready and self.sessions.tables:
-                self._state.save_holds(list(self.sessions.dump(monotonic)))
+                self._save_holds()
         except CannotSave as error:
             logs.log("error", "state is not saved", reason=str(error))
         self._state.close()
@@ -204,9 +217,7 @@ class Balancer:
                 random.choice(workers).channel.send(carry, [stream.socket.fileno()])
             case Inquiry():
                 self.node.learn(frame.records, monotonic())
-                with suppress(
-                    CannotSave
-                ):  # it is logged, and the balancer that asks has saved them
+                with suppress(CannotSave):  # it is logged, and whoever asks has saved them
                     await self._overrides.save()
                 await self._applied()
                 await stream.send(self.load((frame.pool, frame.backend)))

@@ -10,18 +10,19 @@ import time
 import zlib
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 from urllib.parse import quote
 
 import msgspec
 
 from stickylb import dialling, logs
 from stickylb.cluster.messages import Holds
-from stickylb.cluster.records import Override
-from stickylb.settings import Settings
+from stickylb.cluster.records import ListedPool, Override
+from stickylb.settings import Backend, Settings
 
 VERSION = 1
 _T = TypeVar("_T")
+_Leaving = dict[str, tuple[Backend, ...]]  # by pool: backends that have holds, and are in no file
 
 
 class CannotSave(Exception):
@@ -40,6 +41,12 @@ class _Holds(_Versioned):
     saved: float  # on the wall clock, as no other lasts through a reboot
     batches: list[Holds]
     checksum: int
+    pools: dict[str, ListedPool] = msgspec.field(default_factory=dict)  # with only `leaving`
+
+
+class SavedHolds(NamedTuple):
+    batches: list[Holds]
+    leaving: _Leaving
 
 
 def _checksum(batches: Iterable[Holds]) -> int:
@@ -78,19 +85,21 @@ class State:
         text = msgspec.json.format(msgspec.json.encode(_Overrides(VERSION, overrides)))
         self._save("overrides.json", text + b"\n")
 
-    def load_holds(self) -> list[Holds]:
-        def decode(data: bytes) -> list[Holds]:
+    def load_holds(self) -> SavedHolds:
+        def decode(data: bytes) -> SavedHolds:
             _check_version(msgspec.msgpack.decode(data, type=_Versioned))
             file = msgspec.msgpack.decode(data, type=_Holds)
             if file.checksum != _checksum(file.batches):
                 raise ValueError("its checksum is wrong")
             age = max(0.0, time.time() - file.saved)
-            return [Holds(holds.pool, holds.packed, age) for holds in file.batches]
+            batches = [Holds(holds.pool, holds.packed, age) for holds in file.batches]
+            return SavedHolds(batches, {name: pool.leaving for name, pool in file.pools.items()})
 
-        return self._load("holds.bin", decode) or []
+        return self._load("holds.bin", decode) or SavedHolds([], {})
 
-    def save_holds(self, batches: list[Holds]) -> None:
-        file = _Holds(VERSION, time.time(), batches, _checksum(batches))
+    def save_holds(self, batches: list[Holds], leaving: _Leaving | None = None) -> None:
+        pools = {name: ListedPool(leaving=backends) for name, backends in (leaving or {}).items()}
+        file = _Holds(VERSION, time.time(), batches, _checksum(batches), pools)
         self._save("holds.bin", msgspec.msgpack.encode(file))
 
     def close(self) -> None:

@@ -20,7 +20,7 @@ def files(data):
         state.directory.mkdir()
         for name in "overrides.json", "holds.bin":
             (state.directory / name).write_bytes(data)
-        overrides, batches = state.load_overrides(), state.load_holds()
+        overrides, batches = state.load_overrides(), state.load_holds().batches
         state.close()
         assert [path.read_bytes() for path in state.directory.iterdir()] == [data, data]
     assert all(records.decode(records.encode(each).raw).record == each for each in overrides)

@@ -152,6 +152,9 @@ async def test_a_backend_that_leaves_the_file_keeps_its_sessions_but_a_removed_o
     await balancer.reload(backends=[a.entry(), b.entry()])
     assert (await balancer.backends())["C"]["leaving"]
     assert await placement(balancer.url, clients) == before
+    assert await balancer.stop() == 0
+    await balancer.start()
+    assert await placement(balancer.url, clients) == before
     assert "C" not in (await placement(balancer.url, addresses(20, block=2))).values()
 
     await balancer.change("DELETE", "C")

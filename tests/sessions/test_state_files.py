@@ -13,7 +13,7 @@ from stickylb.cluster.sessions import Sessions
 from stickylb.control.state import CannotSave, State
 from stickylb.routing.router import token
 from stickylb.routing.view import View
-from stickylb.settings import Placement, Settings, Sticky
+from stickylb.settings import Backend, Placement, Settings, Sticky
 
 SAVED = 1_800_000_000
 OVERRIDES = [
@@ -45,7 +45,7 @@ def test_recorded_holds_load_whole_less_the_time_since(recorded, monkeypatch):
         View(Placement(), Sticky(hold=60), {}),
     )
     sessions.configure({"default": view, "chat": view}, {"default": 9, "chat": 9})
-    for holds in recorded.load_holds():
+    for holds in recorded.load_holds().batches:
         sessions.merge(holds, 100.0)
     assert {pool: dict(table) for pool, table in sessions.tables.items()} == {
         "default": {
@@ -54,6 +54,12 @@ def test_recorded_holds_load_whole_less_the_time_since(recorded, monkeypatch):
         },
         "chat": {3: (token("chat", "A"), 120.0, 9, 1)},
     }
+
+
+def test_recorded_leaving_backends_load_whole(recorded):
+    assert recorded.load_holds().leaving == {}
+    (recorded.directory / "holds-and-leaving.bin").replace(recorded.directory / "holds.bin")
+    assert recorded.load_holds().leaving == {"default": (Backend("A", "127.0.0.1:9001", 2.0),)}
 
 
 @pytest.mark.parametrize("written", ["before", "after"])
