@@ -61,7 +61,7 @@ class LivePool:
     def place(
         self, request: RawRequestMessage, address: bytes, now: float
     ) -> tuple[int, Session | None]:
-        """The request's position on the ring and, if the pool pins clients, its session."""
+        """The request's position on the ring and, if anything may pin it, its session."""
         key = (self._field and self._named_key(request)) or address_key(address, *self._prefixes)
         if self._table is not None:
             hold = self._table.get(key[2], now)
@@ -70,16 +70,17 @@ class LivePool:
             pinned = self.router.pinned.get(hold[0])
             return key[1], Session(key[2], hold[0], pinned, hold[1] - now > self._hold)
         if self._cookies is None:
-            return key[1], None
+            # A tunnel may still be open when `hold` is turned on.
+            return key[1], Session(key[2], None, None, False) if request.upgrade else None
         # Failover goes by address, so that a page's parallel requests all land together.
         tokens = self._cookies.tokens(request.headers.getall("Cookie", ()))
         for token in tokens:
             if pinned := self.router.pinned.get(token):
-                return key[1], Session(0, token, pinned, True)
+                return key[1], Session(key[2], token, pinned, True)
         if tokens:
-            return key[1], Session(0, tokens[0], None, False)
+            return key[1], Session(key[2], tokens[0], None, False)
         at_random = self.router.view.sticky.cookie.place == "random"
-        return getrandbits(32) if at_random else key[1], Session(0, None, None, False)
+        return getrandbits(32) if at_random else key[1], Session(key[2], None, None, False)
 
     def _named_key(self, request: RawRequestMessage) -> Key | None:
         if self._by == "header":
@@ -97,7 +98,7 @@ class LivePool:
         """
         stays = session.pinned == backend.name or (session.pinned is not None and not tunnel)
         if self._cookies is None:
-            if not (stays and session.fresh):
+            if not (stays and session.fresh) and self._table is not None:
                 self._proxy.control.visit(self.name, session.number, backend.token, tunnel)
             return b""
         if stays:

@@ -109,10 +109,11 @@ async def test_within_grace_a_session_returns_to_its_backend_unless_it_opened_a_
 
 async def test_a_drained_backends_count_reaches_zero_but_a_tunnel_is_activity(rig):
     ring = Ring(["A", "B"])
-    balancer = await rig.balancer(await rig.apps("AB"), sticky={"hold": "2s"})
+    balancer = await rig.balancer(await rig.apps("AB"))
     quiet, talker = owned_by("A", ring, block=1), owned_by("A", ring, block=2)
 
     async with websocket(f"{balancer.url}/ws", talker):
+        await balancer.reload(sticky={"hold": "2s"})  # even one that is older than `hold`
         await balancer.until_backend("A", sessions=1)
         await fetch(balancer.url, quiet)
         await balancer.until_backend("A", sessions=2)
