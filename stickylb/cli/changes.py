@@ -76,7 +76,7 @@ class Changes:
         try:
             return self._client.ask(Outcome, method, self._target + below, body)
         except Unknown as error:
-            if meant := self._meant():
+            if (meant := self._meant()) not in (None, self._name):
                 raise Unknown(f"{error.message}; did you mean {meant}?") from None
             raise
 

@@ -57,7 +57,9 @@ def _pool(name: str, pool: replies.Pool) -> None:
     if pool.backends:
         tables.table(heads, (_row(backend)[: len(heads)] for backend in pool.backends), heads[3:])
     if released := (pool.sessions or 0) - sum(backend.sessions for backend in pool.backends):
-        tables.paragraph(f"and {text.count(released, 'session')} to be placed again on returning")
+        tables.paragraph(
+            f"and {text.count(released, 'session')} to be placed afresh at the next request"
+        )
     votes = [row for backend in pool.backends for row in _votes(backend)]
     for heads, rows in (
         (["BACKEND", "VOTE", "OBSERVERS", "REASON"], votes),

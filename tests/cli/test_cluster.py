@@ -188,3 +188,17 @@ async def test_a_drain_with_cookies_waits_for_quiet(rig):
     assert busy.result().status == 1
     assert "until there has been no request for 2s" in busy.result().err
     assert (await at(balancer, "backend", "drain", "A", "--wait")).status == 0
+
+
+async def test_the_status_accounts_for_sessions_that_have_lost_their_backend(rig):
+    balancer = await rig.balancer(await rig.apps("AB"), sticky={"hold": "10m"})
+    placed = await placement(balancer.url, addresses(20))
+
+    async def all_held():
+        return await balancer.metric("sessions_held") == 20
+
+    await until(all_held)
+    assert "placed afresh" not in (await at(balancer, "status")).out
+    await at(balancer, "backend", "remove", "A")
+    released = list(placed.values()).count("A")
+    assert f"and {released} sessions to be placed afresh" in (await at(balancer, "status")).out
