@@ -86,11 +86,14 @@ async def test_a_preview_says_who_stays_and_warns_of_the_last_backend(page, lb):
     await expect(dialog.get_by_role("alert")).to_contain_text("No backend would be usable")
 
 
-async def test_a_second_member_its_drift_and_losing_contact_with_it(page, lb, site):
+async def test_a_second_member_its_drift_and_losing_contact_with_it(page, stranger, lb, site):
     peer = site.peer
     peer.config["backends"] = peer.config["backends"][:3]
     await peer.start()
     await agreed([lb, peer])
+    await visit(stranger, lb)
+    await expect(stranger.locator("#events")).to_contain_text("lb-2 is alive")
+    await stranger.close()
     await visit(page, peer)
     await expect(page.locator("#members .state")).to_have_text(["alive", "alive"])
     await expect(page.locator("#drift")).to_contain_text("web-4 is missing on lb-2")

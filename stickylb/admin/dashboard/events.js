@@ -10,12 +10,17 @@ function createEvent({ time, level, message, fields, moved_share: moved }) {
   when.dateTime = date.toISOString();
   when.title = date.toLocaleString();
 
-  const { pool, backend, reason, ...rest } = fields;
+  const { pool, backend, member, reason, ...rest } = fields;
   const what = element("span", "what");
+  const afterName = (noun) =>
+    message.startsWith(`${noun} `) ? message.slice(noun.length) : `: ${message}`;
   let text = message;
   if (backend !== undefined) {
     what.append(paint(element("b", "named", backend), backend));
-    text = /^backend\b/.test(message) ? message.slice("backend".length) : `: ${message}`;
+    text = afterName("backend");
+  } else if (member !== undefined) {
+    what.append(element("b", "", member));
+    text = afterName("member");
   }
   const details = [reason, ...Object.entries(rest).map((pair) => pair.join(" "))].filter(Boolean);
   what.append(element("span", level, text), " ", element("small", "", details.join(" · ")));
