@@ -1,9 +1,5 @@
-# Two balancers in one cluster, in front of as many copies of the app as you like:
-#
-#   export STICKYLB_SECRET=$(openssl rand -hex 32) STICKYLB_TOKEN=$(openssl rand -hex 16)
-#   docker compose up --build --detach
-#   curl localhost:8080 localhost:8081          # one count, through both balancers
-#   docker compose up --detach --scale app=5    # and the count goes on
+# Two balancers in one cluster, in front of as many copies of the app as you like.
+# docs/deployment.md says how to run it.
 name: stickylb
 
 x-balancer: &balancer

@@ -1,9 +1,5 @@
 # Three balancers in one cluster, in front of the pods labelled app.kubernetes.io/name=app.
-# Set `image` to where you pushed yours, and then:
-#
-#   kubectl create secret generic stickylb \
-#     --from-literal=secret=$(stickylb keygen) --from-literal=token=$(stickylb keygen)
-#   kubectl apply -f stickylb.yaml
+# docs/deployment.md says how to apply it.
 apiVersion: v1
 kind: ConfigMap
 metadata:
