@@ -97,6 +97,7 @@ class ListedPool(Value, frozen=True):
             _check_positive(backend.weight)
         sticky, health = self.sticky, self.health
         _check_positive(self.ring.vnodes, sticky.capacity, sticky.hold or 1, sticky.grace or 1)
+        _check_positive(sticky.cookie.max_age or 1)
         _check_positive(health.interval, health.timeout, health.fall, health.rise, health.observers)
         if not (0 <= sticky.ipv4_prefix <= 32 and 0 <= sticky.ipv6_prefix <= 128):
             raise ValueError("a prefix is out of range")

@@ -1,5 +1,6 @@
 """Whatever arrives, it is opened or it is `Rejected`."""
 
+import math
 from contextlib import suppress
 from random import Random
 
@@ -106,6 +107,25 @@ def test_no_record_breaks_a_node(raw):
     sent = [envelope for now in (0.1, 1.0) for _, envelope in node.advance(now).envelopes]
     assert all(msgpack.decode(wire.encode(each), type=Envelope) == each for each in sent)
     assert set(node.agreement.views["default"].backends) == set("ABCD")
+
+
+def spoiled(value, number):
+    """Copies of `value`, each with `number` in place of one of its floats."""
+    if isinstance(value, float):
+        yield number
+    elif isinstance(value, dict | list):
+        for key in value if isinstance(value, dict) else range(len(value)):
+            for inner in spoiled(value[key], number):
+                copy = value.copy()
+                copy[key] = inner
+                yield copy
+
+
+@pytest.mark.parametrize("number", [math.nan, math.inf, -1.0])
+@pytest.mark.parametrize("kind", ["listing", "override"])
+def test_a_record_with_a_senseless_number_anywhere_is_passed_over(kind, number):
+    variants = spoiled(msgpack.decode(wire.encode(SAMPLES[kind])), number)
+    assert {records.decode(msgpack.encode(each)) for each in variants} == {None}
 
 
 def test_every_truncation_and_every_flipped_bit_is_rejected_and_spoils_nothing():
