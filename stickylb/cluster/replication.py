@@ -3,6 +3,7 @@
 Each balancer follows every live peer's own journal, which is what makes a new hold travel fast.
 It also follows all that its first reachable successor knows, from the whole table on. Those
 streams form a ring, so a hold that any balancer has reaches all, even if its maker is gone.
+It follows the next successor's news too, so a hold goes round a cut link that nobody has noticed.
 Whoever has missed more than a journal keeps is sent the whole table.
 """
 
@@ -41,8 +42,8 @@ class Replication:
         self._news = asyncio.Event()  # set and replaced whenever there is something to send
         self._followers: dict[_Process, asyncio.Task[None]] = {}
         self._broken: set[_Process] = set()
-        self._source: tuple[_Process, frozenset[str]] | None = None  # and our pools at the time
-        self._second_hand: asyncio.Task[None] | None = None
+        # By source, whether it began with the table, and our pools at the time.
+        self._second_hand: dict[tuple[_Process, bool, frozenset[str]], asyncio.Task[None]] = {}
         self.filled = False  # this balancer has gathered the holds that it starts with
 
     async def run(self) -> None:
@@ -139,15 +140,13 @@ class Replication:
             following = self._follow(peers[process], Follow(None))
             self._followers[process] = asyncio.create_task(following)
 
-        successor = next((process for process in peers if process not in self._broken), None)
-        source = (successor, pools) if successor and self.filled else None
-        if source != self._source:
-            self._source = source
-            if self._second_hand is not None:
-                self._second_hand.cancel()
-            if source is not None:
-                following = self._follow(peers[source[0]], Follow(None, table=True, hearsay=True))
-                self._second_hand = asyncio.create_task(following)
+        successors = (process for process in peers if self.filled and process not in self._broken)
+        sources = {(p, table, pools) for p, table in zip(successors, (True, False), strict=False)}
+        for source in self._second_hand.keys() - sources:
+            self._second_hand.pop(source).cancel()
+        for process, table, _ in sources - self._second_hand.keys():
+            following = self._follow(peers[process], Follow(None, table=table, hearsay=True))
+            self._second_hand[process, table, pools] = asyncio.create_task(following)
 
 
 async def _send(stream: Stream, holds: Holds) -> None:
