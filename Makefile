@@ -3,7 +3,7 @@ PYTHON ?= python3
 RUN := .venv
 DEV := .venv-dev
 
-.PHONY: install demo test lint fuzz bench pins clean
+.PHONY: install demo test chaos lint fuzz bench pins clean
 
 install: $(RUN)/installed
 
@@ -12,6 +12,10 @@ demo: $(RUN)/installed
 
 test: $(DEV)/installed
 	$(DEV)/bin/pytest -n 4 $(ARGS)
+
+# Needs root, for network namespaces. ARGS='--seeds 7' runs one seed again.
+chaos: $(DEV)/installed
+	$(DEV)/bin/python -m tests.chaos $(ARGS)
 
 lint: $(DEV)/installed
 	$(DEV)/bin/ruff check .

@@ -1,0 +1,87 @@
+"""python -m tests.chaos [--seeds A-B] [--seconds N]. It takes root on Linux."""
+
+import argparse
+import asyncio
+import shutil
+import signal
+import sys
+import tempfile
+import traceback
+from collections import Counter
+from pathlib import Path
+
+from tests.chaos.checks import breaches, seconds_to_agree
+from tests.chaos.moves import explain_moves
+from tests.chaos.run import failure, run
+from tests.chaos.schedule import schedule
+from tests.harness.namespaces import own_network
+
+
+def seeds(text):
+    first, _, last = text.partition("-")
+    if found := range(int(first), int(last or first) + 1):
+        return found
+    raise ValueError(text)
+
+
+def _summary(counts, moves, agreement):
+    figures = ", ".join(f"{count} {name}" for name, count in counts.items())
+    causes = ", ".join(f"{cause} {count}" for cause, count in sorted(moves.items()))
+    return f"{figures}; moves: {causes or 0}; agreed within {agreement:.1f} s"
+
+
+async def _until_signalled(coroutine):
+    for number in signal.SIGINT, signal.SIGTERM, signal.SIGHUP:
+        asyncio.get_running_loop().add_signal_handler(number, asyncio.current_task().cancel)
+    return await coroutine
+
+
+def _attempt(seed, seconds):
+    """The history, if the run came to its end, and whether it passed."""
+    with own_network(refused=sys.exit) as network:
+        directory = Path(tempfile.mkdtemp(prefix=f"stickylb-chaos-{seed}-"))
+        try:
+            history = asyncio.run(_until_signalled(run(seed, seconds, directory, network)))
+            faults, found = history.faults, breaches(history)
+        except asyncio.CancelledError:
+            shutil.rmtree(directory)
+            sys.exit("interrupted")
+        except Exception:
+            history, faults = None, schedule(seed, seconds)
+            found = {"the run broke off, so its times are as planned": [traceback.format_exc()]}
+    if found:
+        print(f"{failure(seed, seconds, faults, found)}\n  logs and records: {directory}")
+    else:
+        shutil.rmtree(directory)
+    return history, not found
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m tests.chaos")
+    parser.add_argument("--seeds", type=seeds, default="1-20", help="N or A-B (default: 1-20)")
+    parser.add_argument("--seconds", type=float, default=20, help="of faults (default: 20)")
+    options = parser.parse_args()
+    if not 3 <= options.seconds <= 300:
+        parser.error("--seconds must be from 3 to 300")
+    totals, all_moves, slowest, failed = Counter(), Counter(), 0.0, []
+    for seed in options.seeds:
+        history, passed = _attempt(seed, options.seconds)
+        failed += [] if passed else [seed]
+        if history is not None:
+            counts = {
+                "faults": len(history.faults),
+                "requests": len(history.requests),
+                "POSTs": sum(request.kind == "post" for request in history.requests),
+                "visible errors": sum(request.error is not None for request in history.requests),
+            }
+            moves, agreement = explain_moves(history)[0], seconds_to_agree(history) or float("inf")
+            print(f"seed {seed}: {_summary(counts, moves, agreement)}", flush=True)
+            totals.update(counts)
+            all_moves, slowest = all_moves + moves, max(slowest, agreement)
+    if len(options.seeds) > 1:
+        print(f"{len(options.seeds)} seeds: {_summary(totals, all_moves, slowest)}")
+    return f"failed seeds: {', '.join(map(str, failed))}" if failed else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,113 @@
+"""A backend that counts each client's requests in memory, and writes down each one that it gets.
+
+Every answer opens with a stamp: a line of JSON that says whose it is. Answers are slow on purpose,
+so that faults fall inside them.
+"""
+
+import asyncio
+import json
+import os
+import socket
+import struct
+import sys
+import time
+from collections import Counter
+from hashlib import sha256
+
+from aiohttp import web
+
+PIECES, PIECE, PAUSE = 10, 8192, 0.08
+POST_TAKES = 0.3
+
+
+class Backend:
+    def __init__(self, name, record):
+        self._name, self._counters = name, Counter()
+        self._record = os.open(record, os.O_WRONLY | os.O_APPEND | os.O_CREAT)
+
+    def _stamp(self, request):
+        """One unbuffered write, which the kernel keeps if we are killed."""
+        client, number = request.headers["X-Forwarded-For"], int(request.query["number"])
+        self._counters[client] += 1
+        stamp = {"backend": self._name, "client": client, "number": number}
+        stamp["count"] = self._counters[client]
+        os.write(self._record, json.dumps(stamp | {"time": time.monotonic()}).encode() + b"\n")
+        return stamp
+
+    def _body(self, request, size=0):
+        payload = os.urandom(size)
+        stamp = self._stamp(request) | {"sha256": sha256(payload).hexdigest()}
+        return json.dumps(stamp).encode() + b"\n" + payload
+
+    async def handle(self, request):
+        kind = request.path[1:]
+        if kind == "healthz":
+            return web.Response()
+        if kind == "websocket":
+            return await self._converse(request)
+        if kind in ("length", "chunked", "close"):
+            return await self._download(request, kind)
+        body = self._body(request)
+        if kind == "post":
+            await request.read()
+            await asyncio.sleep(POST_TAKES)
+        return web.Response(body=body)
+
+    async def _converse(self, request):
+        self._stamp(request)
+        websocket = web.WebSocketResponse()
+        await websocket.prepare(request)
+        async for _ in websocket:
+            await websocket.send_json(self._stamp(request))
+        return websocket
+
+    async def _download(self, request, framing):
+        body, response = self._body(request, PIECES * PIECE), web.StreamResponse()
+        if framing == "close":
+            await _send_until_close(request.transport, body)
+            return response
+        response.content_length = len(body) if framing == "length" else None
+        await response.prepare(request)
+        async for piece in _slowly(body):
+            await response.write(piece)
+        return response
+
+
+async def _slowly(body):
+    for at in range(0, len(body), PIECE):
+        await asyncio.sleep(PAUSE if at else 0)
+        yield body[at : at + PIECE]
+
+
+async def _send_until_close(transport, body):
+    """Our death must be a reset. Nobody could tell a plain close from the end of the body."""
+    sock = transport.get_extra_info("socket")
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+    transport.write(b"HTTP/1.1 200 OK\r\nConnection: close\r\n\r\n")
+    async for piece in _slowly(body):
+        if transport.is_closing():
+            return
+        transport.write(piece)
+    if not transport.is_closing():
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 0, 0))
+        transport.close()
+
+
+async def _main(name, port, record):
+    backend = Backend(name, record)
+
+    async def handle(request):
+        try:
+            return await backend.handle(request)
+        except ConnectionError:
+            return web.Response(status=499)
+
+    server = web.Server(handle, access_log=None)
+    await asyncio.get_running_loop().create_server(server, "127.0.0.1", int(port), backlog=1024)
+    print("listening", flush=True)
+    await asyncio.to_thread(sys.stdin.read)  # so that it cannot outlive the run
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    asyncio.run(_main(*sys.argv[1:]))

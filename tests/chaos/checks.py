@@ -1,0 +1,89 @@
+"""The guarantees. Each check reads a history, and gives a sentence for each breach."""
+
+from collections import defaultdict
+
+from tests.chaos.history import BALANCERS
+from tests.chaos.moves import explain_moves
+
+AGREE_WITHIN = 10.0
+_ALL_ALIVE = dict.fromkeys(BALANCERS, "alive")
+
+
+def own_responses(history):
+    """An answer carries the counter that a backend wrote down for that very request."""
+    recorded = {delivery[1:] for delivery in history.deliveries}
+    for request in history.requests:
+        for stamp in request.stamps:
+            said = tuple(map(stamp.get, ("backend", "client", "number", "count")))
+            if said[1:3] != (request.client, request.number) or said not in recorded:
+                yield f"{request} was answered with {stamp}"
+
+
+def single_posts(history):
+    deliveries = defaultdict(list)
+    for each in history.deliveries:
+        deliveries[each.client, each.number].append(f"{each.backend} at {each.time:.2f}")
+    for request in history.requests:
+        if request.kind == "post" and len(to := deliveries[request.client, request.number]) > 1:
+            yield f"{request} reached {' and '.join(to)}"
+
+
+def whole_bodies(history):
+    for request in history.requests:
+        if request.error is None and not request.intact:
+            yield f"{request} ended as if whole, and fails its checksum"
+
+
+def explained_moves(history):
+    return explain_moves(history)[1]
+
+
+def disagreement(survey):
+    """None if there is none."""
+    if len(set(survey.digests.values())) > 1:
+        return f"routing digests differ: {survey.digests}"
+    if survey.members != dict.fromkeys(BALANCERS, _ALL_ALIVE):
+        return f"not all members are alive to all: {survey.members}"
+    split = {client: to for client, to in survey.routes.items() if len(set(to.values())) > 1}
+    return f"clients go to different backends: {split}" if split else None
+
+
+def seconds_to_agree(history):
+    """From the end of the last fault. None if they never did."""
+    calm = max((fault.end for fault in history.faults), default=0.0)
+    return next((s.time - calm for s in history.surveys if not disagreement(s)), None)
+
+
+def agreement(history):
+    seconds = seconds_to_agree(history)
+    if seconds is None:
+        yield disagreement(history.surveys[-1])
+    elif seconds > AGREE_WITHIN:
+        yield f"it took {seconds:.1f} s"
+
+
+def service(history):
+    """Otherwise a balancer that answers nobody would pass."""
+    return [f"{request} failed: {request.error}" for request in history.last_round if request.error]
+
+
+def clean_logs(history):
+    for name, log in history.logs.items():
+        if "Traceback" in log:
+            yield f"{name}: {log[log.index('Traceback') :][:2000]}"
+
+
+CHECKS = {
+    "a client got another's response": own_responses,
+    "a POST was delivered twice": single_posts,
+    "a body was silently cut": whole_bodies,
+    "a session moved without a cause": explained_moves,
+    "the balancers did not agree in time": agreement,
+    "a request failed after the faults": service,
+    "a log has a traceback": clean_logs,
+}
+
+
+def breaches(history):
+    """By guarantee, for those that were broken."""
+    return {title: found for title, check in CHECKS.items() if (found := list(check(history)))}

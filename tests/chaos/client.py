@@ -1,0 +1,112 @@
+"""A client with an address of its own, which goes round the balancers and never retries.
+
+It reads HTTP itself, since libraries retry, and some take a reset for the end of a body.
+"""
+
+import asyncio
+import json
+from hashlib import sha256
+from http.client import parse_headers
+from io import BytesIO
+from itertools import count, cycle
+
+import aiohttp
+
+from tests.chaos.history import Request
+from tests.harness.clients import websocket
+
+KINDS = {"count": 4, "post": 4, "websocket": 1, "length": 1, "chunked": 1, "close": 1}
+PATIENCE = 15
+SPREAD_WITHIN = 1.0  # a newcomer's wait for its hold to reach every balancer
+
+
+class Client:
+    def __init__(self, address, ports, rng, clock, requests):
+        self.address, self._ports, self._rng = address, ports, rng
+        self._clock, self._requests = clock, requests
+        self._numbers, self._kept = count(1), {}
+
+    async def run(self, arrives, pause, stop):
+        """One request at a time at each balancer, so that a frozen one holds up no other."""
+        await asyncio.sleep(arrives)
+        turns, pending = cycle(self._rng.sample(sorted(self._ports), len(self._ports))), {}
+        while (await self.ask(next(turns), "count")).error and not stop.is_set():
+            await asyncio.sleep(0.2)
+        await asyncio.sleep(SPREAD_WITHIN)
+        async with asyncio.TaskGroup() as tasks:
+            while not stop.is_set():
+                (kind,) = self._rng.choices(list(KINDS), list(KINDS.values()))
+                old = kind in ("chunked", "close") and self._rng.random() < 0.4
+                if (balancer := next(turns)) not in pending or pending[balancer].done():
+                    asking = self.ask(balancer, kind, "1.0" if old else "1.1")
+                    pending[balancer] = tasks.create_task(asking)
+                wait = tasks.create_task(stop.wait())
+                await asyncio.wait([wait], timeout=pause * self._rng.uniform(0.5, 1.5))
+                wait.cancel()
+
+    async def ask(self, balancer, kind, version="1.1"):
+        request = Request(self.address, next(self._numbers), kind, balancer, self._clock(), version)
+        self._requests.append(request)
+        try:
+            async with asyncio.timeout(PATIENCE):
+                await (self._converse if kind == "websocket" else self._exchange)(request)
+        except (OSError, EOFError, aiohttp.ClientError, aiohttp.WSMessageTypeError) as error:
+            request.error = type(error).__name__
+        except (ValueError, asyncio.LimitOverrunError) as error:
+            request.stamps.append({"garbled": repr(error)})
+        return request
+
+    async def _converse(self, request):
+        url = f"http://127.0.0.1:{self._ports[request.balancer]}/websocket?number={request.number}"
+        async with websocket(url, self.address) as socket:
+            for _ in range(4):
+                await socket.send_str("count")
+                request.stamps.append(await socket.receive_json())
+                await asyncio.sleep(0.2)
+
+    async def _exchange(self, request):
+        reader, writer = await self._connect(request.balancer)
+        try:
+            method, sent = ("POST", "x" * 100) if request.kind == "post" else ("GET", "")
+            line = f"{method} /{request.kind}?number={request.number} HTTP/{request.version}"
+            writer.write(f"{line}\r\nHost: h\r\nContent-Length: {len(sent)}\r\n\r\n{sent}".encode())
+            status = int((await reader.readuntil(b"\r\n"))[9:12])
+            headers = parse_headers(BytesIO(await reader.readuntil(b"\r\n\r\n")))
+            body = await _read_body(reader, headers)
+        except BaseException:
+            writer.close()
+            raise
+        if request.version == "1.1" and headers["Connection"] != "close":
+            self._kept[request.balancer] = reader, writer
+        else:
+            writer.close()
+        if status != 200:
+            request.error = str(status)
+            return
+        line, whole, payload = body.partition(b"\n")
+        request.stamps = [json.loads(line)] if whole else []
+        request.intact = bool(whole) and request.stamps[0]["sha256"] == sha256(payload).hexdigest()
+
+    async def _connect(self, balancer):
+        if kept := self._kept.pop(balancer, None):
+            if not (kept[0].at_eof() or kept[1].is_closing()):
+                return kept
+            kept[1].close()
+        port = self._ports[balancer]
+        return await asyncio.open_connection("127.0.0.1", port, local_addr=(self.address, 0))
+
+    def close(self):
+        while self._kept:
+            self._kept.popitem()[1][1].close()
+
+
+async def _read_body(reader, headers):
+    if headers["Content-Length"]:
+        return await reader.readexactly(int(headers["Content-Length"]))
+    if headers["Transfer-Encoding"] != "chunked":
+        return await reader.read()
+    chunks = []
+    while not chunks or chunks[-1]:
+        size = int(await reader.readuntil(b"\r\n"), 16)
+        chunks.append((await reader.readexactly(size + 2))[:-2])
+    return b"".join(chunks)

@@ -1,0 +1,69 @@
+"""What happened in one run. Times are seconds from when the clients began."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+BALANCERS = ("lb-1", "lb-2", "lb-3")
+BACKENDS = ("A", "B", "C", "D", "E")  # the last is in no file at first
+GRACE = 4.0  # `sticky.grace`, so that some faults outlast it and some do not
+
+
+class Fault(NamedTuple):
+    start: float
+    end: float  # when it was undone: what was killed is serving again
+    kind: str
+    subjects: tuple[str, ...]
+
+    def __str__(self):
+        return f"{self.start:6.2f} to {self.end:6.2f}  {self.kind} {' '.join(self.subjects)}"
+
+
+@dataclass
+class Request:
+    """As its client saw it."""
+
+    client: str
+    number: int
+    kind: str  # count, post, websocket, or a download's framing: length, chunked, close
+    balancer: str
+    began: float
+    version: str = "1.1"
+    stamps: list[dict] = field(default_factory=list)  # of the response, or of each message
+    intact: bool = True  # false if the body does not match its checksum
+    error: str | None = None  # any sign of failure that a client can see
+
+    def __str__(self):
+        what = f"{self.client} #{self.number} ({self.kind}, HTTP/{self.version})"
+        return f"{what} sent to {self.balancer} at {self.began:.2f}"
+
+
+class Delivery(NamedTuple):
+    """A line of a backend's record."""
+
+    time: float
+    backend: str
+    client: str
+    number: int
+    count: int  # the client's counter, in that backend's memory
+
+
+class Survey(NamedTuple):
+    """What each balancer said, when asked after the last fault."""
+
+    time: float
+    digests: dict[str, str]
+    members: dict[str, dict[str, str]]
+    routes: dict[str, dict[str, str]]
+
+
+@dataclass
+class History:
+    faults: list[Fault] = field(default_factory=list)
+    requests: list[Request] = field(default_factory=list)
+    deliveries: list[Delivery] = field(default_factory=list)
+    surveys: list[Survey] = field(default_factory=list)
+    last_round: list[Request] = field(default_factory=list)  # each client at each balancer
+    logs: dict[str, str] = field(default_factory=dict)
+
+    def faults_of(self, *kinds, on=None):
+        return [f for f in self.faults if f.kind in kinds and on in (None, *f.subjects)]

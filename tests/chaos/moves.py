@@ -1,0 +1,176 @@
+"""Why each session moved, judged from the faults and the backends' records alone.
+
+A session's *home* is the backend that it is held on. A request may reach another only if:
+
+  failover   its home was dead. The home stays, unless the request opens a WebSocket.
+  no path    the same, where its balancer was cut from its home and had no peer to dial through.
+  down       its home had been dead, frozen or without a path for `grace`, and was not up again.
+  left       its home was out of the files, and then failed.
+  partition  the balancers were split, and it began meanwhile, or its balancer started meanwhile.
+
+After a move the old home and the new both count, until a request that no cause touches shows
+which it is. A drain, a reload, and a balancer's death or freeze are no cause.
+"""
+
+import heapq
+from collections import Counter, defaultdict
+from itertools import combinations, pairwise
+from math import inf
+
+from tests.chaos.history import BALANCERS, GRACE
+
+NEWS = 1.0  # for a hold or a verdict to reach every balancer
+REJOIN = 4.0  # for balancers that were apart to find each other, and swap holds
+REPROBE = 2.0  # for a balancer to find that its own path works again
+RISE, HOLD_DOWN, UNNOTICED_FREEZE = 3.0, 5.0, 2.0  # docs/health.md
+_OUTAGES = "kill balancer", "restart balancer", "freeze balancer"
+
+
+def _touches(spans, start, end):
+    return any(a <= end and start <= b for a, b in spans)
+
+
+class Causes:
+    """The times at which each cause applies."""
+
+    def __init__(self, history):
+        self._history = history
+        edges = {t for f in history.faults for t in (f.start, f.end)}
+        self._edges = sorted(edges | {f.end + t for f in history.faults for t in (REJOIN, REPROBE)})
+        self.splits = [(start - NEWS, end + REJOIN) for start, end in self._spans(self._is_split)]
+        self._pathless = {
+            path: self._spans(lambda t, path=path: self._has_no_path(*path, t))
+            for path in {fault.subjects for fault in history.faults_of("cut path")}
+        }
+
+    def _spans(self, holds_at):
+        spans = []
+        for start, end in pairwise(self._edges):
+            if holds_at((start + end) / 2):
+                spans.append((spans.pop()[0] if spans and spans[-1][1] == start else start, end))
+        return spans
+
+    def _suffers(self, kinds, subjects, t, lag=0.0):
+        faults = self._history.faults_of(*kinds)
+        return any(set(f.subjects) == subjects and f.start <= t <= f.end + lag for f in faults)
+
+    def _apart(self, one, other, t, lag=0.0):
+        cuts = ("cut link", {one, other}), ("isolate", {one}), ("isolate", {other})
+        return any(self._suffers([kind], subjects, t, lag) for kind, subjects in cuts)
+
+    def _is_split(self, t):
+        """Whether two balancers are cut apart, with no third to carry their news."""
+        return any(
+            self._apart(one, other, t)
+            and all(
+                self._suffers(_OUTAGES, {third}, t)
+                or self._apart(one, third, t)
+                or self._apart(other, third, t)
+                for third in set(BALANCERS) - {one, other}
+            )
+            for one, other in combinations(BALANCERS, 2)
+        )
+
+    def _has_no_path(self, balancer, backend, t):
+        cut = self._suffers(["cut path"], {balancer, backend}, t, REPROBE)
+        return cut and self._is_alone(balancer, t)
+
+    def _is_alone(self, balancer, t):
+        return all(
+            self._apart(balancer, peer, t, REJOIN)
+            or self._suffers([*_OUTAGES, "kill worker"], {peer}, t, REPROBE)
+            for peer in set(BALANCERS) - {balancer}
+        )
+
+    def _downs(self, backend, balancer):
+        """When a balancer may have called a backend down."""
+        failures = [
+            (fault.start, fault.end)
+            for fault in self._history.faults_of("kill backend", "freeze backend", on=backend)
+            if fault.kind == "kill backend" or fault.end - fault.start > UNNOTICED_FREEZE
+        ]
+        failures = sorted(failures + self._pathless.get((balancer, backend), []))
+        for flaps, (start, end) in enumerate(failures):
+            yield start, end + RISE + (flaps and HOLD_DOWN * 2 ** (flaps - 1)) + NEWS
+
+    def _unlisted(self, backend):
+        returns = [fault.end + NEWS for fault in self._history.faults_of("add backend", on=backend)]
+        for fault in self._history.faults_of("remove backend", on=backend):
+            yield fault.start, min((t for t in returns if t > fault.end + NEWS), default=inf)
+
+    def of_backend(self, home, balancer, start, end):
+        downs = list(self._downs(home, balancer))
+        for removed, back in self._unlisted(home):
+            gone = [(max(a, removed), max(b, back)) for a, b in downs if a < back and removed < b]
+            if _touches(gone, start, end):
+                return "left"
+        if _touches([(a + GRACE, b) for a, b in downs if a + GRACE < b], start, end):
+            return "down"
+        for death in self._history.faults_of("kill backend", on=home):
+            # Until its own probe passes, a balancer dials only through peers.
+            lag = REPROBE if self._is_alone(balancer, start) else 0.0
+            if _touches([(death.start, death.end + lag)], start, end):
+                return "failover"
+        return "no path" if _touches(self._pathless.get((balancer, home), []), start, end) else None
+
+    def of_partition(self, first_seen, balancer, start, end):
+        restarts = self._history.faults_of("kill balancer", "restart balancer", on=balancer)
+        for split in self.splits:
+            ignorant = any(split[0] <= f.end <= min(split[1], end + NEWS) for f in restarts)
+            if _touches([split], start, end) and (ignorant or _touches([split], *first_seen)):
+                return "partition"
+        return None
+
+    def are_absent(self, homes, start, end):
+        return not _touches(self.splits, start, end) and not any(
+            self.of_backend(home, balancer, start - NEWS, end)
+            for home in homes
+            for balancer in BALANCERS
+        )
+
+
+def explain_moves(history):
+    """A count of moves by cause, and a sentence for each move that has none."""
+    requests = {(request.client, request.number): request for request in history.requests}
+    visits, causes = defaultdict(dict), Causes(history)
+    for delivery in sorted(history.deliveries):
+        if request := requests.get((delivery.client, delivery.number)):
+            visit = request.began, delivery, request
+            visits[delivery.client].setdefault((delivery.number, delivery.backend), visit)
+    moves, unexplained = Counter(), []
+    for session in visits.values():
+        for cause, sentence in _follow(sorted(session.values()), causes):
+            moves[cause or "none"] += 1
+            unexplained += [] if cause else [sentence]
+    return moves, unexplained
+
+
+def _follow(visits, causes):
+    """A request was routed at some time between its sending and its delivery, so try both."""
+    began, first, _ = visits[0]
+    first_seen = began, first.time
+    homes = {first.backend: inf}  # each with when it was shown to be a home no longer
+    while visits:
+        when, delivery, request = heapq.heappop(visits)
+        span = request.began, delivery.time
+        current = [home for home, until in homes.items() if until > request.began]
+        if delivery.backend in current:
+            if homes[delivery.backend] == inf and causes.are_absent(current, *span):
+                homes = {h: min(until, delivery.time) for h, until in homes.items()}
+                homes[delivery.backend] = inf
+            continue
+        reasons = [causes.of_backend(home, request.balancer, *span) for home in current]
+        reasons.append(causes.of_partition(first_seen, request.balancer, *span))
+        cause = min(filter(None, reasons), key=_passes, default=None)
+        if cause is None and when < delivery.time:
+            heapq.heappush(visits, (delivery.time, delivery, request))
+            continue
+        if not _passes(cause) or request.kind == "websocket":
+            homes[delivery.backend] = inf
+        reached = f"reached {delivery.backend} at {delivery.time:.2f}"
+        yield cause, f"{request} {reached}, but its session was on {' or '.join(current)}"
+
+
+def _passes(cause):
+    """Whether this cause leaves a session's home as it was."""
+    return cause in ("failover", "no path")

@@ -1,0 +1,64 @@
+"""The faults that a seed stands for. They overlap, but spare one balancer and three backends."""
+
+from random import Random
+
+from tests.chaos.history import BACKENDS, BALANCERS, Fault
+
+# The least and the most seconds before each kind is undone.
+DURATIONS = {
+    "kill backend": (0.2, 7),
+    "freeze backend": (1, 9),
+    "drain": (2, 8),
+    "kill balancer": (0.2, 8),
+    "restart balancer": (0.2, 2),
+    "freeze balancer": (1, 9),
+    "kill worker": (0.5, 0.5),
+    "isolate": (2, 11),
+    "cut link": (2, 9),
+    "cut path": (3, 9),
+    "reload": (0.6, 0.6),
+    "add backend": (0.6, 0.6),
+    "remove backend": (0.6, 0.6),
+}
+APART = 0.4, 1.8
+
+
+def schedule(seed, seconds):
+    """Kinds are dealt from a shuffled deck, so that a run has nearly all of them."""
+    rng, faults, deck, listed = Random(seed), [], [], set(BACKENDS[:-1])
+    now = 1.0
+    while now < seconds - 1:
+        deck = deck or rng.sample(sorted(DURATIONS), len(DURATIONS))
+        kind = deck.pop()
+        if choices := _subjects(kind, [f for f in faults if f.end > now], listed):
+            end = min(seconds, now + rng.uniform(*DURATIONS[kind]))
+            faults.append(Fault(now, end, kind, rng.choice(choices)))
+            if kind in ("add backend", "remove backend"):
+                listed ^= set(faults[-1].subjects)
+            now += rng.uniform(*APART)
+    return faults
+
+
+def _subjects(kind, active, listed):
+    def free(names, *kinds):
+        busy = {name for fault in active if fault.kind in kinds for name in fault.subjects}
+        return [(name,) for name in names if name not in busy] if len(busy) < 2 else []
+
+    match kind:
+        case "kill backend" | "freeze backend" | "drain":
+            return free(BACKENDS, "kill backend", "freeze backend", "drain")
+        case "kill balancer" | "restart balancer" | "freeze balancer" | "kill worker":
+            return free(BALANCERS, "kill balancer", "restart balancer", "freeze balancer")
+        case "isolate":
+            return free(BALANCERS, "isolate")
+        case "cut link":
+            return [(a, b) for a in BALANCERS for b in BALANCERS if a < b]
+        case "cut path" if not any(fault.kind == kind for fault in active):
+            return [(a, b) for a in BALANCERS for b in sorted(listed)]
+        case "add backend":
+            return [(name,) for name in BACKENDS if name not in listed]
+        case "remove backend" if len(listed) > 3:
+            return [(name,) for name in sorted(listed)]
+        case "reload":
+            return [()]
+    return []

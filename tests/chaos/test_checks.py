@@ -1,0 +1,154 @@
+"""The checks, on histories that are doctored to break one guarantee or to come close."""
+
+import pytest
+
+from tests.chaos.checks import CHECKS, breaches
+from tests.chaos.history import BALANCERS, GRACE, Delivery, Fault, History, Request, Survey
+from tests.chaos.moves import explain_moves
+from tests.chaos.schedule import DURATIONS, schedule
+
+CLIENT = "127.1.0.1"
+ALIVE = dict.fromkeys(BALANCERS, "alive")
+
+
+def history_of(visits, *faults):
+    """A visit is "TIME BACKEND [BALANCER [KIND]]", and a fault "START END KIND: SUBJECTS"."""
+    history = History()
+    for text in faults:
+        head, _, subjects = text.partition(":")
+        start, end, kind = head.split(" ", 2)
+        history.faults.append(Fault(float(start), float(end), kind, tuple(subjects.split())))
+    for number, visit in enumerate(visits.split(","), 1):
+        time, backend, balancer, kind = [
+            *(words := visit.split()),
+            *["lb-1", "post"][len(words) - 2 :],
+        ]
+        stamp = {"backend": backend, "client": CLIENT, "number": number, "count": number}
+        history.requests.append(
+            Request(CLIENT, number, kind, balancer, float(time), stamps=[stamp])
+        )
+        history.deliveries.append(Delivery(float(time) + 0.01, **stamp))
+    digests, routes = dict.fromkeys(BALANCERS, "d"), {CLIENT: dict.fromkeys(BALANCERS, "A")}
+    history.surveys = [Survey(5.0, digests, dict.fromkeys(BALANCERS, ALIVE), routes)]
+    return history
+
+
+def broken(history):
+    return [CHECKS[title].__name__ for title in breaches(history)]
+
+
+@pytest.fixture
+def history():
+    history = history_of("1 A, 2 A", "0 1 reload")
+    assert broken(history) == []
+    return history
+
+
+@pytest.mark.parametrize("field", ["client", "number", "backend", "count"])
+def test_an_answer_that_is_not_the_requests_own(history, field):
+    history.requests[0].stamps[0][field] = 2
+    assert broken(history) == ["own_responses"]
+
+
+def test_a_true_answer_to_another_request(history):
+    history.requests[0].stamps = history.requests[1].stamps
+    assert broken(history) == ["own_responses"]
+
+
+def test_only_a_post_must_not_arrive_twice(history):
+    history.deliveries.append(history.deliveries[0]._replace(count=3))
+    assert broken(history) == ["single_posts"]
+    history.requests[0].kind = "count"
+    assert broken(history) == []
+
+
+def test_a_body_may_be_cut_only_visibly(history):
+    history.requests[0].intact = False
+    assert broken(history) == ["whole_bodies"]
+    history.requests[0].error = "ConnectionResetError"
+    assert broken(history) == []
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"time": 11.1},
+        {"digests": {"lb-1": "d", "lb-2": "d", "lb-3": "e"}},
+        {"members": dict.fromkeys(BALANCERS, ALIVE | {"lb-2": "dead"})},
+        {"routes": {CLIENT: {"lb-1": "A", "lb-2": "B", "lb-3": "A"}}},
+    ],
+)
+def test_late_or_no_agreement(history, change):
+    history.surveys = [history.surveys[0]._replace(**change)]
+    assert broken(history) == ["agreement"]
+
+
+def test_a_failure_after_the_faults(history):
+    history.last_round = [Request(CLIENT, 3, "count", "lb-1", 9.0, error="502")]
+    assert broken(history) == ["service"]
+
+
+def test_a_traceback(history):
+    history.logs["lb-2"] = '{"error": "Traceback (most recent call last)"}'
+    assert broken(history) == ["clean_logs"]
+
+
+KILLED, FROZEN = "10 20 kill backend: A", "10 20 freeze backend: A"
+ISOLATED, CUT = "10 20 isolate: lb-1", "10 20 cut path: lb-1 A"
+GRACE_OVER = 10.5 + GRACE
+
+
+@pytest.mark.parametrize(
+    ("visits", "faults", "moves"),
+    [
+        ("1 A, 11 B, 21 A", [KILLED], {"failover": 1}),
+        ("1 A, 11 B lb-1 websocket, 40 B", [KILLED], {"failover": 1}),
+        (f"1 A, {GRACE_OVER} B, 40 B", [FROZEN], {"down": 1}),
+        ("1 A, 12 B, 40 B", [FROZEN, "2 3 remove backend: A"], {"left": 1}),
+        ("1 A, 11 B, 12 A lb-2", [CUT, ISOLATED], {"no path": 1}),
+        ("11 A, 13 B lb-2, 30 A", [ISOLATED], {"partition": 1}),
+        ("1 A, 16 B, 30 A", [ISOLATED, "11 15 kill balancer: lb-1"], {"partition": 1}),
+    ],
+)
+def test_a_move_with_a_cause(visits, faults, moves):
+    assert explain_moves(history_of(visits, *faults)) == (moves, [])
+
+
+@pytest.mark.parametrize(
+    ("visits", "faults"),
+    [
+        ("1 A, 15 B", []),
+        ("1 A, 15 B", ["10 20 kill backend: C"]),
+        ("1 A, 15 B", ["10 14.9 kill balancer: lb-1"]),
+        ("11 A lb-2, 15 B", ["10 15 freeze balancer: lb-1"]),
+        ("1 A, 15 B", ["10 20 reload", "10 20 drain: A", "10 20 remove backend: A"]),
+        ("1 A, 9 B", [KILLED]),  # too early
+        ("1 A, 25 B", [KILLED]),  # too late
+        ("1 A, 12.5 B", ["10 12 kill backend: A"]),
+        ("1 A, 12 B", [FROZEN]),  # within grace
+        ("1 A, 11 B, 30 B", ["10 12 kill backend: A"]),  # a failover that stuck
+        ("1 A, 15 B, 30 B, 31 A", [KILLED]),  # a second move, at recovery
+        ("1 A, 15 B", [CUT]),  # a peer could have carried it
+        ("1 A, 11 B lb-2", [CUT, ISOLATED]),  # another balancer's path
+        ("1 A, 15 B", [ISOLATED]),  # both sides had its hold
+        ("11 A, 13 B lb-2", ["10 20 cut link: lb-1 lb-2"]),  # the third carries holds
+        ("11 A, 30 B lb-2", [ISOLATED]),  # long healed
+    ],
+)
+def test_a_move_without_one(visits, faults):
+    history = history_of(visits, *faults)
+    assert explain_moves(history)[0]["none"] == 1
+    assert broken(history) == ["explained_moves"]
+
+
+def test_a_request_that_waited_at_a_frozen_backend_is_no_move_back():
+    history = history_of("1 A, 11 A, 15 B, 30 B", FROZEN)
+    history.deliveries[1] = history.deliveries[1]._replace(time=20.0)
+    assert explain_moves(history) == ({"down": 1}, [])
+
+
+def test_a_seed_fixes_its_schedule_and_every_kind_of_fault_occurs():
+    assert schedule(1, 20) == schedule(1, 20) != schedule(2, 20)
+    faults = [fault for seed in range(5) for fault in schedule(seed, 20)]
+    assert {fault.kind for fault in faults} == DURATIONS.keys()
+    assert all(0 < fault.start < fault.end <= 20 for fault in faults)
