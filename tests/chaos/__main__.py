@@ -59,10 +59,10 @@ def _attempt(seed, seconds):
 def main():
     parser = argparse.ArgumentParser(prog="python -m tests.chaos")
     parser.add_argument("--seeds", type=seeds, default="1-20", help="N or A-B (default: 1-20)")
-    parser.add_argument("--seconds", type=float, default=20, help="of faults (default: 20)")
+    parser.add_argument("--seconds", type=float, default=22, help="of faults (default: 22)")
     options = parser.parse_args()
-    if not 3 <= options.seconds <= 300:
-        parser.error("--seconds must be from 3 to 300")
+    if not 4 <= options.seconds <= 300:
+        parser.error("--seconds must be from 4 to 300")
     totals, all_moves, slowest, failed = Counter(), Counter(), 0.0, []
     for seed in options.seeds:
         history, passed = _attempt(seed, options.seconds)

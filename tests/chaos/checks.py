@@ -70,7 +70,7 @@ def service(history):
 def clean_logs(history):
     for name, log in history.logs.items():
         if "Traceback" in log:
-            yield f"{name}: {log[log.index('Traceback') :][:2000]}"
+            yield f"{name}: {log[log.index('Traceback') :].splitlines()[0][:1000]}"
 
 
 CHECKS = {

@@ -26,7 +26,7 @@ APART = 0.4, 1.8
 def schedule(seed, seconds):
     """Kinds are dealt from a shuffled deck, so that a run has nearly all of them."""
     rng, faults, deck, listed = Random(seed), [], [], set(BACKENDS[:-1])
-    now = 1.0
+    now = 2.0  # by when the first clients are under way
     while now < seconds - 1:
         deck = deck or rng.sample(sorted(DURATIONS), len(DURATIONS))
         kind = deck.pop()

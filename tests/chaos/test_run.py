@@ -5,7 +5,7 @@ from tests.chaos.client import KINDS
 from tests.chaos.run import failure, run
 from tests.harness.namespaces import own_network
 
-SEED, SECONDS = 323, 10  # it kills and freezes a backend and a balancer, and has a partition
+SEED, SECONDS = 323, 11  # it kills and freezes a backend and a balancer, and has a partition
 
 
 async def test_the_guarantees_hold_through_a_short_run_of_faults(tmp_path):
