@@ -17,7 +17,7 @@ from aiohttp.http import RawRequestMessage
 from stickylb import dialling, logs
 from stickylb.ipc import counters
 from stickylb.ipc.messages import Snapshot
-from stickylb.proxy import relay, routes
+from stickylb.proxy import relay, routes, tls
 from stickylb.proxy.backend import IDLE_FOR, LiveBackend
 from stickylb.proxy.client import Client
 from stickylb.proxy.control import ControlLink
@@ -62,6 +62,7 @@ class Proxy:
         self._retired: list[LiveBackend] = []  # until their last requests end
         self._relays: set[asyncio.Task[None]] = set()
         self._complaints = logs.Throttle(10)
+        logging.getLogger("asyncio").addFilter(tls.is_worth_logging)
         self._sweeps = 0
         self._swept, self._caught_up = float("inf"), 0.0
         self.informed_until = float("inf")  # any later, and peers may have news that we lack

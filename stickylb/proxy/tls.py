@@ -1,6 +1,7 @@
 """TLS: versions 1.2 and 1.3 for clients, with a certificate chosen by SNI."""
 
 import asyncio
+import logging
 import ssl
 import sys
 from collections.abc import Mapping, Sequence
@@ -35,6 +36,12 @@ def report_unraisable(event: "sys.UnraisableHookArgs") -> None:
         isinstance(event.exc_value, UnicodeDecodeError) and event.exc_value.encoding == "ascii"
     ):
         sys.__unraisablehook__(event)
+
+
+def is_worth_logging(record: logging.LogRecord) -> bool:
+    """A filter for asyncio's logger. One turn of the loop may read a side many times before it
+    reports the loss of the other, and under TLS it warns of each write in between."""
+    return record.msg != "SSL connection is closed"
 
 
 def keep_unread(transport: asyncio.BaseTransport) -> None:

@@ -204,3 +204,20 @@ def test_a_challenge_and_what_a_trusted_proxy_took_over_tls_are_not_redirected(s
     )
     backend.send(OK)
     client.expect(OK)
+
+
+def test_writes_to_a_client_that_is_lost_mid_download_log_nothing(stage, authority, secure):
+    client = stage.start(listeners=[secure]).connect().secure(authority.client()).send(GET)
+    backend = stage.backend.asked().send(b"HTTP/1.1 200 OK\r\nContent-Length: 9999999\r\n\r\n")
+    client.head()
+
+    def write_before_the_loss_is_reported():
+        """As happens when one turn of the loop reads a fast backend many times."""
+        (ours,) = stage.proxy.clients
+        ours.transport.abort()
+        for _ in range(32):
+            ours.exchange.response_continued(b"x", None)
+
+    stage.call(write_before_the_loss_is_reported)
+    assert backend.ended() == b""
+    assert not [record for record in stage.records if record.name == "asyncio"]
