@@ -40,6 +40,7 @@ _CLAIMS = (
 _NO_UNDERSCORES = (*_CLAIMS, b"content-length", b"transfer-encoding")
 _NEVER_OPTIONS = {b"host", b"content-length", b"close", b"keep-alive"}
 _ABSOLUTE_FORM = re.compile(r"[^/]*//(?:[^/?#]*@)?([^/?#]*)(.*)", re.DOTALL)
+_HOST = re.compile(rb"[\w.~%!$&'()*+,;=:\[\]-]*")  # the characters of RFC 3986 3.2.2
 _MOST_PLAIN_NAMES = 1024
 _LONGEST_PLAIN_NAME = 64
 _join_header = b": ".join
@@ -60,13 +61,25 @@ def authority_and_target(request: RawRequestMessage) -> tuple[str, str]:
 class Sender:
     """The other end of a client connection, which may be a proxy for many clients."""
 
-    __slots__ = ("address", "https", "local", "text")
+    __slots__ = ("address", "forwarded", "host", "https", "local", "text")
 
     def __init__(self, ip: str, https: bool, local: str) -> None:
         self.address = parse_ip(ip) or bytes(4)
         self.text = format_ip(self.address).encode()
         self.https = https
         self.local = local  # our own HOST:PORT, for an HTTP/1.0 request that names none
+        self.host: bytes | None = None  # of its latest request
+        self.forwarded: tuple[Header, ...] = ()  # what we say of such a request
+
+    def ask_for(self, host: bytes) -> None:
+        if not _HOST.fullmatch(host):
+            raise Refusal(400, "the request's Host is not a host")  # RFC 9112 3.2
+        self.host = host
+        self.forwarded = (
+            (b"X-Forwarded-For", self.text),
+            (b"X-Forwarded-Proto", b"https" if self.https else b"http"),
+            (b"X-Forwarded-Host", host),
+        )
 
 
 class RequestRules:
@@ -111,15 +124,13 @@ class RequestRules:
 
         if host is None or request.path[0] != "/":
             host = _repair_host(request, sender, headers)
+        if host != sender.host:
+            sender.ask_for(host)
         address, https = sender.address, sender.https
         if claims and trusted:
             address, https = self._believe(claims, sender, host, headers)
         else:
-            headers += (
-                (b"X-Forwarded-For", sender.text),
-                (b"X-Forwarded-Proto", b"https" if https else b"http"),
-                (b"X-Forwarded-Host", host),
-            )
+            headers += sender.forwarded
         if self._fixed_names:
             headers = [h for h in headers if h[0].lower() not in self._fixed_names] + self._fixed
         if upgrade:

@@ -218,6 +218,8 @@ def test_a_bad_chunk_in_a_later_read_ends_both_connections(stage):
         (request(line=b"GET /caf\xc3\xa9 HTTP/1.1"), "not percent-encoded"),
         (request(line=b"GET /?q=caf\xc3\xa9 HTTP/1.1"), "not percent-encoded"),
         (b"GET / HTTP/1.1\r\n\r\n", "no Host"),
+        (b"GET / HTTP/1.1\r\nHost: a b\r\n\r\n", "not a host"),
+        (b"GET / HTTP/1.1\r\nHost: user@h/admin?\r\n\r\n", "not a host"),
         (request(b"Content-Type: a", b"Content-Type: a"), "repeats a header"),
     ],
 )
