@@ -272,9 +272,11 @@ class Balancer:
     async def _applied(self) -> None:
         self.driver.step()
         await self.publisher.flush()
-        with suppress(TimeoutError):
+        try:
             async with asyncio.timeout(APPLIED_WITHIN):
                 await self.supervisor.applied()
+        except TimeoutError:
+            logs.log("warning", "a worker is slow to apply a change", waited=APPLIED_WITHIN)
 
     async def reload(self) -> list[str]:
         """Apply the file, and return the keys that need a restart. A bad file changes nothing."""

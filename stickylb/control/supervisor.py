@@ -19,6 +19,8 @@ from stickylb.ipc.memory import Memory
 from stickylb.ipc.messages import Applied, Message, Snapshot, Stop
 
 _SIGNALS = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP}
+LOOK_EVERY = 1.0
+FROZEN_AFTER = 30  # looks
 _RESEND_AFTER = 0.1
 _LONGEST_PAUSE = 5.0  # before replacing a worker that keeps dying young
 
@@ -48,6 +50,17 @@ class WorkerProcess:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
             for sock in theirs:
                 sock.close()
+
+    async def end_if_frozen(self) -> None:
+        """Its share of new connections would wait for ever. We count our own looks, not the time,
+        so that a pause of the whole machine convicts nobody."""
+        last, unchanged = 0, 0
+        while unchanged < FROZEN_AFTER:
+            await asyncio.sleep(LOOK_EVERY)
+            last, before = counters.pulse(self.counters), last
+            unchanged = unchanged + 1 if last and last == before else 0
+        logs.log("error", "a worker is frozen, and is killed", pid=self.process.pid)
+        self.process.kill()
 
     async def reap(self) -> int:
         with suppress(subprocess.TimeoutExpired):
@@ -95,7 +108,9 @@ class Supervisor:
         if self._stopping:
             worker.channel.close()
         self._offer(worker)
+        watching = asyncio.create_task(worker.end_if_frozen())
         await worker.channel.closed.wait()
+        watching.cancel()
         status = await worker.reap()
         for series, row in counters.read(worker.counters):
             self._of_the_dead[series].add_row(row)

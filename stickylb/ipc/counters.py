@@ -1,7 +1,8 @@
 """A worker's counters, in memory that control reads. So they are exact even if the worker dies.
 
-The memory is rows of 64-bit words. The first word of the first row says how many rows have ever
-been used. Each other row belongs to a series, which is a backend, a pool, or the whole balancer.
+The memory is rows of 64-bit words. The first row says how many rows have ever been used, and
+then has the worker's pulse. Each other row belongs to a series, which is a backend, a pool, or the
+whole balancer.
 """
 
 from bisect import bisect_left
@@ -78,6 +79,9 @@ class Rows:
         words[_SERIES] = series
         return Row(words, index)
 
+    def beat(self) -> None:
+        self._words[1] += 1
+
     def give_back(self, row: Row) -> None:
         if row.index:
             row.words[:] = memoryview(bytes(_ROW * 8)).cast("Q")
@@ -104,6 +108,11 @@ class Total:
 
     def zero_gauges(self) -> None:
         self.words[IN_FLIGHT] = self.words[TUNNELS] = self.words[CONNECTIONS] = 0
+
+
+def pulse(memory: mmap) -> int:
+    """It rises for as long as the worker's event loop turns."""
+    return memoryview(memory).cast("Q")[1]
 
 
 def read(memory: mmap) -> Iterator[tuple[int, Sequence[int]]]:

@@ -185,6 +185,7 @@ class Proxy:
     def _sweep(self) -> None:
         self.loop.call_later(SWEEP, self._sweep)
         now = monotonic()
+        self.rows.beat()
         self._notice_stall(now)
         for client in [client for client in self.clients if client.deadline <= now]:
             try:
