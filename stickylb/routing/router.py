@@ -4,7 +4,8 @@ A hold or a cookie *pins* a client to a backend, which it names by a token. The 
 
 1. the pinned backend, unless it is released;
 2. the usable backends, in the key's preference order;
-3. the others, draining ones last, because a wrong verdict must not become an outage.
+3. the others, because a wrong verdict must not become an outage: first those that are not up,
+   then the draining, and then those that were drained by force.
 """
 
 from collections.abc import Iterator
@@ -30,10 +31,11 @@ class Router:
         self.pinned = {
             t: name for t, name in self.named.items() if not view.backends[name].released
         }
-        tiers: tuple[set[str], ...] = (set(), set(), set())
+        tiers: tuple[set[str], ...] = (set(), set(), set(), set())
         for name in ring.backends:
             standing = view.backends[name]
-            tiers[0 if standing.usable else 2 if standing.draining else 1].add(name)
+            tier = 2 + standing.evicted if standing.draining else 0 if standing.usable else 1
+            tiers[tier].add(name)
         self._tiers = [tier for tier in tiers if tier]
         # The backends among which newcomers are placed.
         self.eligible = self._tiers[0] if self._tiers else set()

@@ -63,3 +63,9 @@ def test_a_pin_reaches_every_backend_that_is_not_released():
 
 def test_a_token_is_as_released():
     assert f"{token('default', 'web-1'):016x}" == "96603d4dfddd0a0c"
+
+
+@given(positions)
+def test_a_backend_drained_by_force_is_the_very_last_resort(position):
+    ours = router(A={"draining": True, "evicted": True}, B={"draining": True})
+    assert list(ours.order(position)) == ["B", "A"]
