@@ -8,6 +8,7 @@ import sys
 import tempfile
 import traceback
 from collections import Counter
+from math import inf
 from pathlib import Path
 
 from tests.chaos.checks import breaches, seconds_to_agree
@@ -27,7 +28,8 @@ def seeds(text):
 def _summary(counts, moves, agreement):
     figures = ", ".join(f"{count} {name}" for name, count in counts.items())
     causes = ", ".join(f"{cause} {count}" for cause, count in sorted(moves.items()))
-    return f"{figures}; moves: {causes or 0}; agreed within {agreement:.1f} s"
+    agreed = "never agreed" if agreement == inf else f"agreed within {agreement:.1f} s"
+    return f"{figures}; moves: {causes or 0}; {agreed}"
 
 
 async def _until_signalled(coroutine):
@@ -74,7 +76,7 @@ def main():
                 "POSTs": sum(request.kind == "post" for request in history.requests),
                 "visible errors": sum(request.error is not None for request in history.requests),
             }
-            moves, agreement = explain_moves(history)[0], seconds_to_agree(history) or float("inf")
+            moves, agreement = explain_moves(history)[0], seconds_to_agree(history) or inf
             print(f"seed {seed}: {_summary(counts, moves, agreement)}", flush=True)
             totals.update(counts)
             all_moves, slowest = all_moves + moves, max(slowest, agreement)

@@ -6,7 +6,8 @@ A session's *home* is the backend that it is held on. A request may reach anothe
   no path    the same, where its balancer was cut from its home and had no peer to dial through.
   down       its home had been dead, frozen or without a path for `grace`, and was not up again.
   left       its home was out of the files, and then failed.
-  partition  the balancers were split, and it began meanwhile, or its balancer started meanwhile.
+  partition  the balancers were split, and it began meanwhile, or its balancer started meanwhile,
+             or its home was down as they parted.
 
 After a move the old home and the new both count, until a request that no cause touches shows
 which it is. A drain, a reload, and a balancer's death or freeze are no cause.
@@ -23,11 +24,12 @@ NEWS = 1.0  # for a hold or a verdict to reach every balancer
 REJOIN = 4.0  # for balancers that were apart to find each other, and swap holds
 REPROBE = 2.0  # for a balancer to find that its own path works again
 RISE, HOLD_DOWN, UNNOTICED_FREEZE = 3.0, 5.0, 2.0  # docs/health.md
+CALLED_DEAD = 9.0  # at the latest: docs/gossip.md
 _OUTAGES = "kill balancer", "restart balancer", "freeze balancer"
 
 
 def _touches(spans, start, end):
-    return any(a <= end and start <= b for a, b in spans)
+    return any(max(a, start) <= min(b, end) for a, b in spans)
 
 
 class Causes:
@@ -104,8 +106,13 @@ class Causes:
             gone = [(max(a, removed), max(b, back)) for a, b in downs if a < back and removed < b]
             if _touches(gone, start, end):
                 return "left"
-        if _touches([(a + GRACE, b) for a, b in downs if a + GRACE < b], start, end):
+        if _touches([(a + GRACE, b) for a, b in downs], start, end):
             return "down"
+        for apart, together in self.splits:
+            # The last votes of observers that are out of reach count until they are called dead.
+            stale = min(together, apart + NEWS + CALLED_DEAD)
+            if _touches([(a + GRACE, stale) for a, b in downs if a < apart + NEWS < b], start, end):
+                return "partition"
         for death in self._history.faults_of("kill backend", on=home):
             # Until its own probe passes, a balancer dials only through peers.
             lag = REPROBE if self._is_alone(balancer, start) else 0.0
