@@ -57,7 +57,7 @@ async def test_a_balancer_dials_through_a_peer_until_its_own_path_works(network,
     await assert_all_traffic_arrives(cut_off, homes)
     assert await placement(second.url, list(homes)) == homes
     assert [count > 0 for count in await detours()] == [True, True, False]
-    assert cut_off.logged("dialling through a peer", backend="A")
+    await until(lambda: cut_off.logged("dialling through a peer", backend="A"))
 
     # A peer that is stopping still gossips, but is passed over, and is let go of in good time.
     last_request = asyncio.create_task(fetch(f"{second.url}/wait"))
