@@ -15,6 +15,7 @@ from stickylb.address import Address
 DEFAULT_POOL = "default"
 MAX_POOLS = 100  # two descriptors each must fit in one message to a worker
 MAX_BACKENDS = 2000  # in one pool
+MAX_WEIGHT = 1000
 MAX_POINTS = 5_000_000  # on one ring
 
 

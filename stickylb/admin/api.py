@@ -13,15 +13,15 @@ from stickylb.admin import status
 from stickylb.admin.guard import Problem
 from stickylb.cluster.changes import Change, Fields, Refused
 from stickylb.cluster.records import BackendId
-from stickylb.config import values
+from stickylb.config import listeners, values
 from stickylb.config.faults import ConfigError
 from stickylb.control.balancer import Balancer
 from stickylb.control.state import CannotSave
 from stickylb.routing.explain import explain
 from stickylb.routing.router import Router
-from stickylb.settings import DEFAULT_POOL
+from stickylb.settings import DEFAULT_POOL, MAX_WEIGHT
 
-Weight = Annotated[float, Meta(gt=0, le=1000)]
+Weight = Annotated[float, Meta(gt=0, le=MAX_WEIGHT)]
 _T = TypeVar("_T")
 
 
@@ -96,8 +96,7 @@ class Api:
         if where.path and not where.path.startswith("/"):
             raise Problem(400, "a unix socket's path must be absolute")
         for listener in self._balancer.settings.listeners:
-            wildcard = listener.host in ("", "0.0.0.0", "::") and address.is_loopback(where.host)
-            if listener.port == where.port and (wildcard or listener.host == where.host):
+            if listeners.answers(listener, where.host, where.port):
                 raise Problem(400, f"{where} is this balancer's own listener")
         return await self._change(request, lambda change: change.add(body.address, body.weight))
 

@@ -135,7 +135,7 @@ def _routing(balancer: Balancer, totals: dict[tuple[str, str], Total]) -> Iterat
         "sessions_held",
         "Held sessions in the whole cluster, as this balancer knows them.",
         _BACKEND,
-        ((key, balancer.held(key)) for key in standings),
+        ((key, balancer.loads.held(key)) for key in standings),
     )
     yield _family(
         "sessions_moved_total",

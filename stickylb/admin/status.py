@@ -9,6 +9,7 @@ from stickylb.cluster import union
 from stickylb.cluster.agreement import routing_digest
 from stickylb.cluster.records import BackendId, Member
 from stickylb.control.balancer import Balancer
+from stickylb.control.driver import NOWHERE
 from stickylb.control.publisher import unreachable
 from stickylb.ipc import counters
 from stickylb.ipc.counters import Total
@@ -30,7 +31,7 @@ def status(balancer: Balancer) -> dict[str, object]:
             {
                 "name": name,
                 "state": member.state,
-                "address": member.address if balancer.settings.cluster else None,
+                "address": None if member.address == NOWHERE else member.address,
                 "incarnation": member.incarnation,
             }
             for name, member in sorted(members(balancer).items())
@@ -88,7 +89,7 @@ def backend(
         "leaving": standing.leaving,
         "through_peer": key in unreachable(balancer.node),
         "share": balancer.history.shares.get(key[0], {}).get(key[1], 0.0),
-        "sessions": balancer.held(key),
+        "sessions": balancer.loads.held(key),
         "cookie": f"{token(*key):016x}",
         **_overrides(balancer, key),
         # The rest are this balancer's own.

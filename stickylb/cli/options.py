@@ -31,8 +31,10 @@ def name(text: str) -> str:
 
 
 def weight(text: str) -> float:
-    if not re.fullmatch(_NUMBER, text) or float(text) > 1000:
-        raise click.BadParameter("must be a number above 0, and at most 1000")
+    from stickylb.settings import MAX_WEIGHT
+
+    if not re.fullmatch(_NUMBER, text) or float(text) > MAX_WEIGHT:
+        raise click.BadParameter(f"must be a number above 0, and at most {MAX_WEIGHT}")
     if not float(text):
         raise click.BadParameter("must be above 0; to send a backend no new clients, drain it")
     return float(text)

@@ -15,7 +15,7 @@ from stickylb.cli.replies import Outcome, Pool
 POLL_EVERY = 0.25
 LONGEST_OUTAGE = 30.0  # of the admin listener
 HOLDS_SPREAD = 0.6  # a new hold takes up to 0.5 s to reach the balancer that we ask
-COOKIES_QUIET = 5.0  # unless `sticky.hold` says otherwise
+NO_REQUESTS_FOR = 5.0  # unless `sticky.hold` says otherwise
 _PROGRESS_EVERY = 1.0  # at most, and only when there is news
 _PASSES_EACH = 2  # probes for each observer, as the first may have begun before we did
 
@@ -37,7 +37,7 @@ def until_drained(poll: Poll, name: str, pool: Pool, deadline: float) -> str | N
     cookies = pool.sticky.by == "cookie"
     quiet = 0.0 if pool.sessions is None else HOLDS_SPREAD
     if cookies:
-        quiet = pool.sticky.hold or COOKIES_QUIET
+        quiet = pool.sticky.hold or NO_REQUESTS_FOR
         text.note(
             "no table counts cookies, so this waits until there has been "
             f"no request for {text.duration(quiet)}"

@@ -9,6 +9,7 @@ from stickylb.config.document import Node
 from stickylb.config.faults import suggest
 from stickylb.config.listeners import answers
 from stickylb.config.machine import Files
+from stickylb.routing.layout import NGINX_VNODES
 from stickylb.routing.ring import point_count
 from stickylb.settings import (
     DEFAULT_POOL,
@@ -25,8 +26,6 @@ from stickylb.settings import (
     Route,
     Sticky,
 )
-
-_NGINX_POINTS = 160  # per unit of weight
 
 
 def build(
@@ -139,7 +138,7 @@ def _inapplicable(entry: schema.Backend, target: address.Address) -> dict[str, s
 
 def _check_size(entries: list[schema.Backend], ring: Placement, at: Node) -> None:
     nginx = ring.layout == "nginx"
-    vnodes = _NGINX_POINTS if nginx else ring.vnodes
+    vnodes = NGINX_VNODES if nginx else ring.vnodes
     for index, entry in enumerate(entries):
         if nginx and not entry.weight.is_integer():
             at[index]["weight"].fault("must be a whole number with layout nginx")

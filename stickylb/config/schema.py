@@ -23,6 +23,7 @@ from stickylb.config.forms import (
     size,
     whole,
 )
+from stickylb.settings import MAX_WEIGHT
 
 MAX_WORKERS = 256
 _POOL_NAME = r"[A-Za-z0-9_.-]{1,64}"
@@ -79,7 +80,7 @@ class Backend(Section):
         None, "HOST:PORT or https://HOST:PORT. Each address of the name is a backend."
     )
     name: Name | None = key(None, "What the ring hashes. By default, host:port.")
-    weight: Annotated[float, positive(1000)] = key(1, "Its share, relative to the others.")
+    weight: Annotated[float, positive(MAX_WEIGHT)] = key(1, "Its share, relative to the others.")
     draining: Boolean = key(False, "Take no new sessions.")
     refresh: Annotated[float, duration("100ms", "1d")] = key("5s", "How often `dns` is looked up.")
     ca: FilePath | None = key(None, "For https: the authorities to trust, not the system's.")

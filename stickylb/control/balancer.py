@@ -8,8 +8,6 @@ from contextlib import suppress
 from pathlib import Path
 from time import monotonic
 
-from msgspec.structs import replace
-
 from stickylb import address, dialling, logs
 from stickylb.cluster.changes import Change, Fields
 from stickylb.cluster.messages import Follow, Frame, Inquiry, Load, Relay
@@ -22,6 +20,7 @@ from stickylb.config.loading import load
 from stickylb.control import peers, reloading, sockets
 from stickylb.control.driver import Driver
 from stickylb.control.history import Event, History
+from stickylb.control.loads import Loads
 from stickylb.control.overrides import Overrides
 from stickylb.control.publisher import Publisher
 from stickylb.control.resolver import REFRESH, Resolver
@@ -29,8 +28,7 @@ from stickylb.control.sockets import CannotStart
 from stickylb.control.state import CannotSave, State
 from stickylb.control.supervisor import Supervisor, WorkerProcess
 from stickylb.control.watching import Watcher
-from stickylb.ipc import counters
-from stickylb.ipc.messages import Carry, Detour, Detoured, Failed, Message, Visits
+from stickylb.ipc.messages import Detour, Detoured, Failed, Message, Relayed, Visits
 from stickylb.routing.router import token
 from stickylb.settings import Settings
 
@@ -58,6 +56,7 @@ class Balancer:
         self.publisher = Publisher(self.node, self._resolver, self.supervisor, self.history)
         self.publisher.configure(settings, self.server_names)
         self.sessions = Sessions(self.publisher.allocate_table)
+        self.loads = Loads(self.driver, self.sessions, self.publisher, self.supervisor)
         self._state = State(settings)
         self._overrides = Overrides(self.node, self._state)
         self._watcher = Watcher(self.node, self.history)
@@ -213,53 +212,30 @@ class Balancer:
             case Follow() if self._replication is not None:
                 await self._replication.serve(stream, frame)
             case Relay() if workers := [each for each in self.supervisor.workers if each.applied]:
-                carry = Carry(frame.pool, frame.backend)
-                random.choice(workers).channel.send(carry, [stream.socket.fileno()])
+                relayed = Relayed(frame.pool, frame.backend)
+                random.choice(workers).channel.send(relayed, [stream.socket.fileno()])
             case Inquiry():
                 self.node.learn(frame.records, monotonic())
                 with suppress(CannotSave):  # it is logged, and whoever asks has saved them
                     await self._overrides.save()
                 await self._applied()
-                await stream.send(self.load((frame.pool, frame.backend)))
+                await stream.send(self.loads.of((frame.pool, frame.backend)))
 
     async def _chores(self) -> None:
-        served: dict[BackendId, int] = {}
         while True:
             await asyncio.sleep(CHORES_EVERY)
             self.sessions.sweep(monotonic())
-            pools, before = self.node.agreement.pools, served
-            leaving = [(name, backend) for name, pool in pools.items() for backend in pool.leaving]
-            series = {backend: self.publisher.series.get(backend, 0) for backend in leaving}
-            totals = self.supervisor.totals(set(series.values())) if leaving else {}
-            served = {backend: totals[series[backend]].codes.total() for backend in leaving}
-            for backend, requests in served.items():
-                load = self._load(backend, totals[series[backend]])
-                if load != Load(0, 0, 0) or requests != before.get(backend, requests):
-                    self.node.leaving.in_use(backend, monotonic())
+            for backend in self.loads.leaving_in_use():
+                self.node.leaving.in_use(backend, monotonic())
 
     # What an operator can ask.
-
-    def load(self, backend: BackendId) -> Load:
-        series = self.publisher.series.get(backend, 0)
-        total = self.supervisor.totals({series})[series]
-        passed = self.driver.probes.get(backend, (0, 0))[1]
-        return replace(self._load(backend, total), served=total.codes.total(), probes_passed=passed)
-
-    def _load(self, backend: BackendId, total: counters.Total) -> Load:
-        words = total.words
-        return Load(words[counters.IN_FLIGHT], words[counters.TUNNELS], self.held(backend))
-
-    def held(self, backend: BackendId) -> int:
-        """The sessions whose holds still reach a backend, or would if it came back in time."""
-        table, view = self.sessions.tables.get(backend[0]), self._views.get(backend[0])
-        standing = view.backends.get(backend[1]) if view else None
-        if table is None or standing is None or standing.released:
-            return 0
-        return table.held[token(*backend)]
 
     async def change(self, backend: BackendId, request: Callable[[Change], Fields]) -> None:
         await self._overrides.make(backend, request)
         await self._applied()
+        with suppress(TimeoutError):  # for the new shares, unless the ring is very large
+            async with asyncio.timeout(1):
+                await self.history.caught_up.wait()
 
     async def inquire(self, backend: BackendId) -> dict[str, Load | None]:
         """Each live member's load, once it has applied the backend's overrides as we have them."""
@@ -267,7 +243,7 @@ class Balancer:
         if self.driver.transport is not None:
             inquiry = Inquiry(*backend, self._overrides.encoded(backend))
             loads = await peers.inquire(self.driver.transport, self.node.membership.peers, inquiry)
-        return loads | {self.node.author.me.node: self.load(backend)}
+        return loads | {self.node.author.me.node: self.loads.of(backend)}
 
     async def _applied(self) -> None:
         self.driver.step()

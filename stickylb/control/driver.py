@@ -20,7 +20,7 @@ from stickylb.health import prober
 from stickylb.settings import Pool, Settings
 
 _LEAST_GAP = 0.01  # between steps, so that a flood of events is handled in batches
-_NOWHERE = "127.0.0.1:1"  # the address of a balancer that has no cluster port
+NOWHERE = "127.0.0.1:1"  # the address of a balancer that has no cluster port, or has yet to find it
 
 
 class Driver:
@@ -31,7 +31,7 @@ class Driver:
         self._history, self._stepped = history, stepped
         self._loop = asyncio.get_running_loop()
         name = settings.cluster.node if settings.cluster else socket.gethostname()
-        self.node = Node(name, _NOWHERE, Random(), time.monotonic(), time.time())
+        self.node = Node(name, NOWHERE, Random(), time.monotonic(), time.time())
         self.transport: Transport | None = None
         self.probes: dict[tuple[str, str], list[int]] = {}  # failed and passed
         self._port = settings.cluster and sockets.cluster_port(settings.cluster.listen)

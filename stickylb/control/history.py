@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 from stickylb import logs
 from stickylb.routing import moves
+from stickylb.routing.keying import rekeying
 from stickylb.routing.layout import Footprint, footprints
 from stickylb.routing.router import Router
 from stickylb.routing.view import Standing, View
@@ -73,7 +74,7 @@ class History:
         if old is None:
             self.shares[pool] = await asyncio.to_thread(moves.shares, new)
             return
-        rekeyed = _keying(old.view) != _keying(new.view)
+        rekeyed = any(rekeying(old.view, new.view))
         flows: dict[tuple[str, str], float] = {}
         if rekeyed:
             _, self.shares[pool], flows = await asyncio.to_thread(moves.reshuffle, old, new)
@@ -99,10 +100,6 @@ class History:
 def _placed(router: Router) -> dict[str, Footprint]:
     backends = (router.view.backends[name].backend for name in router.eligible)
     return footprints(backends, router.view.ring)
-
-
-def _keying(view: View) -> tuple[object, ...]:
-    return view.ring.layout, view.sticky.by, view.sticky.ipv4_prefix
 
 
 def _changes(

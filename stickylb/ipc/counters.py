@@ -15,14 +15,14 @@ ERROR_KINDS = ("connect", "tls", "timeout", "reset", "malformed")
 MOVE_CAUSES = ("removed", "down", "drain", "failover")
 DURATIONS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
 BALANCER = 1  # the series of what belongs to no pool
-OTHER_CODE = 0  # stands for the status codes that a row has no room for
 
 # Where each count is in a row. The gauges come first.
 _SERIES, IN_FLIGHT, TUNNELS, CONNECTIONS, REFUSED, FAILOVERS, DETOURS, MICROSECONDS = range(8)
 ERRORS = 8
 MOVES = ERRORS + len(ERROR_KINDS)
 BUCKETS = MOVES + len(MOVE_CAUSES)
-_CODES = BUCKETS + len(DURATIONS) + 1  # each a status code in 16 bits, over its count
+_CODES = BUCKETS + len(DURATIONS) + 1  # each a status code in 16 bits, over its count.
+# The last slot has code 0, and takes all those that there is no room for.
 _ROW = 96
 _COUNT_BITS = 48
 _MOST_ROWS = 65536  # backends past this go uncounted

@@ -40,7 +40,7 @@ class Detoured(_Message, frozen=True):
     ticket: int
 
 
-class Carry(_Message, frozen=True):
+class Relayed(_Message, frozen=True):
     """Join the socket that comes with this, which is a peer's, to a backend."""
 
     pool: str
@@ -79,4 +79,4 @@ class Visits(_Message, frozen=True):
     visits: list[tuple[int, int, bool]]  # session, token, whether it opened a tunnel
 
 
-Message = Snapshot | Detoured | Carry | Stop | Applied | Failed | Detour | Visits
+Message = Snapshot | Detoured | Relayed | Stop | Applied | Failed | Detour | Visits

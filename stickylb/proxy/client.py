@@ -67,9 +67,11 @@ class Client(web.RequestHandler):
         self.proxy, self.listener, self._ip = proxy, listener, ip
         self.exchange: Exchange | None = None
         self._body: StreamReader = EMPTY_PAYLOAD  # of the latest request to be parsed
-        self._barren = 0  # bytes since the last that ended a head or added to a body
-        # A head is the end of one read, barren reads, and the start of another. Until the first or
-        # the rest of these has been half the limit, no head on this connection can be over it.
+        self._bytes_without_progress = (
+            0  # bytes since the last that ended a head or added to a body
+        )
+        # A head is the end of one read, reads without progress, and the start of another. Until
+        # the first or the rest has been half the limit, no head here can be over it.
         self._measuring = False
         self._lingering_until = 0.0
         self._closing = self._whole_once_sent = False
@@ -97,12 +99,14 @@ class Client(web.RequestHandler):
         web.RequestHandler.data_received(self, data)  # super() costs a hundredth of a request
         if self._request_count != count:
             self._body = self._messages[-1][1]
-            self._measuring |= self._barren + len(data) > self.max_field_size
-            self._barren = 0
+            self._measuring |= self._bytes_without_progress + len(data) > self.max_field_size
+            self._bytes_without_progress = 0
         elif self._body.total_bytes != body_bytes:
             self._measuring |= len(data) > self.max_field_size
-            self._barren = 0
-        elif data and not self._upgraded and (self._barren or data != b"\r\n"):  # RFC 9112 2.2
+            self._bytes_without_progress = 0
+        elif (
+            data and not self._upgraded and (self._bytes_without_progress or data != b"\r\n")
+        ):  # RFC 9112 2.2
             self._made_no_progress(len(data))
         if not data:
             return  # aiohttp is going through what it had put aside, on behalf of our caller
@@ -112,10 +116,10 @@ class Client(web.RequestHandler):
             self.exchange.upload()
 
     def _made_no_progress(self, size: int) -> None:
-        if not self._barren and self.exchange is None and not self._closing:
+        if not self._bytes_without_progress and self.exchange is None and not self._closing:
             self.deadline = monotonic() + self.proxy.timeouts.request_head
-        self._barren += size
-        if self._barren > self.max_field_size * 2 and not self._close:
+        self._bytes_without_progress += size
+        if self._bytes_without_progress > self.max_field_size * 2 and not self._close:
             error = BadHttpMessage(_TOO_LARGE)
             self._messages.append((_ErrInfo(431, error, error.message), EMPTY_PAYLOAD))
             self._close = True  # aiohttp parses no more
@@ -155,7 +159,9 @@ class Client(web.RequestHandler):
         if not keep_alive:
             return self.hang_up() if read_all and not self._messages else self._linger()
         timeouts, self.idle_since = self.proxy.timeouts, now
-        self.deadline = now + (timeouts.request_head if self._barren else timeouts.idle)
+        self.deadline = now + (
+            timeouts.request_head if self._bytes_without_progress else timeouts.idle
+        )
         return self._next() if self._messages else None
 
     def hand_over(self) -> tuple[asyncio.Transport, bytes]:
@@ -186,7 +192,7 @@ class Client(web.RequestHandler):
             self._check_reading(now)
         elif self.exchange is not None:
             self.exchange.expire()
-        elif self._barren:
+        elif self._bytes_without_progress:
             self.reject(Refusal(408, "the request's head did not arrive in time"))
         else:
             self.hang_up()
@@ -210,7 +216,7 @@ class Client(web.RequestHandler):
 
     @property
     def is_idle(self) -> bool:
-        busy = self.exchange or self._messages or self._barren
+        busy = self.exchange or self._messages or self._bytes_without_progress
         return not (busy or self._closing or self._lingering_until)
 
     # Ending.

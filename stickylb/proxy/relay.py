@@ -26,7 +26,7 @@ class _Waiting(asyncio.Protocol):
         self.transport.pause_reading()
 
 
-async def carry(proxy: "Proxy", backend: LiveBackend, peer: socket.socket) -> None:
+async def serve(proxy: "Proxy", backend: LiveBackend, peer: socket.socket) -> None:
     """Confirm to the peer once the backend is connected, or else just close."""
     sides: list[_Waiting] = []
     try:

@@ -115,7 +115,7 @@ class ChunkReader:
 
     def __init__(self, limit: int) -> None:
         self._limit = limit  # on extensions and trailers, which llhttp would read for ever
-        self._barren = 0
+        self._bytes_without_progress = 0
         self._found = _Chunks()
         self._parser = HttpResponseParser(self._found)
         self._parser.feed_data(b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n")
@@ -140,7 +140,7 @@ class ChunkReader:
         self.overran |= found.begun > 1
         body = b"".join(found.data)
         found.data.clear()
-        self._barren = 0 if body else self._barren + len(data)
-        if self._barren > self._limit:
+        self._bytes_without_progress = 0 if body else self._bytes_without_progress + len(data)
+        if self._bytes_without_progress > self._limit:
             raise Malformed("the trailers are too large")
         return body

@@ -161,12 +161,12 @@ class Proxy:
             raise Refusal(404, "no route matches this request")
         return pool
 
-    def carry(self, pool: str, name: str, peer: socket.socket) -> None:
+    def relay(self, pool: str, name: str, peer: socket.socket) -> None:
         backend = self.pools[pool].backends.get(name) if pool in self.pools else None
         if backend is None or backend.unreachable or self.stopping or not self._has_room():
             peer.close()
             return
-        task = self.loop.create_task(relay.carry(self, backend, peer))
+        task = self.loop.create_task(relay.serve(self, backend, peer))
         self._relays.add(task)
         task.add_done_callback(self._relays.discard)
 

@@ -11,7 +11,7 @@ from stickylb.routing.keys import format_ip, ip_key
 from stickylb.routing.ring import Ring
 from stickylb.settings import Backend, Placement
 
-_NGINX_VNODES = 160
+NGINX_VNODES = 160
 _NGINX_SERVER = re.compile(r"unix:(.*)|(?:https?://)?(.*?)(?::(\d+))?/?", re.IGNORECASE)
 
 
@@ -46,7 +46,7 @@ def address_key(address: bytes, ipv4_prefix: int, ipv6_prefix: int, layout: str)
 def footprint(backend: Backend, placement: Placement) -> Footprint:
     nginx = placement.layout == "nginx"
     # One file's weight can meet another file's vnodes, and round to no points at all.
-    count = max(1, ring.point_count(backend.weight, _NGINX_VNODES if nginx else placement.vnodes))
+    count = max(1, ring.point_count(backend.weight, NGINX_VNODES if nginx else placement.vnodes))
     return Footprint(placement.layout, backend.address if nginx else backend.name, count)
 
 

@@ -13,7 +13,7 @@ import uvloop
 
 from stickylb.ipc import counters
 from stickylb.ipc.channel import Channel, End
-from stickylb.ipc.messages import Applied, Carry, Detoured, Message, Snapshot, Stop
+from stickylb.ipc.messages import Applied, Detoured, Message, Relayed, Snapshot, Stop
 from stickylb.proxy import tls
 from stickylb.proxy.control import ControlLink
 from stickylb.proxy.server import Proxy
@@ -50,9 +50,9 @@ class Worker:
                 self._channel.send(Applied(message.serial, self._apply(message, descriptors)))
             case Detoured():
                 self._proxy.control.detoured(message.ticket, _socket(descriptors))
-            case Carry():
+            case Relayed():
                 if peer := _socket(descriptors):
-                    self._proxy.carry(message.pool, message.backend, peer)
+                    self._proxy.relay(message.pool, message.backend, peer)
             case Stop():
                 self._stop.set()
                 self._configured.set()

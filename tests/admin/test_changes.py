@@ -61,6 +61,7 @@ async def test_without_holds_a_drain_moves_new_requests_and_lets_open_ones_finis
         assert enabled["backend"]["overrides"] == {"draining": False}
         drained = await balancer.change("PATCH", "A", {"draining": True})
         assert (drained["requests"], drained["tunnels"], drained["sessions"]) == (1, 1, 0)
+        assert drained["backend"]["share"] == 0
         await expect_ring([balancer], ["B"])
         a.release.set()
         assert (await waiting).backend == "A"
@@ -90,6 +91,7 @@ async def test_a_bad_request_says_why_and_changes_nothing(rig):
         ("PUT", "B", {"address": "127.0.0.1:port"}, 400, "not a number"),
         ("PUT", "B", {"address": "unix:app.sock"}, 400, "absolute"),
         ("PUT", "B", {"address": f"127.0.0.1:{balancer.port}"}, 400, "own listener"),
+        ("PUT", "B", {"address": f"localhost:{balancer.port}"}, 400, "own listener"),
         ("PUT", "B%0A", {"address": "127.0.0.1:1"}, 400, "name"),
         ("PUT", "A", {"address": "127.0.0.1:1"}, 409, "already at"),
         ("POST", "A", None, 405, "not allowed"),

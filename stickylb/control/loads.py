@@ -1,0 +1,57 @@
+"""How busy each backend is on this balancer."""
+
+from stickylb.cluster.messages import Load
+from stickylb.cluster.records import BackendId
+from stickylb.cluster.sessions import Sessions
+from stickylb.control.driver import Driver
+from stickylb.control.publisher import Publisher
+from stickylb.control.supervisor import Supervisor
+from stickylb.ipc import counters
+from stickylb.routing.router import token
+
+
+class Loads:
+    def __init__(
+        self, driver: Driver, sessions: Sessions, publisher: Publisher, supervisor: Supervisor
+    ) -> None:
+        self._driver, self._sessions = driver, sessions
+        self._publisher, self._supervisor = publisher, supervisor
+        self._served: dict[BackendId, int] = {}  # by each leaving backend, when we last looked
+
+    def of(self, backend: BackendId) -> Load:
+        return self._of_each([backend])[backend]
+
+    def held(self, backend: BackendId) -> int:
+        """The sessions whose holds still reach a backend, or would if it came back in time."""
+        table = self._sessions.tables.get(backend[0])
+        view = self._driver.node.agreement.views.get(backend[0])
+        standing = view.backends.get(backend[1]) if view else None
+        if table is None or standing is None or standing.released:
+            return 0
+        return table.held[token(*backend)]
+
+    def leaving_in_use(self) -> list[BackendId]:
+        """The leaving backends that are busy, or have served a request since the last call."""
+        pools = self._driver.node.agreement.pools
+        leaving = [(name, backend) for name, pool in pools.items() for backend in pool.leaving]
+        loads = self._of_each(leaving) if leaving else {}
+        before, self._served = self._served, {key: load.served for key, load in loads.items()}
+        return [
+            key
+            for key, load in loads.items()
+            if load.requests or load.tunnels or load.sessions or load.served > before.get(key, 0)
+        ]
+
+    def _of_each(self, backends: list[BackendId]) -> dict[BackendId, Load]:
+        series = {backend: self._publisher.series.get(backend, 0) for backend in backends}
+        totals = self._supervisor.totals(set(series.values()))
+        return {
+            backend: Load(
+                requests=totals[number].words[counters.IN_FLIGHT],
+                tunnels=totals[number].words[counters.TUNNELS],
+                sessions=self.held(backend),
+                served=totals[number].codes.total(),
+                probes_passed=self._driver.probes.get(backend, (0, 0))[1],
+            )
+            for backend, number in series.items()
+        }
