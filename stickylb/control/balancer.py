@@ -116,8 +116,8 @@ class Balancer:
         if self._replication is not None:
             await self._replication.fetch()
         batches, leaving = await asyncio.to_thread(self._state.load_holds)
-        while batches:
-            self.sessions.merge(batches.pop(), monotonic(), self.sessions.own)
+        for holds in batches:
+            self.sessions.merge(holds, monotonic(), self.sessions.own)
             await asyncio.sleep(0)
         for pool, table in self.sessions.tables.items():
             for backend in leaving.get(pool, ()):

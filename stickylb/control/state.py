@@ -37,19 +37,24 @@ class _Overrides(_Versioned):
     overrides: list[Override]
 
 
+class _Batch(msgspec.Struct, tag_field="kind", tag="holds"):
+    pool: str
+    packed: memoryview  # into the file's bytes: a copy of each would stay with the allocator
+
+
 class _Holds(_Versioned):
     saved: float  # on the wall clock, as no other lasts through a reboot
-    batches: list[Holds]
+    batches: list[_Batch]
     checksum: int
     pools: dict[str, ListedPool] = msgspec.field(default_factory=dict)  # with only `leaving`
 
 
 class SavedHolds(NamedTuple):
-    batches: list[Holds]
+    batches: Iterable[Holds]
     leaving: _Leaving
 
 
-def _checksum(batches: Iterable[Holds]) -> int:
+def _checksum(batches: Iterable[_Batch]) -> int:
     checksum = 0
     for holds in batches:
         checksum = zlib.crc32(holds.packed, checksum)
@@ -92,14 +97,15 @@ class State:
             if file.checksum != _checksum(file.batches):
                 raise ValueError("its checksum is wrong")
             age = max(0.0, time.time() - file.saved)
-            batches = [Holds(holds.pool, holds.packed, age) for holds in file.batches]
+            batches = (Holds(each.pool, bytes(each.packed), age) for each in file.batches)
             return SavedHolds(batches, {name: pool.leaving for name, pool in file.pools.items()})
 
         return self._load("holds.bin", decode) or SavedHolds([], {})
 
     def save_holds(self, batches: list[Holds], leaving: _Leaving | None = None) -> None:
         pools = {name: ListedPool(leaving=backends) for name, backends in (leaving or {}).items()}
-        file = _Holds(VERSION, time.time(), batches, _checksum(batches), pools)
+        stored = [_Batch(each.pool, memoryview(each.packed)) for each in batches]
+        file = _Holds(VERSION, time.time(), stored, _checksum(stored), pools)
         self._save("holds.bin", msgspec.msgpack.encode(file))
 
     def close(self) -> None:
