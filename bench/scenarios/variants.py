@@ -14,7 +14,7 @@ from bench.wrk import Wrk
 
 LOAD = Wrk(clients=20_000)
 WORK = f"1 KiB replies to {LOAD.clients:,} clients over 64 connections"
-WARM_UP = 1.5  # long enough to meet the clients, and to dial every backend
+WARM_UP = 3.0  # long enough to meet the clients, and to dial every backend
 STALL_MS = 50
 
 
@@ -29,16 +29,17 @@ def backends(rig: Rig) -> Report:
             entries[base] = Entry(proxy, few, warmed(LOAD, WARM_UP))
             entries[ours] = Entry(proxy, many, partial(_then_change_the_ring, spare))
             pairs.append((ours, base, 0.9))
-            entries[f"{ours}, quiet control"] = Entry(proxy, quiet, warmed(LOAD, WARM_UP))
+            entries[f"{ours}, quiet control"] = Entry(proxy, quiet, entries[ours].measure)
         runs = interleave(rig, entries)
     unjudged = [(f"{ours}, quiet control", base, None) for ours, base, _ in pairs]
     report = throughput(f"1,000 backends against 4: {WORK}.", runs, [*pairs, *unjudged])
     stalls = [["Longest request, ms", "Steady", "Across ring changes", "Target", "Result"]]
-    for name, _, _ in pairs:
+    for name, _, judged in [*pairs, *unjudged]:
         steady, changing = clean(runs[name], "max_ms"), clean(runs[name], "change_max_ms")
         result = outcome(max(changing, default=0) <= STALL_MS, runs[name])
         target = f"{STALL_MS} or less in every round"
-        stalls.append([name, spread(steady, ".1f"), spread(changing, ".1f"), target, result])
+        verdict = [target, result] if judged else ["", ""]
+        stalls.append([name, spread(steady, ".1f"), spread(changing, ".1f"), *verdict])
     report.tables.append(stalls)
     report.notes.append(
         "The control process shares the core, so its 1,000 probes a second and its metrics count."
@@ -52,9 +53,11 @@ def _then_change_the_ring(spare: str, instance: Instance) -> Run:
     def add_and_remove() -> None:
         before = instance.setup
         time.sleep(0.5)
-        for setup in (replace(before, backends=[*before.backends, spare]), before):
+        grown = replace(before, backends=[*before.backends, spare])
+        for setup, change in (grown, "is up"), (before, "removed"):
             instance.reload(setup)
-            instance.process.wait_until(instance.has_its_backends, "the ring to change")
+            line = f"backend {change} pool=default backend={spare}"
+            instance.process.wait_until(partial(_has_logged, instance, line), "the ring to change")
         time.sleep(0.5)
 
     steady = warmed(LOAD, WARM_UP)(instance)
@@ -63,6 +66,10 @@ def _then_change_the_ring(spare: str, instance: Instance) -> Run:
         steady.figures | {"change_max_ms": changing.figures["max_ms"]},
         steady.faults + [f"{fault} across the ring changes" for fault in changing.faults],
     )
+
+
+def _has_logged(instance: Instance, line: str) -> bool:
+    return line in instance.process.log.read_text()
 
 
 def hold(rig: Rig) -> Report:
