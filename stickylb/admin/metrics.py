@@ -1,15 +1,12 @@
-"""The Prometheus metrics, made afresh for each scrape. docs/metrics.md describes them."""
+"""The Prometheus metrics, read afresh for each scrape. docs/metrics.md describes them."""
 
 import platform
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from itertools import accumulate
 
-from prometheus_client import Metric
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
-from prometheus_client.registry import Collector
-
 from stickylb import __version__
+from stickylb.admin.exposition import Family, Labels
 from stickylb.admin.status import members
 from stickylb.cluster.wire import Rejected
 from stickylb.control.balancer import Balancer
@@ -18,40 +15,33 @@ from stickylb.ipc.counters import Total
 
 _BACKEND = ("pool", "backend")
 _BOUNDS = [*(str(float(bound)) for bound in counters.DURATIONS), "+Inf"]
-_Samples = Iterable[tuple[tuple[str, ...], float]]
 
 
-def _family(name: str, text: str, labels: tuple[str, ...], samples: _Samples) -> Metric:
-    kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
-    family = kind(f"stickylb_{name}", text, labels=labels)
-    for values, number in samples:
-        family.add_metric(values, number)
-    return family
+def read(balancer: Balancer) -> list[Family]:
+    """Plain values, so that they can be rendered on another thread."""
+    totals = balancer.supervisor.totals()
+    series = {("", ""): counters.BALANCER, **balancer.publisher.series}
+    by_key = {key: totals[number] for key, number in series.items()}
+    return [
+        *_traffic(by_key),
+        *_routing(balancer, by_key),
+        *_cluster(balancer),
+        *_process(balancer, by_key["", ""]),
+    ]
 
 
-def _single(name: str, text: str, number: float) -> Metric:
+def _family(
+    name: str, text: str, labels: Labels, samples: Iterable[tuple[Labels, float]]
+) -> Family:
+    numbers = dict(samples)
+    return Family(f"stickylb_{name}", text, labels, list(numbers), list(numbers.values()))
+
+
+def _single(name: str, text: str, number: float) -> Family:
     return _family(name, text, (), [((), number)])
 
 
-class Scrape(Collector):
-    """Reads the balancer when it is made, so that it can be rendered on another thread."""
-
-    def __init__(self, balancer: Balancer) -> None:
-        totals = balancer.supervisor.totals()
-        series = {("", ""): counters.BALANCER, **balancer.publisher.series}
-        by_key = {key: totals[number] for key, number in series.items()}
-        self._families = [
-            *_traffic(by_key),
-            *_routing(balancer, by_key),
-            *_cluster(balancer),
-            *_process(balancer, by_key["", ""]),
-        ]
-
-    def collect(self) -> list[Metric]:
-        return self._families
-
-
-def _traffic(totals: dict[tuple[str, str], Total]) -> Iterator[Metric]:
+def _traffic(totals: dict[tuple[str, str], Total]) -> Iterator[Family]:
     yield _family(
         "requests_total",
         "Requests answered. The backend is empty if none was sent the request.",
@@ -62,16 +52,19 @@ def _traffic(totals: dict[tuple[str, str], Total]) -> Iterator[Metric]:
             for code, count in sorted(total.codes.items())
         ),
     )
-    durations = HistogramMetricFamily(
+    backends = {key: total.words for key, total in totals.items() if key[1]}
+    durations: list[float] = []
+    for words in backends.values():
+        durations += accumulate(words[counters.BUCKETS :])
+        durations += durations[-1], words[counters.MICROSECONDS] / 1e6
+    yield Family(
         "stickylb_request_duration_seconds",
         "From a request's head to the end of its response. Tunnels are left out.",
-        labels=_BACKEND,
+        _BACKEND,
+        list(backends),
+        durations,
+        _BOUNDS,
     )
-    backends = {key: total.words for key, total in totals.items() if key[1]}
-    for key, words in backends.items():
-        buckets = list(zip(_BOUNDS, accumulate(words[counters.BUCKETS :]), strict=True))
-        durations.add_metric(key, buckets, words[counters.MICROSECONDS] / 1e6)
-    yield durations
     for name, text, word in (
         ("requests_in_flight", "Requests whose response has not ended.", counters.IN_FLIGHT),
         ("tunnels_open", "Open WebSockets.", counters.TUNNELS),
@@ -91,7 +84,7 @@ def _traffic(totals: dict[tuple[str, str], Total]) -> Iterator[Metric]:
     )
 
 
-def _routing(balancer: Balancer, totals: dict[tuple[str, str], Total]) -> Iterator[Metric]:
+def _routing(balancer: Balancer, totals: dict[tuple[str, str], Total]) -> Iterator[Family]:
     views = {pool: router.view for pool, router in balancer.publisher.routers.items()}
     standings = {(p, b): each for p, view in views.items() for b, each in view.backends.items()}
     shares, sessions = balancer.history.shares, balancer.sessions
@@ -99,13 +92,13 @@ def _routing(balancer: Balancer, totals: dict[tuple[str, str], Total]) -> Iterat
         "backend_up",
         "1 if the cluster's verdict is that the backend is up.",
         _BACKEND,
-        ((key, each.state == "up") for key, each in standings.items()),
+        ((key, int(each.state == "up")) for key, each in standings.items()),
     )
     yield _family(
         "backend_draining",
         "1 if the backend gets no new clients by an operator's wish, or is leaving.",
         _BACKEND,
-        ((key, each.draining) for key, each in standings.items()),
+        ((key, int(each.draining)) for key, each in standings.items()),
     )
     yield _family(
         "backend_ring_share",
@@ -161,7 +154,7 @@ def _routing(balancer: Balancer, totals: dict[tuple[str, str], Total]) -> Iterat
     )
 
 
-def _cluster(balancer: Balancer) -> Iterator[Metric]:
+def _cluster(balancer: Balancer) -> Iterator[Family]:
     node, transport = balancer.node, balancer.driver.transport
     states = Counter(member.state for member in members(balancer).values())
     yield _family(
@@ -171,7 +164,7 @@ def _cluster(balancer: Balancer) -> Iterator[Metric]:
         (((state,), states[state]) for state in ("alive", "suspect", "dead", "left")),
     )
     yield _single(
-        "config_drift", "1 if the live balancers' files differ.", bool(node.agreement.drift)
+        "config_drift", "1 if the live balancers' files differ.", int(bool(node.agreement.drift))
     )
     yield _family(
         "gossip_bytes_total",
@@ -187,7 +180,7 @@ def _cluster(balancer: Balancer) -> Iterator[Metric]:
     )
 
 
-def _process(balancer: Balancer, own: Total) -> Iterator[Metric]:
+def _process(balancer: Balancer, own: Total) -> Iterator[Family]:
     yield _single("connections_open", "Open client connections.", own.words[counters.CONNECTIONS])
     yield _single(
         "connections_refused_total",

@@ -9,12 +9,11 @@ import msgspec
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 from aiohttp.typedefs import Handler
-from prometheus_client import generate_latest
 
-from stickylb.admin import guard
+from stickylb.admin import guard, metrics
 from stickylb.admin.api import Api
+from stickylb.admin.exposition import Exposition
 from stickylb.admin.guard import Problem
-from stickylb.admin.metrics import Scrape
 from stickylb.admin.ring import RingApi
 from stickylb.control import sockets
 from stickylb.control.balancer import Balancer
@@ -58,7 +57,7 @@ class AdminServer:
         """Takes the port, or raises CannotStart."""
         self._balancer = balancer
         self._runner = web.AppRunner(self._application(), shutdown_timeout=0.5)
-        self._scraping = asyncio.Lock()
+        self._exposition, self._scraping = Exposition(), asyncio.Lock()
         listener = balancer.settings.admin.listen
         (sock,) = sockets.listen(listener, "admin.listen")
         self._acceptor = Acceptor(listener, sock, self._connection, self._has_room)
@@ -135,7 +134,8 @@ class AdminServer:
 
     async def _metrics(self, request: web.Request) -> web.Response:
         async with self._scraping:
-            text = await asyncio.to_thread(generate_latest, Scrape(self._balancer))
+            families = metrics.read(self._balancer)
+            text = await asyncio.to_thread(self._exposition.render, families)
         return web.Response(body=text, headers={"Content-Type": _METRICS_TYPE})
 
 
