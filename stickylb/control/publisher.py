@@ -44,7 +44,7 @@ def _share(old: _SharedRing | None, wanted: dict[str, Footprint]) -> _SharedRing
     memory = Memory(len(data))
     mapped = memory.map()
     mapped.write(data)
-    return _SharedRing(wanted, ring.from_buffer(built.backends, memoryview(mapped)), memory)
+    return _SharedRing(wanted, ring.from_buffer(memoryview(mapped)), memory)
 
 
 class Publisher:

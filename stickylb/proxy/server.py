@@ -80,8 +80,7 @@ class Proxy:
             pool = self.pools[name] = (
                 old.pop(name) if kept else LivePool(self, name, new.series[""])
             )
-            names = sorted(backend.name for backend in new.view.on_ring)
-            ring = from_buffer(names, memoryview(memories[new.ring])) if new.ring else Ring([])
+            ring = from_buffer(memoryview(memories[new.ring])) if new.ring else Ring([])
             table = HoldReader(memories[new.table]) if new.table else None
             self._retire(pool.update(new, ring, table))
         for pool in old.values():

@@ -4,11 +4,14 @@ The formula is released and never changes (docs/routing.md). Points are sorted b
 then by name. A key belongs to the first point at or after its position, wrapping round.
 """
 
+import json
 import math
 from array import array
 from bisect import bisect_left
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from itertools import chain, compress
+from heapq import merge
+from itertools import chain, count, repeat
+from operator import itemgetter
 from typing import Self
 
 import mmh3
@@ -30,8 +33,8 @@ def point_count(weight: float, vnodes: int) -> int:
     return round(weight * vnodes)
 
 
-def points(name: str, count: int) -> Iterator[int]:
-    return (position(f"{name}#{i}") for i in range(count))
+def points(name: str, how_many: int) -> Iterator[int]:
+    return (position(f"{name}#{i}") for i in range(how_many))
 
 
 class Ring:
@@ -45,10 +48,7 @@ class Ring:
     or an integer position.
     """
 
-    __slots__ = ("_names", "_owners", "_positions")
-    _names: tuple[str, ...]
-    _positions: Sequence[int]
-    _owners: Sequence[int]  # for each position, an index into the sorted names
+    __slots__ = ("_backends", "_names", "_numbers", "_owners", "_positions")
 
     def __init__(
         self, backends: Iterable[str] | Mapping[str, float], *, vnodes: int = DEFAULT_VNODES
@@ -69,8 +69,16 @@ class Ring:
         return ring
 
     def _place(self, backends: Mapping[str, Iterable[int]]) -> None:
-        self._names = tuple(sorted(backends))
-        self._positions, self._owners = _sorted_points(backends, self._names)
+        numbers = {name: number for number, name in enumerate(backends)}
+        self._set(numbers, *_sorted_points(backends, numbers))
+
+    def _set(
+        self, numbers: dict[str, int], positions: Sequence[int], owners: Sequence[int]
+    ) -> None:
+        """`owners` has a backend's number for each position. A number says nothing of order."""
+        self._numbers, self._positions, self._owners = numbers, positions, owners
+        self._names = {number: name for name, number in numbers.items()}
+        self._backends = tuple(sorted(numbers))
 
     def __len__(self) -> int:
         """The number of points."""
@@ -82,7 +90,7 @@ class Ring:
     @property
     def backends(self) -> tuple[str, ...]:
         """The names, sorted."""
-        return self._names
+        return self._backends
 
     @staticmethod
     def position(key: str) -> int:
@@ -101,13 +109,13 @@ class Ring:
 
     def shares(self) -> dict[str, float]:
         """The exact fraction of all positions that each backend owns."""
-        lengths = [0] * len(self._names)
+        lengths = dict.fromkeys(self._names, 0)
         if self._positions:
             previous = self._positions[-1] - SIZE
             for end, owner in zip(self._positions, self._owners, strict=True):
                 lengths[owner] += end - previous
                 previous = end
-        return {name: length / SIZE for name, length in zip(self._names, lengths, strict=True)}
+        return {name: lengths[self._numbers[name]] / SIZE for name in self._backends}
 
     def _index(self, key: str | int) -> int:
         if isinstance(key, str):
@@ -146,89 +154,113 @@ def arcs(ring: Ring, among: Collection[str], start: int = 0) -> Iterator[tuple[i
 def stretches(ring: Ring, among: Collection[str], name: str) -> Iterator[tuple[int, int]]:
     """The first and last position of each arc that `name`, one of `among`, owns."""
     names, positions, owners = ring._names, ring._positions, ring._owners
-    packed = bytes(memoryview(owners))  # type: ignore[arg-type]
-    needle, at = array("H", [names.index(name)]).tobytes(), -1
-    while (at := packed.find(needle, at + 1)) >= 0:
-        if at % 2:
-            continue
-        before = at // 2 - 1
+    for index in _find(bytes(_view(owners)), ring._numbers[name]):
+        before = index - 1
         while names[owners[before]] not in among:
             before -= 1
         if before < 0:
             yield positions[before] + 1, SIZE - 1
-        yield positions[before] + 1 if before >= 0 else 0, positions[at // 2]
+        yield positions[before] + 1 if before >= 0 else 0, positions[index]
 
 
 def edited(ring: Ring, remove: Collection[str], add: Mapping[str, Iterable[int]]) -> Ring:
-    """`ring` with some backends taken off and then some put on, hashing only those."""
-    kept = set(ring._names).difference(remove)
+    """`ring` with some backends taken off and then some put on.
+
+    The others keep their numbers, so all that lies between the changed points is a plain copy.
+    """
+    kept = {name: number for name, number in ring._numbers.items() if name not in remove}
     if not kept:
         return Ring.from_points(add)
-    names = tuple(sorted(kept.union(add)))
-    rank = {name: index for index, name in enumerate(names)}
-    stays = [name in kept for name in ring._names]
-    new_rank = [rank.get(name, 0) for name in ring._names]
-    mask = bytes(map(stays.__getitem__, ring._owners))
-    old_positions = array("I", compress(ring._positions, mask))
-    old_owners = array("H", map(new_rank.__getitem__, compress(ring._owners, mask)))
-
+    taken = set(kept.values())
+    new = dict(zip(add, (number for number in count() if number not in taken), strict=False))
+    newcomers = {number: name for name, number in new.items()}
+    packed = bytes(_view(ring._owners))
+    # Each change is the index in the old ring where it falls, and the point to put there, if any.
+    cuts = [zip(_find(packed, ring._numbers[name]), repeat(None)) for name in remove]
+    insertions = (
+        (_index_for(ring, point, newcomers[owner]), (point, owner))
+        for point, owner in zip(*_sorted_points(add, new), strict=True)
+    )
     positions, owners, done = array("I"), array("H"), 0
-    for point, owner in zip(*_sorted_points(add, names), strict=True):
-        at = bisect_left(old_positions, point, done)
-        while at < len(old_positions) and old_positions[at] == point and old_owners[at] < owner:
-            at += 1
-        positions += old_positions[done:at]
-        owners += old_owners[done:at]
-        positions.append(point)
-        owners.append(owner)
-        done = at
-    return _assemble(names, positions + old_positions[done:], owners + old_owners[done:])
+    changes = merge(insertions, *cuts, [(len(ring), None)], key=itemgetter(0))
+    for index, point in changes:
+        positions.frombytes(_view(ring._positions)[4 * done : 4 * index])
+        owners.frombytes(packed[2 * done : 2 * index])
+        if point is not None:
+            positions.append(point[0])
+            owners.append(point[1])
+        done = index + (point is None)
+    return _assemble(kept | new, positions, owners)
+
+
+def _find(owners: bytes, number: int) -> Iterator[int]:
+    """The index of each point of one backend."""
+    needle, at = array("H", [number]).tobytes(), -1
+    while (at := owners.find(needle, at + 1)) >= 0:
+        if at % 2 == 0:
+            yield at // 2
+
+
+def _index_for(ring: Ring, point: int, name: str) -> int:
+    index = bisect_left(ring._positions, point)
+    while index < len(ring) and ring._positions[index] == point:
+        if ring._names[ring._owners[index]] > name:
+            break
+        index += 1
+    return index
 
 
 def to_bytes(ring: Ring) -> bytes:
-    """The points in this machine's byte order, for `from_buffer` in another process."""
-    return b"".join((array("I", ring._positions), array("H", ring._owners)))
+    """The ring in this machine's byte order, for `from_buffer` in another process."""
+    size, numbers = array("I", [len(ring)]), json.dumps(ring._numbers).encode()
+    return b"".join((size, _view(ring._positions), _view(ring._owners), numbers))
 
 
-def from_buffer(names: Sequence[str], buffer: memoryview) -> Ring:
+def from_buffer(buffer: memoryview) -> Ring:
     """A ring that reads its points in place, so that processes can share one copy."""
-    split = len(buffer) // 6 * 4
-    return _assemble(tuple(names), buffer[:split].cast("I"), buffer[split:].cast("H"))
+    size, body = buffer[:4].cast("I")[0], buffer[4:]
+    positions, owners = body[: 4 * size].cast("I"), body[4 * size : 6 * size].cast("H")
+    return _assemble(json.loads(bytes(body[6 * size :])), positions, owners)
 
 
-def _assemble(names: tuple[str, ...], positions: Sequence[int], owners: Sequence[int]) -> Ring:
+def _view(numbers: Sequence[int]) -> memoryview:
+    return memoryview(numbers).cast("B")  # type: ignore[arg-type]  # an array, or a view of one
+
+
+def _assemble(numbers: dict[str, int], positions: Sequence[int], owners: Sequence[int]) -> Ring:
     ring = Ring.__new__(Ring)
-    ring._names, ring._positions, ring._owners = names, positions, owners
+    ring._set(numbers, positions, owners)
     return ring
 
 
 def _sorted_points(
-    backends: Mapping[str, Iterable[int]], names: Sequence[str]
+    backends: Mapping[str, Iterable[int]], numbers: Mapping[str, int]
 ) -> tuple[Sequence[int], Sequence[int]]:
-    if len(names) > 1 << _OWNER_BITS:
+    if len(backends) > 1 << _OWNER_BITS:
         raise ValueError(f"a ring takes at most {1 << _OWNER_BITS} backends")
-    own: dict[int, Sequence[int]] = {}
-    for owner, name in enumerate(names):
-        if name in backends:
-            ascending = sorted(backends[name])
-            if not ascending or ascending[0] < 0 or ascending[-1] >= SIZE:
-                raise ValueError(f"{name!r} needs one or more points from 0 to 2**32 - 1")
-            own[owner] = array("I", ascending)
+    names = sorted(backends)
+    own: list[Sequence[int]] = []
+    for name in names:
+        ascending = sorted(backends[name])
+        if not ascending or ascending[0] < 0 or ascending[-1] >= SIZE:
+            raise ValueError(f"{name!r} needs one or more points from 0 to 2**32 - 1")
+        own.append(array("I", ascending))
+    number_of_rank = [numbers[name] for name in names]
     # One sort of millions of points would hold the interpreter's lock for seconds, and stall the
     # probes on another thread. A SortedList takes them a batch at a time, and stays quick and
     # small by taking one stretch of the ring at a time.
     positions, owners = array("I"), array("H")
-    stretch = -(-SIZE // (1 + sum(map(len, own.values())) // _POINTS_AT_ONCE))
+    stretch = -(-SIZE // (1 + sum(map(len, own)) // _POINTS_AT_ONCE))
     for start in range(0, SIZE, stretch):
         placed: SortedList[int] = SortedList()
         batch: list[int] = []
-        for owner, its in own.items():
+        for rank, its in enumerate(own):
             inside = its[bisect_left(its, start) : bisect_left(its, start + stretch)]
-            batch += [point << _OWNER_BITS | owner for point in inside]
+            batch += [point << _OWNER_BITS | rank for point in inside]
             if len(batch) >= _POINTS_AT_ONCE // 3:
                 placed.update(batch)
                 batch = []
         placed.update(batch)
         positions.extend([point >> _OWNER_BITS for point in placed])
-        owners.extend([point & (1 << _OWNER_BITS) - 1 for point in placed])
+        owners.extend([number_of_rank[point & (1 << _OWNER_BITS) - 1] for point in placed])
     return positions, owners

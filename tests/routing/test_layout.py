@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from stickylb import Ring
 from stickylb.routing.keys import parse_ip
 from stickylb.routing.layout import address_key, build, footprints, rebuild
-from stickylb.routing.ring import position, to_bytes
+from stickylb.routing.ring import arcs, position
 from stickylb.settings import Backend, Placement
 
 NGINX = Placement(layout="nginx")
@@ -19,7 +19,7 @@ pools = st.builds(footprints, st.lists(backends, max_size=4), placements)
 
 
 def contents(ring):
-    return ring.backends, to_bytes(ring)
+    return ring.backends, list(arcs(ring, ring.backends))
 
 
 @given(pools, pools)

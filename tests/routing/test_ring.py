@@ -96,17 +96,22 @@ def test_a_loss_moves_only_its_own_keys_and_each_to_its_next_choice(backends, ke
         assert after.preference(key) == [name for name in before.preference(key) if name != lost]
 
 
-@given(crowded, crowded, st.data())
-def test_an_edited_ring_equals_one_built_afresh(old, added, data):
-    removed = {name for name in old if name in added or data.draw(st.booleans())}
-    fresh = Ring.from_points({n: p for n, p in old.items() if n not in removed} | added)
-    ring = edited(Ring.from_points(old), removed, added)
-    assert (ring.backends, to_bytes(ring)) == (fresh.backends, to_bytes(fresh))
+@given(crowded, st.lists(crowded, min_size=1, max_size=4), st.data())
+def test_a_ring_edited_again_and_again_equals_one_built_afresh(points, additions, data):
+    ring = Ring.from_points(points)
+    for added in additions:
+        removed = {name for name in points if name in added or data.draw(st.booleans())}
+        points = {name: own for name, own in points.items() if name not in removed} | added
+        ring = from_buffer(memoryview(to_bytes(edited(ring, removed, added))))
+        fresh = Ring.from_points(points)
+        assert (ring.backends, ring.shares()) == (fresh.backends, fresh.shares())
+        assert list(arcs(ring, points)) == list(arcs(fresh, points))
+        assert ring.preference(0) == fresh.preference(0)
 
 
 def test_a_ring_reads_the_same_from_a_buffer():
     ring = Ring(WEB, vnodes=50)
-    copy = from_buffer(ring.backends, memoryview(to_bytes(ring)))
+    copy = from_buffer(memoryview(to_bytes(ring)))
     assert list(arcs(copy, WEB)) == list(arcs(ring, WEB))
 
 
