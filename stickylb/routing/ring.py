@@ -10,7 +10,7 @@ from array import array
 from bisect import bisect_left
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from heapq import merge
-from itertools import chain, count, repeat
+from itertools import chain, compress, count, repeat
 from operator import itemgetter
 from typing import Self
 
@@ -21,6 +21,7 @@ SIZE = 2**32
 DEFAULT_VNODES = 4096
 _OWNER_BITS = 16
 _POINTS_AT_ONCE = 100_000
+_MOST_SEARCHES = 32  # for the points of more backends, one pass over all the points is quicker
 
 
 def position(text: str) -> int:
@@ -164,7 +165,7 @@ def stretches(ring: Ring, among: Collection[str], name: str) -> Iterator[tuple[i
 
 
 def edited(ring: Ring, remove: Collection[str], add: Mapping[str, Iterable[int]]) -> Ring:
-    """`ring` with some backends taken off and then some put on.
+    """`ring` with some of its backends taken off, and then some that it lacks put on.
 
     The others keep their numbers, so all that lies between the changed points is a plain copy.
     """
@@ -172,6 +173,10 @@ def edited(ring: Ring, remove: Collection[str], add: Mapping[str, Iterable[int]]
     if not kept:
         return Ring.from_points(add)
     taken = set(kept.values())
+    if len(remove) > _MOST_SEARCHES:
+        stays = bytes(map(taken.__contains__, ring._owners))
+        left = array("I", compress(ring._positions, stays))
+        ring, remove = _assemble(kept, left, array("H", compress(ring._owners, stays))), ()
     new = dict(zip(add, (number for number in count() if number not in taken), strict=False))
     newcomers = {number: name for name, number in new.items()}
     packed = bytes(_view(ring._owners))

@@ -109,6 +109,14 @@ def test_a_ring_edited_again_and_again_equals_one_built_afresh(points, additions
         assert ring.preference(0) == fresh.preference(0)
 
 
+def test_a_ring_that_loses_many_backends_at_once_equals_one_built_afresh():
+    old = {f"old-{i}": [i % 7, i] for i in range(100)}
+    kept, added = dict(list(old.items())[::3]), {"new": [3, 50], "old-1": [2]}
+    ring = edited(Ring.from_points(old), old.keys() - kept.keys(), added)
+    fresh = Ring.from_points(kept | added)
+    assert list(arcs(ring, ring.backends)) == list(arcs(fresh, fresh.backends))
+
+
 def test_a_ring_reads_the_same_from_a_buffer():
     ring = Ring(WEB, vnodes=50)
     copy = from_buffer(memoryview(to_bytes(ring)))
