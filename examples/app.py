@@ -56,6 +56,9 @@ class Handler(BaseHTTPRequestHandler):
 
 
 def main() -> None:
+    if {"-h", "--help"} & set(sys.argv):
+        print(__doc__)
+        return
     for argument in sys.argv[1:] or ["web-1=9001", "web-2=9002", "web-3=9003"]:
         name, _, where = argument.rpartition("=")
         name = name or socket.gethostname()
