@@ -26,6 +26,7 @@ DEFAULT: dict[str, Scenario] = {
     "tls": rivals.tls,
     "tls-connect": rivals.tls_connect,
     "backends": variants.backends,
+    "clients": variants.clients,
     "hold": variants.hold,
     "stalled": memory.stalled,
     "idle": memory.idle,
