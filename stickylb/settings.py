@@ -9,6 +9,7 @@ the gossip format.
 from typing import Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from stickylb.address import Address
 
@@ -17,6 +18,8 @@ MAX_POOLS = 100  # two descriptors each must fit in one message to a worker
 MAX_BACKENDS = 2000  # in one pool
 MAX_WEIGHT = 1000
 MAX_POINTS = 5_000_000  # on one ring
+MAX_HOLD = 30 * 86_400
+MAX_CAPACITY = 100_000_000
 
 
 class Value(Struct, frozen=True, omit_defaults=True):
@@ -60,15 +63,37 @@ class Cookie(Value, frozen=True):
     http_only: bool = True
     secure: bool | None = None  # None: when the client used HTTPS
 
+    def name_in(self, pool: str) -> str:
+        return self.name.replace("POOL", pool)
+
 
 class Sticky(Value, frozen=True):
-    by: str = "ip"  # or cookie, header:NAME (in lower case), query:NAME
+    # Or none, cookie, cookie:NAME, header:NAME (in lower case), query:NAME, path:TEMPLATE.
+    by: str = "ip"
     cookie: Cookie = Cookie()
     ipv4_prefix: int = 32
     ipv6_prefix: int = 64
     hold: float | None = None
     capacity: int = 1_000_000
     grace: float = 10.0
+    learn: bool = False
+    # least_requests or least_sessions. The others are in `cookie.place`, where every release looks.
+    place: str | None = None
+
+    @property
+    def placement(self) -> str:
+        """How a request that nothing binds is placed, in a pool that `chooses`."""
+        return self.place or self.cookie.place
+
+    @property
+    def chooses(self) -> bool:
+        """Whether a balancer chooses a newcomer's backend, where otherwise its key would."""
+        return self.learn or self.by in ("cookie", "none")
+
+    def placing(self, placement: str) -> "Sticky":
+        if placement in ("random", "ip"):
+            return replace(self, place=None, cookie=replace(self.cookie, place=placement))
+        return replace(self, place=placement)
 
 
 class Health(Value, frozen=True):

@@ -5,19 +5,17 @@ import random
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from mmap import mmap
 from pathlib import Path
 
 from bench.origin import get, http_origin
 from bench.report import Report, Run, Runs, medians
 from bench.rig import Fault, Process, Proxy, Rig
 from bench.usage import megabytes
-from stickylb.cluster.sessions import Sessions, Visit
 from stickylb.config.loading import load
 from stickylb.control.state import State
-from stickylb.routing.ring import Ring
-from stickylb.routing.router import Router
-from stickylb.routing.view import Standing, View
+from stickylb.holds import journal, saving
+from stickylb.holds.hold import RETURNED, Hold, pack
+from stickylb.routing.router import token
 
 COUNT = 1_000_000
 COLUMNS = {
@@ -80,20 +78,15 @@ def _write(
 
 
 def _save_sessions(file: Path) -> None:
-    """What a balancer with so many clients would leave at a graceful stop."""
-    settings = load(file)
-    pool = settings.pools["default"]
-    view = View(pool.ring, pool.sticky, {each.name: Standing(each) for each in pool.backends})
-    router, held = (
-        Router("default", view, Ring(list(view.backends))),
-        Sessions(lambda _, n: mmap(-1, n)),
-    )
-    held.configure({"default": view}, {})
-    tokens, numbers = list(router.pinned), random.Random(1).sample(range(2**32), COUNT)
-    held.visited(router, (Visit(n, tokens[n % len(tokens)]) for n in numbers), 0.0, 0)
-    state = State(settings)
-    state.save_holds(list(held.dump(lambda: 0.0)))
-    state.close()
+    """What a balancer with so many clients would leave."""
+    settings, rng = load(file), random.Random(1)
+    tokens = [token("default", each.name) for each in settings.pools["default"].backends]
+    keys = (rng.randrange(2**32, 2**64) for _ in range(COUNT))
+    records = pack(Hold(key, tokens[key % len(tokens)], 1800.0, 0, 0, RETURNED) for key in keys)
+    entries = (saving.SavedHolds.of(batch, 0.0) for batch in journal.split("default", records))
+    directory = State(settings).directory
+    directory.mkdir(parents=True)
+    (directory / "holds.bin").write_bytes(saving.HEADER + b"".join(map(saving.encode, entries)))
 
 
 @contextmanager

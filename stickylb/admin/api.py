@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from time import monotonic
-from typing import Annotated, TypeVar
+from typing import Annotated, TypeVar, cast, get_args
 
 import msgspec
 from aiohttp import web
@@ -17,7 +17,7 @@ from stickylb.config import listeners, values
 from stickylb.config.faults import ConfigError
 from stickylb.control.balancer import Balancer
 from stickylb.control.state import CannotSave
-from stickylb.routing.explain import explain
+from stickylb.routing.explain import Meaning, Running, explain
 from stickylb.routing.router import Router
 from stickylb.settings import DEFAULT_POOL, MAX_WEIGHT
 
@@ -60,16 +60,23 @@ class Api:
         verdicts = self._balancer.node.agreement.verdicts
         if "key" not in request.query:
             raise Problem(400, "the query needs a key, such as ?key=203.0.113.7")
+        meaning = request.query.get("as") or None
+        if meaning not in (None, *get_args(Meaning)):
+            raise Problem(400, "`as` must be address or key")
 
         def held(session: int) -> int | None:
             hold = None if table is None else table.get(session, monotonic())
-            return hold and hold[0]
+            return None if hold is None else hold.token
 
         def verdict(name: str) -> str:
             return verdicts[router.pool, name].reason if (router.pool, name) in verdicts else ""
 
+        def unreachable(name: str) -> bool:
+            return (router.pool, name) in verdicts and verdicts[router.pool, name].unreachable
+
+        running = Running(held, verdict, unreachable)
         try:
-            return explain(router, request.query["key"], held, verdict)._asdict()
+            return explain(router, request.query["key"], cast(Meaning, meaning), running)._asdict()
         except ValueError as error:
             raise Problem(400, str(error)) from None
 

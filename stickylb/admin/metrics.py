@@ -25,6 +25,7 @@ def read(balancer: Balancer) -> list[Family]:
     return [
         *_traffic(by_key),
         *_routing(balancer, by_key),
+        *_learning(balancer, by_key),
         *_cluster(balancer),
         *_process(balancer, by_key["", ""]),
     ]
@@ -152,6 +153,27 @@ def _routing(balancer: Balancer, totals: dict[tuple[str, str], Total]) -> Iterat
         ("pool",),
         (((pool,), sessions.refused[pool]) for pool in sessions.tables),
     )
+
+
+def _learning(balancer: Balancer, totals: dict[tuple[str, str], Total]) -> Iterator[Family]:
+    sessions = balancer.sessions
+    words = {pool: totals[pool, ""].words for pool in balancer.publisher.routers}
+    for name, text, counts in (
+        ("learned", "Keys that a backend issued through this balancer.", sessions.learned),
+        (
+            "unknown",
+            "Requests with a key that no backend is known to have issued.",
+            {pool: each[counters.UNKNOWN] for pool, each in words.items()},
+        ),
+        (
+            "unconfirmed",
+            "Responses that issued a key, and went on before every peer had its hold.",
+            {pool: each[counters.UNCONFIRMED] for pool, each in words.items()},
+        ),
+        ("evicted", "Holds that gave way in a full table, never used again.", sessions.evicted),
+    ):
+        samples = (((pool,), counts[pool]) for pool in words if pool in sessions.tables)
+        yield _family(f"sessions_{name}_total", text, ("pool",), samples)
 
 
 def _cluster(balancer: Balancer) -> Iterator[Family]:

@@ -27,6 +27,7 @@ def status(balancer: Balancer) -> dict[str, object]:
         "routing_digest": routing_digest(views),
         "config_drift": bool(node.agreement.drift),
         "drift": node.agreement.drift,
+        "warnings": [warning._asdict() for warning in balancer.warnings.current()],
         "members": [
             {
                 "name": name,
@@ -54,7 +55,7 @@ def _pool(balancer: Balancer, name: str, view: View, totals: dict[int, Total]) -
         "ring": msgspec.structs.asdict(view.ring),
         "points": len(balancer.publisher.routers[name].ring),
         "sticky": msgspec.structs.asdict(view.sticky)
-        | {"cookie": msgspec.structs.asdict(view.sticky.cookie)},
+        | {"cookie": msgspec.structs.asdict(view.sticky.cookie), "place": view.sticky.placement},
         "sessions": None if table is None else len(table),
         "backends": [
             backend(balancer, (name, b), standing, totals[series[name, b]])
@@ -84,9 +85,11 @@ def backend(
             {"node": vote.node, "state": "up" if vote.passing else "down", "reason": vote.reason}
             for vote in (verdict.votes if verdict else ())
         ],
+        "damped": bool(verdict and verdict.damped),
         "usable": standing.usable,
         "draining": standing.draining,
         "leaving": standing.leaving,
+        "released": standing.released,
         "through_peer": key in unreachable(balancer.node),
         "share": balancer.history.shares.get(key[0], {}).get(key[1], 0.0),
         "sessions": balancer.loads.held(key),

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from stickylb.cli import files, tables, text
+from stickylb.config import warnings
 from stickylb.routing import moves, plan
 from stickylb.settings import Pool, Route
 
@@ -15,6 +16,8 @@ def check(path: Path) -> None:
         text.say()
         _show(name, pool)
     _warn_of_hidden(settings.routes)
+    for doubt in warnings.about(settings):
+        text.warn(doubt)
 
 
 def _show(name: str, pool: Pool) -> None:

@@ -2,12 +2,16 @@
 
 import signal
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
 from stickylb import __version__
 from stickylb.cli import completion, options
 from stickylb.cli.backend import backend
+
+if TYPE_CHECKING:
+    from stickylb.routing.explain import Meaning
 
 
 @click.group(commands=[backend], context_settings={"help_option_names": ["-h", "--help"]})
@@ -84,13 +88,26 @@ def demo(once: bool) -> None:
 @options.config
 @options.admin_instead
 @options.pool
+@click.option(
+    "--as",
+    "meaning",
+    type=click.Choice(["address", "key"], case_sensitive=False),
+    help="What a KEY is, where it could be either.",
+)
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object for each key.")
-def route(keys: tuple[str, ...], config: Path, admin: str | None, pool: str, as_json: bool) -> None:
+def route(
+    keys: tuple[str, ...],
+    config: Path,
+    admin: str | None,
+    pool: str,
+    meaning: "Meaning | None",
+    as_json: bool,
+) -> None:
     """Say where a client goes, and why.
 
     A KEY is a client's address or, if the pool is sticky by one, the value of a header, query
-    parameter or cookie. `-` reads a key from each line of stdin. By a file, every backend counts
-    as up; a running balancer also knows health, overrides and holds.
+    parameter or cookie, or a path. `-` reads a key from each line of stdin. By a file, every
+    backend counts as up; a running balancer also knows health, overrides, holds and learned keys.
 
     \b
     Examples:
@@ -101,9 +118,9 @@ def route(keys: tuple[str, ...], config: Path, admin: str | None, pool: str, as_
     from stickylb.cli import route
 
     if admin is None:
-        route.by_file(keys, config, pool, as_json)
+        route.by_file(keys, config, pool, meaning, as_json)
     else:
-        route.by_balancer(keys, admin, pool, as_json)
+        route.by_balancer(keys, admin, pool, meaning, as_json)
 
 
 @main.command()

@@ -85,7 +85,8 @@ def _present(pool: replies.Pool) -> Present:
         if each.overrides
     }
     held = None if pool.sessions is None else {each.name: each.sessions for each in pool.backends}
-    return Present(View(pool.ring, pool.sticky, standings), overrides, held)
+    sticky = pool.sticky.placing(pool.sticky.placement)  # as a file's would be
+    return Present(View(pool.ring, sticky, standings), overrides, held)
 
 
 def _other_pools(pools: dict[str, Present], new: Settings, chosen: str) -> list[str]:

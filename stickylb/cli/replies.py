@@ -65,6 +65,11 @@ class Member(Struct):
     address: str | None
 
 
+class PoolWarning(Struct):
+    pool: str
+    message: str
+
+
 class Status(Struct):
     node: str
     version: str
@@ -73,6 +78,7 @@ class Status(Struct):
     drift: list[str]
     members: list[Member]
     pools: dict[str, Pool]
+    warnings: tuple[PoolWarning, ...] = ()  # an older release has none
 
 
 class Route(Struct):

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING
 from urllib.parse import urlencode
 
 import click
@@ -13,10 +14,15 @@ from stickylb.cli.client import Client
 from stickylb.cli.errors import Mistake
 from stickylb.cli.replies import Route
 
+if TYPE_CHECKING:
+    from stickylb.routing.explain import Meaning
+
 _LONGEST_KEY = 2000  # bytes; percent-encoded, it still fits in a request line
 
 
-def by_file(keys: Iterable[str], path: Path, pool: str, as_json: bool) -> None:
+def by_file(
+    keys: Iterable[str], path: Path, pool: str, meaning: "Meaning | None", as_json: bool
+) -> None:
     from stickylb.cli import files
     from stickylb.routing import plan
     from stickylb.routing.explain import explain
@@ -28,16 +34,19 @@ def by_file(keys: Iterable[str], path: Path, pool: str, as_json: bool) -> None:
 
     def answer(key: str) -> Route:
         try:
-            return Route(*explain(router, key))
+            return Route(*explain(router, key, meaning))
         except ValueError as error:
             raise Mistake(str(error)) from None
 
     _answer_all(keys, answer, as_json)
 
 
-def by_balancer(keys: Iterable[str], url: str, pool: str, as_json: bool) -> None:
+def by_balancer(
+    keys: Iterable[str], url: str, pool: str, meaning: "Meaning | None", as_json: bool
+) -> None:
     def answer(key: str) -> Route:
-        return client.ask(Route, "GET", f"/api/route?{urlencode({'key': key, 'pool': pool})}")
+        query = {"key": key, "pool": pool} | ({"as": meaning} if meaning else {})
+        return client.ask(Route, "GET", f"/api/route?{urlencode(query)}")
 
     with Client(url) as client:
         _answer_all(keys, answer, as_json)

@@ -46,6 +46,12 @@ def _members(status: replies.Status) -> None:
         tables.paragraph(styled("Drift", "bold yellow"), ": the balancers' files differ")
         for difference in status.drift:
             tables.paragraph(difference)
+    if status.warnings:
+        text.say()
+    for warning in status.warnings:
+        tables.paragraph(
+            styled("Warning", "bold yellow"), f": pool {warning.pool}: {warning.message}"
+        )
 
 
 def _pool(name: str, pool: replies.Pool) -> None:

@@ -24,9 +24,12 @@ def paragraph(*parts: Cell) -> None:
 
 
 def pool_heading(name: str, ring: Placement, sticky: Sticky, *more: str) -> None:
-    facts = [f"sticky by {sticky.by}"]
-    if sticky.hold and sticky.by != "cookie":
+    facts = ["not sticky" if sticky.by == "none" else f"sticky by {sticky.by}"]
+    facts += ["learned from the backends"] * sticky.learn
+    if sticky.hold and sticky.by not in ("cookie", "none"):
         facts.append(f"held for {duration(sticky.hold)}")
+    if sticky.chooses and sticky.placement != "random":
+        facts.append(f"placed by {sticky.placement}")
     if ring.layout == "nginx":
         facts.append("nginx's layout")
     paragraph(styled(f"Pool {name}", "bold"), ": ", ", ".join((*facts, *more)))

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from stickylb.cluster import union
+from stickylb.cluster import capabilities, union
 from stickylb.cluster.records import BackendId, Record, Vote
 from stickylb.cluster.store import Store
 from stickylb.cluster.union import UnitedPool
@@ -23,6 +23,12 @@ class Verdict(NamedTuple):
     state: State
     seats: int
     votes: list[Vote]  # those that fill the seats
+    damped: bool = False  # it is down only for having flapped, and so keeps its sessions
+
+    @property
+    def unreachable(self) -> bool:
+        """Whether a request that is sent there would go on to the next backend."""
+        return self.state == "down" and all(v.unreachable for v in self.votes if not v.passing)
 
     @property
     def reason(self) -> str:
@@ -31,6 +37,8 @@ class Verdict(NamedTuple):
         if not agreeing:
             return "no observer has voted yet"
         reasons = "; ".join(dict.fromkeys(vote.reason for vote in agreeing))
+        if self.damped:
+            reasons += "; it passes again, and is held down for flapping"
         return f"by {len(agreeing)} of {self.seats} observer{'s' * (self.seats != 1)}: {reasons}"
 
 
@@ -43,6 +51,7 @@ class Agreement:
         self.drift: list[str] = []
         self.unattended: set[BackendId] = set()  # in a pool, with no vote that counts
         self._live: list[str] = []
+        self._all_damp = False  # every live member reads `Vote.damped`
         self._down_since: dict[BackendId, float] = {}
         self._serving_since: dict[str, float] = {}  # since when a pool has had a usable backend
         self._next_release = math.inf
@@ -73,6 +82,8 @@ class Agreement:
         listings = union.listings_by_pool(self._store)
         self.pools = {name: union.unite(name, by, self._store) for name, by in listings.items()}
         self.drift = union.drift(listings)
+        members = union.capabilities_by_member(self._store)
+        self._all_damp = not capabilities.lacking(members, [capabilities.DAMPING])
         self._serving_since = {p: t for p, t in self._serving_since.items() if p in self.pools}
 
     def _judge(self, backend: BackendId, now: float) -> None:
@@ -93,8 +104,10 @@ class Agreement:
         seats = min(pool.ruling.health.observers, len(self._live))
         votes = sorted(current, key=lambda vote: rank(vote.backend, vote.node))[:seats]
         state = decide(seats, [vote.passing for vote in votes], lapsed)
-        self.verdicts[backend] = Verdict(state, seats, votes)
-        if state == "down":
+        undamped = decide(seats, [vote.passing or vote.damped for vote in votes], lapsed)
+        damped = self._all_damp and state == "down" != undamped
+        self.verdicts[backend] = Verdict(state, seats, votes, damped)
+        if state == "down" and not damped:
             self._down_since.setdefault(backend, now)
         else:
             self._down_since.pop(backend, None)
@@ -112,14 +125,16 @@ class Agreement:
         else:
             self._serving_since.pop(name, None)
             serving_since = math.inf
-        grace = sticky.grace if sticky.hold else 0.0
+        grace = sticky.grace if sticky.hold or pool.ruling.holding else 0.0
         for b, standing in standings.items():
             release = max(self._down_since.get((name, b), math.inf), serving_since) + grace
             if standing.evicted or release <= now:
                 standings[b] = msgspec.structs.replace(standing, released=True)
             else:
                 self._next_release = min(self._next_release, release)
-        return View(pool.ruling.ring, sticky, standings)
+        return View(
+            pool.ruling.ring, sticky, standings, pool.ruling.holding, pool.ruling.learned_by
+        )
 
     def observes(self, node: str, backend: BackendId) -> bool:
         """Whether `node` ranks among the observers, or still fills the seat of one that does."""

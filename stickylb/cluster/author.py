@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from msgspec.structs import replace
 
-from stickylb.cluster import records
+from stickylb.cluster import capabilities, records
 from stickylb.cluster.observer import Watch
 from stickylb.cluster.outbox import Outbox
 from stickylb.cluster.records import (
@@ -55,7 +55,7 @@ class Author:
     def list_pools(self, pools: dict[str, ListedPool]) -> None:
         old = self._store.listings.get(self.me.node)
         if old is None or not self._is_current(old) or old.pools != pools:
-            self._publish(Listing(*self._signature(), pools))
+            self._publish(Listing(*self._signature(), pools, capabilities.OURS))
 
     def vote(self, backend: BackendId, watch: Watch | None) -> None:
         """Make our vote say what `watch` has concluded, or withdraw it if there is none."""
@@ -66,9 +66,12 @@ class Author:
             if old is not None:
                 self._publish(Vote(*self._signature(), *backend, old.passing, withdrawn=True))
         elif watch.opinion.confirmed:
-            passing, reason = bool(watch.opinion.passing), watch.opinion.reason[:200]
-            if old is None or (old.passing, old.closes) != (passing, watch.closes):
-                self._publish(Vote(*self._signature(), *backend, passing, reason, watch.closes))
+            said = old and (old.passing, old.closes, old.damped, old.unreachable)
+            if said != watch.findings:
+                passing, closes, damped, unreachable = watch.findings
+                reason = watch.opinion.reason[:200]
+                vote = Vote(*self._signature(), *backend, passing, reason, closes)
+                self._publish(replace(vote, damped=damped, unreachable=unreachable))
 
     def override(
         self,

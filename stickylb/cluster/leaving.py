@@ -76,4 +76,4 @@ def _quiet(pool: UnitedPool) -> float | None:
     sticky = pool.ruling.sticky
     if sticky.by == "cookie":
         return sticky.hold or COOKIES_QUIET
-    return HOLDS_QUIET if sticky.hold else None
+    return HOLDS_QUIET if pool.ruling.holding or (sticky.hold and sticky.by != "none") else None

@@ -4,11 +4,8 @@ These names are a released format. A later release may add fields and kinds, whi
 passes over, and may change none.
 """
 
-from typing import Annotated
-
-from msgspec import Meta
-
 from stickylb.cluster.records import Count, Name
+from stickylb.holds.messages import Follow, Holds, Receipt
 from stickylb.settings import Value
 
 
@@ -69,7 +66,7 @@ class Envelope(_Message, frozen=True, tag="envelope"):
     to: str | int | None = None
 
 
-# The rest travel only over TCP. Each stream opens with an Envelope or one of the next three.
+# The rest travel only over TCP. Each stream opens with an Envelope, a Follow, or one of these two.
 
 
 class Inquiry(_Message, frozen=True, tag="inquiry"):
@@ -87,14 +84,6 @@ class Relay(_Message, frozen=True, tag="relay"):
     backend: Name
 
 
-class Follow(_Message, frozen=True, tag="follow"):
-    """Send `Holds` for as long as this stream is open."""
-
-    cursor: Count | None  # how much of the journal was had before; None for what it still has
-    table: bool = False  # begin with the whole table
-    hearsay: bool = False  # include what was learned from others
-
-
 class Load(_Message, frozen=True, tag="load"):
     requests: Count
     tunnels: Count
@@ -103,11 +92,4 @@ class Load(_Message, frozen=True, tag="load"):
     probes_passed: Count = 0  # so far
 
 
-class Holds(_Message, frozen=True, tag="holds"):
-    pool: str = ""
-    packed: bytes = b""
-    age: Annotated[float, Meta(ge=0)] = 0.0  # seconds since the lifetimes in `packed` were true
-    cursor: Count | None = None  # None within the whole table
-
-
-Frame = Envelope | Inquiry | Relay | Follow | Load | Holds
+Frame = Envelope | Inquiry | Relay | Load | Follow | Holds | Receipt

@@ -5,13 +5,13 @@ Tell it what happened, and then call `advance`, which says what to send and what
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from random import Random
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from stickylb.cluster import records, union
+from stickylb.cluster import capabilities, records, union
 from stickylb.cluster.agreement import Agreement
 from stickylb.cluster.author import Author, Clock
 from stickylb.cluster.leaving import Leaving
@@ -50,6 +50,7 @@ class Node:
         self.leaving = Leaving(self.agreement)
         self._repairer = Repairer(self.store, self._outbox)
         self._pools: dict[str, ListedPool] = {}
+        self._holding: Mapping[str, str | None] = {}
         self._reconsider: set[BackendId] = set()
         self._next_look: dict[BackendId, float] = {}
         self._relist = False
@@ -72,6 +73,11 @@ class Node:
         self._relist |= pools != self._pools
         self._pools = pools
         self.membership.seeds = sorted(set(seeds))
+
+    def hold(self, pools: Mapping[str, str | None]) -> None:
+        """These pools have holds here, each with the `sticky.by` of its learned keys, if any."""
+        self._relist |= pools != self._holding
+        self._holding = pools
 
     def begin(self, now: float) -> None:
         """Time the wait for seeds from now, if the node was made a while ago."""
@@ -225,9 +231,7 @@ class Node:
         while True:
             if self._relist:
                 self._relist = False
-                self.author.list_pools(
-                    {n: replace(p, leaving=self.leaving.of(n)) for n, p in self._pools.items()}
-                )
+                self._list_pools()
             pools = self.agreement.pools
             self._reconsider |= self.agreement.update(self.store.take_changes(), now)
             if self.leaving.update(now):
@@ -235,11 +239,27 @@ class Node:
                 continue
             if pools is not self.agreement.pools:
                 self._end_overrides_of_the_undiscovered(now)
+                self._list_pools()  # what we list for older members follows what they list
             for backend in sorted(self._reconsider):
                 self._observe(backend, now)
             self._reconsider.clear()
             if not self.store.changed:
                 return
+
+    def _list_pools(self) -> None:
+        listings = union.listings_by_pool(self.store)
+        members = union.capabilities_by_member(self.store)
+        self.author.list_pools(
+            {
+                name: replace(
+                    capabilities.for_all_releases(pool, listings.get(name, {}), members),
+                    leaving=self.leaving.of(name),
+                    holding=name in self._holding,
+                    learned_by=self._holding.get(name),
+                )
+                for name, pool in self._pools.items()
+            }
+        )
 
     def _observe(self, backend: BackendId, now: float) -> None:
         verdict, watch = self.agreement.verdicts.get(backend), self.observer.watches.get(backend)

@@ -36,6 +36,12 @@ class Watch:
         self.due = math.inf  # also while a probe is out
         self.last_started = -math.inf
 
+    @property
+    def findings(self) -> tuple[bool, bool, bool, bool]:
+        """What a vote says: `passing`, `closes`, `damped` and `unreachable`."""
+        opinion = self.opinion
+        return bool(opinion.passing), self.closes, opinion.damped, opinion.unreachable
+
     def probes_alike(self, backend: Backend, health: Health) -> bool:
         old = self.backend
         same = (old.address, old.ca, old.server_name, self.health)
@@ -113,10 +119,10 @@ class Observer:
         else:
             self.unreachable.add(key)
         opinion = watch.opinion
-        before = opinion.passing, opinion.confirmed, watch.closes
+        before = opinion.confirmed, watch.findings
         watch.closes |= result == CLOSED
         opinion.observe(CLOSED if result == UNCLOSED and not watch.closes else result, now)
-        return not watch.voting or before != (opinion.passing, opinion.confirmed, watch.closes)
+        return not watch.voting or before != (opinion.confirmed, watch.findings)
 
     def _schedule(self, key: BackendId, watch: Watch, due: float) -> None:
         watch.due = due

@@ -74,6 +74,8 @@ class Vote(_Authored, frozen=True, tag="vote"):
     reason: Annotated[str, Meta(max_length=200)] = ""
     closes: bool = False  # the backend has been seen to close a half-closed connection
     withdrawn: bool = False  # it still says `passing`, for whoever lacks its successor's vote
+    damped: bool = False  # its probes pass again, but it is held down for flapping
+    unreachable: bool = False  # it fails because no connection to it can be made
 
     @property
     def key(self) -> tuple[str, ...]:
@@ -90,21 +92,29 @@ class ListedPool(Value, frozen=True):
     fresh: tuple[str, ...] = ()  # the `dns` entries whose last lookup succeeded
     stale: tuple[str, ...] = ()  # and the others
     leaving: tuple[Backend, ...] = ()  # in no file, but with sessions here
+    # The file's settings, if they need capabilities. `sticky` is then what applies without them.
+    wanted: Sticky | None = None
+    needs: tuple[Name, ...] = ()
+    holding: bool = False  # see View
+    learned_by: str | None = None
 
     def __post_init__(self) -> None:
         for backend in (*self.backends, *self.leaving):
             address.parse(backend.address)
             _check_positive(backend.weight)
-        sticky, health = self.sticky, self.health
-        _check_positive(self.ring.vnodes, sticky.capacity, sticky.hold or 1, sticky.grace or 1)
-        _check_positive(sticky.cookie.max_age or 1)
+        health = self.health
         _check_positive(health.interval, health.timeout, health.fall, health.rise, health.observers)
-        if not (0 <= sticky.ipv4_prefix <= 32 and 0 <= sticky.ipv6_prefix <= 128):
-            raise ValueError("a prefix is out of range")
+        _check_positive(self.ring.vnodes)
+        for sticky in filter(None, (self.sticky, self.wanted)):
+            _check_positive(sticky.capacity, sticky.hold or 1, sticky.grace or 1)
+            _check_positive(sticky.cookie.max_age or 1)
+            if not (0 <= sticky.ipv4_prefix <= 32 and 0 <= sticky.ipv6_prefix <= 128):
+                raise ValueError("a prefix is out of range")
 
 
 class Listing(_Authored, frozen=True, tag="listing"):
     pools: dict[Name, ListedPool]
+    capabilities: tuple[Name, ...] = ()
 
     @property
     def key(self) -> tuple[str, ...]:

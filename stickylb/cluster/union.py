@@ -1,7 +1,7 @@
 """One set of pools from the live balancers' files and the operators' overrides.
 
 A pool has every backend that any file lists. Where files conflict, the lowest node name wins,
-except that `draining: true` always does. Overrides beat files.
+except that `draining: true`, `hold` and `learn` always do. Overrides beat files.
 """
 
 from collections.abc import Iterator, Mapping
@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from stickylb.cluster import capabilities
 from stickylb.cluster.records import Field, ListedPool, Override
 from stickylb.cluster.store import Store
 from stickylb.routing.layout import footprint
@@ -19,13 +20,15 @@ _MOST_NAMES = 5
 
 
 class UnitedPool(NamedTuple):
-    ruling: ListedPool  # the one whose settings win
+    ruling: ListedPool  # the settings that are in force
     listed: dict[str, Backend]  # as the files and DNS have them
     backends: dict[str, Backend]  # with overrides applied, and those that are leaving
     leaving: set[str]
     evicted: set[str]
     fresh: set[str]  # the `dns` entries that somebody has a fresh answer for
     excess: list[str]  # the backends that there is no room for
+    needs: list[str]  # the capabilities that a file's settings are waiting for,
+    lacking: list[str]  # and the members that lack one of them
 
 
 def listings_by_pool(store: Store) -> dict[str, dict[str, ListedPool]]:
@@ -35,6 +38,12 @@ def listings_by_pool(store: Store) -> dict[str, dict[str, ListedPool]]:
         for name, pool in store.listings[node].pools.items():
             pools.setdefault(name, {})[node] = pool
     return pools
+
+
+def capabilities_by_member(store: Store) -> capabilities.Members:
+    """A member whose listing has yet to arrive is left out, so that a join turns nothing off."""
+    live = sorted(filter(store.is_live, store.listings))
+    return {node: store.listings[node].capabilities for node in live}
 
 
 def values(overrides: Mapping[Field, Override]) -> dict[Field, str | float | bool]:
@@ -68,7 +77,14 @@ def unite(pool: str, listings: Mapping[str, ListedPool], store: Store) -> United
     wanted = {name: values(by) for (of, name), by in store.overrides.items() if of == pool}
     added = [name for name in sorted(wanted) if "address" in wanted[name] and name not in listed]
     leaving = {b.name: b for listing in reversed(distinct) for b in listing.leaving}
-    united = UnitedPool(distinct[0], listed, {}, set(), set(), fresh, [])
+    sticky, needs, lacking = capabilities.rule(listings, capabilities_by_member(store))
+    ruling = replace(
+        distinct[0],
+        sticky=sticky,
+        holding=any(each.holding for each in distinct),
+        learned_by=sticky.by if sticky.learn else _learned_by(distinct),
+    )
+    united = UnitedPool(ruling, listed, {}, set(), set(), fresh, [], needs, lacking)
     points = 0
     for name in dict.fromkeys([*listed, *added, *sorted(leaving)]):
         fields = wanted.get(name, {})
@@ -87,6 +103,10 @@ def unite(pool: str, listings: Mapping[str, ListedPool], store: Store) -> United
         if fields.get("evicted") and result.draining:
             united.evicted.add(name)
     return united
+
+
+def _learned_by(listings: list[ListedPool]) -> str | None:
+    return next((each.learned_by for each in listings if each.learned_by), None)
 
 
 def _distinct(listings: Mapping[str, ListedPool]) -> list[ListedPool]:
@@ -128,7 +148,7 @@ def _differences(listings: Mapping[str, ListedPool], nodes: list[str]) -> Iterat
 def _as_written(listing: ListedPool) -> dict[str, object]:
     return {
         "ring": listing.ring,
-        "sticky": listing.sticky,
+        "sticky": listing.wanted or listing.sticky,
         "health": listing.health,
         **{f"dns {source}": None for source in (*listing.fresh, *listing.stale)},
         **{f"backend {b.name}": b for b in listing.backends if b.source is None},

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from stickylb import address
-from stickylb.config import schema
+from stickylb.config import schema, sticky
 from stickylb.config.document import Node
 from stickylb.config.faults import suggest
 from stickylb.config.listeners import answers
@@ -17,7 +17,6 @@ from stickylb.settings import (
     MAX_POINTS,
     MAX_POOLS,
     Backend,
-    Cookie,
     Discovery,
     Health,
     Listener,
@@ -42,26 +41,26 @@ def build(
         root["pools"].fault(f"{len(sections)} pools are too many; the most is {MAX_POOLS}")
         return {}, ()
 
-    _policy(file, root, file, root)  # judged even when it is only there to be inherited
+    if DEFAULT_POOL not in sections or sections[DEFAULT_POOL][0] is not file:
+        _policy(file, root, file, root, serves=False)  # judged though it is only inherited
     pools = {}
     for name, (section, at) in sections.items():
-        ring, sticky, health = _policy(file, root, section, at)
+        ring, stickiness, health = _policy(file, root, section, at, serves=True)
         backends, discoveries = _backends(section.backends, at["backends"], files, listeners)
         if not section.backends and at["backends"].intact:
             at["backends"].fault("a pool needs a backend, such as `backends: [127.0.0.1:9001]`")
         if at["ring"].intact and root["ring"].intact:
             _check_size(section.backends, ring, at["backends"])
-        pools[name] = Pool(backends, discoveries, ring, sticky, health)
+        pools[name] = Pool(backends, discoveries, ring, stickiness, health)
     return pools, _routes(file.routes, root, list(pools))
 
 
 def _policy(
-    top: schema.Pool, root: Node, own: schema.Pool, at: Node
+    top: schema.Pool, root: Node, own: schema.Pool, at: Node, serves: bool
 ) -> tuple[Placement, Sticky, Health]:
     """The pool's ring, sticky and health: its own keys over those of the top level."""
     ring = dict(top.ring) | own.ring.given()
-    sticky = dict(top.sticky) | own.sticky.given()
-    cookie = dict(top.sticky.cookie) | own.sticky.cookie.given()
+    keys = dict(top.sticky) | own.sticky.given()
     health = dict(top.health) | own.health.given()
 
     def rule_out(section: str, merged: dict[str, Any], key: str, why: str) -> None:
@@ -79,14 +78,9 @@ def _policy(
     if ring["layout"] == "nginx" and at["ring"]["layout"].intact:
         rule_out("ring", ring, "vnodes", "layout nginx has 160 points per weight; remove it")
         for key in ("ipv4_prefix", "ipv6_prefix"):
-            rule_out("sticky", sticky, key, "layout nginx hashes the whole address; remove it")
-    if cookie["same_site"] == "none" and cookie["secure"] is False:
-        for key in sorted(own.sticky.cookie.given().keys() & {"same_site", "secure"})[-1:]:
-            at["sticky"]["cookie"][key].fault(
-                "browsers refuse `same_site: none` with `secure: false`; change one"
-            )
-    sticky["cookie"] = Cookie(**cookie)
-    return Placement(**ring), Sticky(**sticky), Health(**health)
+            rule_out("sticky", keys, key, "layout nginx hashes the whole address; remove it")
+    stickiness = sticky.build(keys, top.sticky, own.sticky, root["sticky"], at["sticky"], serves)
+    return Placement(**ring), stickiness, Health(**health)
 
 
 def _backends(

@@ -23,7 +23,7 @@ from stickylb.config.forms import (
     size,
     whole,
 )
-from stickylb.settings import MAX_WEIGHT
+from stickylb.settings import MAX_CAPACITY, MAX_WEIGHT
 
 MAX_WORKERS = 256
 _POOL_NAME = r"[A-Za-z0-9_.-]{1,64}"
@@ -100,7 +100,7 @@ class Cookie(Section):
     name: Annotated[str, matching(values.TOKEN, "not a cookie name; use letters, digits, _ -")] = (
         key("stickylb_POOL", "POOL stands for the pool's name.")
     )
-    place: Annotated[str, choice("random", "ip")] = key("random", "How a newcomer is placed.")
+    place: Annotated[str, choice("random", "ip")] = key("random", "Older spelling of sticky.place.")
     max_age: Annotated[float, or_off(duration("1s", "400d"))] | None = key(
         None, "How long the cookie lasts. Off: for the browser's session."
     )
@@ -118,7 +118,13 @@ class Cookie(Section):
 
 class Sticky(Section):
     by: Annotated[str, Scalar(values.sticky_by, {"type": "string"})] = key(
-        "ip", "What identifies a client: ip, cookie, header:NAME or query:NAME."
+        "ip",
+        "What identifies a session: ip, cookie, cookie:NAME, header:NAME, query:NAME, "
+        "path:/rooms/{key} or none.",
+    )
+    learn: Boolean = key(False, "Backends issue the key, in that header or cookie. Needs hold.")
+    place: Annotated[str, choice("random", "ip", "least_requests", "least_sessions")] = key(
+        "random", "How a request that nothing binds is placed: with cookie, none or learn."
     )
     cookie: Cookie = key({}, "The cookie that `by: cookie` sets.")
     ipv4_prefix: Annotated[int, whole(0, 32)] = key(32, "Bits of an IPv4 address in the key.")
@@ -126,7 +132,7 @@ class Sticky(Section):
     hold: Annotated[float, or_off(duration("1s", "30d"))] | None = key(
         None, "A session keeps its backend until it has been idle this long."
     )
-    capacity: Annotated[int, whole(1, 100_000_000)] = key(1_000_000, "The most sessions held.")
+    capacity: Annotated[int, whole(1, MAX_CAPACITY)] = key(1_000_000, "The most sessions held.")
     grace: Wait = key("10s", "A backend keeps its held sessions until it has been down this long.")
 
 

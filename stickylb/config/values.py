@@ -129,13 +129,27 @@ def network(text: str) -> str:
 def sticky_by(text: str) -> str:
     kind, colon, argument = (part.strip() for part in text.partition(":"))
     match kind.lower():
-        case "ip" | "cookie" if not colon:
+        case "ip" | "cookie" | "none" if not colon:
             return kind.lower()
         case "header" if re.fullmatch(TOKEN, argument):
             return f"header:{argument.lower()}"
+        case "cookie" if re.fullmatch(TOKEN, argument):
+            return f"cookie:{argument}"
         case "query" if re.fullmatch(r"(?:(?![&=#])[!-~])+", argument):
             return f"query:{argument}"
-    raise ValueError("must be ip, cookie, header:NAME or query:NAME")
+        case "path":
+            return f"path:{_path_template(argument)}"
+    raise ValueError(
+        "must be ip, cookie, cookie:NAME, header:NAME, query:NAME, path:/rooms/{key} or none"
+    )
+
+
+def _path_template(text: str) -> str:
+    template = re.sub(r"(?i)\{key\}", "{key}", text.removesuffix("/"))
+    segments = r"(?:/(?:(?![/?#*{}]|%7[BbDd])[!-~])+)*"
+    if not re.fullmatch(rf"{segments}/\{{key\}}{segments}", template):
+        raise ValueError("must be a path with {key} as one whole segment: path:/rooms/{key}")
+    return template
 
 
 def status_range(text: str) -> tuple[int, int]:

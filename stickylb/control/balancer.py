@@ -10,16 +10,16 @@ from time import monotonic
 
 from stickylb import address, dialling, logs
 from stickylb.cluster.changes import Change, Fields
-from stickylb.cluster.messages import Follow, Frame, Inquiry, Load, Relay
+from stickylb.cluster.messages import Frame, Inquiry, Load, Relay
 from stickylb.cluster.records import BackendId
-from stickylb.cluster.replication import Replication
-from stickylb.cluster.sessions import Sessions, Visit
 from stickylb.cluster.stream import Stream
+from stickylb.config import warnings
 from stickylb.config.faults import ConfigError
 from stickylb.config.loading import load
 from stickylb.control import peers, reloading, sockets
 from stickylb.control.driver import Driver
 from stickylb.control.history import Event, History
+from stickylb.control.holds import HoldKeeper
 from stickylb.control.loads import Loads
 from stickylb.control.overrides import Overrides
 from stickylb.control.publisher import Publisher
@@ -27,9 +27,20 @@ from stickylb.control.resolver import REFRESH, Resolver
 from stickylb.control.sockets import CannotStart
 from stickylb.control.state import CannotSave, State
 from stickylb.control.supervisor import Supervisor, WorkerProcess
+from stickylb.control.warnings import Warnings
 from stickylb.control.watching import Watcher
-from stickylb.ipc.messages import Detour, Detoured, Failed, Message, Relayed, Visits
-from stickylb.routing.router import token
+from stickylb.holds.messages import Follow
+from stickylb.ipc.messages import (
+    CatchUp,
+    Confirm,
+    Detour,
+    Detoured,
+    Failed,
+    Message,
+    Relayed,
+    Troubled,
+    Visits,
+)
 from stickylb.settings import Settings
 
 CHORES_EVERY = 0.5
@@ -55,12 +66,15 @@ class Balancer:
         self.node = self.driver.node
         self.publisher = Publisher(self.node, self._resolver, self.supervisor, self.history)
         self.publisher.configure(settings, self.server_names)
-        self.sessions = Sessions(self.publisher.allocate_table)
-        self.loads = Loads(self.driver, self.sessions, self.publisher, self.supervisor)
         self._state = State(settings)
+        self._holds = HoldKeeper(
+            self.driver, self.publisher, self.supervisor, self._state, self._spawn
+        )
+        self.sessions = self._holds.sessions
+        self.loads = Loads(self.driver, self.sessions, self.publisher, self.supervisor)
+        self.warnings = Warnings(self.node, self.sessions, self.history)
         self._overrides = Overrides(self.node, self._state)
         self._watcher = Watcher(self.node, self.history)
-        self._replication: Replication | None = None
         self._views = self.node.agreement.views
         self._joined = asyncio.Event()
         self._reloading = asyncio.Lock()
@@ -88,19 +102,15 @@ class Balancer:
 
     async def start(self) -> None:
         """Returns once it is serving, with the cluster's state and its first verdicts."""
+        self._log_doubts()
         self._supervising = self._spawn(self.supervisor.run())
         for part in self.history.run(), self.publisher.run(), self._overrides.run(), self._chores():
             self._spawn(part)
         self._resolver.want("file", Driver.hosts(self.settings))
         await self._resolver.tried()
         self.driver.start(self._serve_peer)
-        if self.driver.transport is not None:
-            self._replication = Replication(self.sessions, self.node, self.driver.transport)
-            self._spawn(self._replication.run())
         await self._joined.wait()
-        await self._gather_holds()
-        if self._replication is not None:
-            self._replication.filled = True
+        await self._holds.gather()
         await self.publisher.flush()
         slowest = max(pool.health.timeout for pool in self.settings.pools.values())
         await self.publisher.first_verdicts(within=slowest + 3)
@@ -110,28 +120,9 @@ class Balancer:
         await self.history.caught_up.wait()
         self.ready = True
 
-    async def _gather_holds(self) -> None:
-        if not self.sessions.tables:
-            return
-        if self._replication is not None:
-            await self._replication.fetch()
-        batches, leaving = await asyncio.to_thread(self._state.load_holds)
-        for holds in batches:
-            self.sessions.merge(holds, monotonic(), self.sessions.own)
-            await asyncio.sleep(0)
-        for pool, table in self.sessions.tables.items():
-            for backend in leaving.get(pool, ()):
-                if table.held[token(pool, backend.name)]:
-                    self.node.leaving.adopt((pool, backend.name), backend, monotonic())
-        self.driver.step()
-
-    def _save_holds(self) -> None:
-        # An address from DNS may be another server's by the time that we are back.
-        leaving = {
-            pool: tuple(each for each in self.node.leaving.of(pool) if each.source is None)
-            for pool in self.sessions.tables
-        }
-        self._state.save_holds(list(self.sessions.dump(monotonic)), leaving)
+    def _log_doubts(self) -> None:
+        for doubt in warnings.about(self.settings):
+            self.history.note(Event("warning", doubt, {"file": str(self._path)}))
 
     async def stop(self) -> None:
         """Finish what is in flight. Gossip goes last, as those requests still need verdicts."""
@@ -142,13 +133,13 @@ class Balancer:
         if self._supervising is not None:
             await asyncio.wait([self._supervising], timeout=self.settings.timeouts.shutdown + 2)
         self.supervisor.kill()
-        if was_ready and self.sessions.tables and self._replication is not None:
-            await self._replication.flush()
+        if was_ready:
+            await self._holds.flush()
         self.driver.stop()
         try:
             await self._overrides.save()
-            if was_ready and self.sessions.tables:
-                self._save_holds()
+            if was_ready:
+                await self._holds.save()
         except CannotSave as error:
             logs.log("error", "state is not saved", reason=str(error))
         self._state.close()
@@ -174,10 +165,11 @@ class Balancer:
         if node.agreement.views is not self._views:
             self._views = node.agreement.views
             self._views_changed()
+        self._holds.streams.wake()  # the peers may have changed
 
     def _views_changed(self) -> None:
-        capacities = {name: pool.sticky.capacity for name, pool in self.settings.pools.items()}
-        self.sessions.configure(self._views, capacities)
+        self._holds.configure(self.settings)
+        self.warnings.review()
         backends = (
             each.backend for view in self._views.values() for each in view.backends.values()
         )
@@ -187,13 +179,13 @@ class Balancer:
         self.publisher.refresh()
 
     def _hear_worker(self, worker: WorkerProcess, message: Message) -> None:
-        now = monotonic()
         match message:
-            case Visits() if router := self.publisher.routers.get(message.pool):
-                visits = map(Visit._make, message.visits)
-                self.sessions.visited(router, visits, now, self.node.clock.read(now))
+            case Visits() | Confirm() | CatchUp():
+                self._holds.hear(worker, message)
+            case Troubled():
+                self.warnings.troubled(message.pool, message.trouble)
             case Failed():
-                self.node.connection_failed((message.pool, message.backend), now)
+                self.node.connection_failed((message.pool, message.backend), monotonic())
                 self.driver.wake()
             case Detour():
                 self._spawn(self._detour(worker, message))
@@ -209,8 +201,8 @@ class Balancer:
 
     async def _serve_peer(self, stream: Stream, frame: Frame) -> None:
         match frame:
-            case Follow() if self._replication is not None:
-                await self._replication.serve(stream, frame)
+            case Follow():
+                await self._holds.streams.serve(stream, frame)
             case Relay() if workers := [each for each in self.supervisor.workers if each.applied]:
                 relayed = Relayed(frame.pool, frame.backend)
                 random.choice(workers).channel.send(relayed, [stream.socket.fileno()])
@@ -224,7 +216,7 @@ class Balancer:
     async def _chores(self) -> None:
         while True:
             await asyncio.sleep(CHORES_EVERY)
-            self.sessions.sweep(monotonic())
+            self.warnings.review()
             for backend in self.loads.leaving_in_use():
                 self.node.leaving.in_use(backend, monotonic())
 
@@ -274,10 +266,13 @@ class Balancer:
             sockets.raise_descriptor_limit(settings, pids)
             self.publisher.configure(settings, self.server_names)
             self.driver.configure(settings)
+            self._holds.configure(settings)
+            fixed += [key for key in self._holds.needing_restart(settings) if key not in fixed]
             self._resolver.want("file", Driver.hosts(settings))
             self.on_reload()
             await self._applied()
             self.reloads["success"] += 1
+            self._log_doubts()
             self.history.note(Event("info", "reloaded", {"file": str(self._path)}))
             if fixed:
                 message = "some keys keep their old values until a restart"

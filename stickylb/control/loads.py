@@ -2,10 +2,10 @@
 
 from stickylb.cluster.messages import Load
 from stickylb.cluster.records import BackendId
-from stickylb.cluster.sessions import Sessions
 from stickylb.control.driver import Driver
 from stickylb.control.publisher import Publisher
 from stickylb.control.supervisor import Supervisor
+from stickylb.holds.sessions import Sessions
 from stickylb.ipc import counters
 from stickylb.routing.router import token
 

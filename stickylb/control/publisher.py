@@ -1,7 +1,7 @@
 """From the cluster's views to the snapshots that workers serve by."""
 
 import asyncio
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Set
 from itertools import count
 from mmap import mmap
 from typing import NamedTuple
@@ -73,7 +73,13 @@ class Publisher:
 
     def allocate_table(self, pool: str, size: int) -> mmap:
         self._tables[pool] = Memory(size)
+        self.refresh()
         return self._tables[pool].map()
+
+    def keep_tables(self, pools: Set[str]) -> None:
+        for gone in self._tables.keys() - pools:
+            del self._tables[gone]
+            self.refresh()
 
     def refresh(self) -> None:
         self._stale.set()
@@ -117,13 +123,13 @@ class Publisher:
 
     def _publish(self, views: Mapping[str, View]) -> None:
         self._rings = {pool: self._rings[pool] for pool in views}
-        self._tables = {p: self._tables[p] for p, view in views.items() if view.holds}
         self.routers = {p: Router(p, view, self._rings[p].ring) for p, view in views.items()}
         keys = [(pool, name) for pool, view in views.items() for name in ("", *view.backends)]
         self.series = {key: self.series.get(key) or next(self._numbers) for key in keys}
         if not self.serving:
             return
-        memories = [*(r.memory for r in self._rings.values() if r.memory), *self._tables.values()]
+        memories = [each.memory for each in self._rings.values() if each.memory]
+        memories += [memory for pool, memory in self._tables.items() if pool in views]
         snapshot = Snapshot(
             serial=next(self._serials),
             reloads=self._reloads,

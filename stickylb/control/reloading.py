@@ -58,10 +58,11 @@ def _kind(listener: Listener) -> tuple[str, int, bool, bool, bool]:
 
 
 def server_names(settings: Settings) -> dict[str, tuple[str, ...]]:
-    """The DNS names in each certificate that SNI chooses among."""
+    """The DNS names and the addresses in each certificate."""
     listeners = (*settings.listeners, settings.admin.listen)
-    among = (each.certificates for each in listeners if len(each.certificates) > 1)
-    return {certificate.cert: _names(certificate.cert) for group in among for certificate in group}
+    return {
+        each.cert: _names(each.cert) for listener in listeners for each in listener.certificates
+    }
 
 
 def _names(path: str) -> tuple[str, ...]:
@@ -70,4 +71,5 @@ def _names(path: str) -> tuple[str, ...]:
         names = certificate.extensions.get_extension_for_class(x509.SubjectAlternativeName).value
     except (OSError, ValueError, x509.ExtensionNotFound):
         return ()  # no client would accept it for any name
-    return tuple(name.lower() for name in names.get_values_for_type(x509.DNSName))
+    found = (*names.get_values_for_type(x509.DNSName), *names.get_values_for_type(x509.IPAddress))
+    return tuple(str(name).lower() for name in found)

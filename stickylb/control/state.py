@@ -1,4 +1,4 @@
-"""What outlives the process: overrides always, and holds after a graceful stop.
+"""The directory of what outlives the process, and the overrides in it.
 
 Each balancer has a directory of its own in `state_dir`, which it locks. A file is written whole
 beside its place, and then renamed into it. One that cannot be read is set aside, never replaced.
@@ -6,23 +6,18 @@ beside its place, and then renamed into it. One that cannot be read is set aside
 
 import fcntl
 import os
+import threading
 import time
-import zlib
-from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import NamedTuple, TypeVar
 from urllib.parse import quote
 
 import msgspec
 
 from stickylb import dialling, logs
-from stickylb.cluster.messages import Holds
-from stickylb.cluster.records import ListedPool, Override
-from stickylb.settings import Backend, Settings
+from stickylb.cluster.records import Override
+from stickylb.settings import Settings
 
-VERSION = 1
-_T = TypeVar("_T")
-_Leaving = dict[str, tuple[Backend, ...]]  # by pool: backends that have holds, and are in no file
+VERSION = 1  # of overrides.json
 
 
 class CannotSave(Exception):
@@ -37,30 +32,6 @@ class _Overrides(_Versioned):
     overrides: list[Override]
 
 
-class _Batch(msgspec.Struct, tag_field="kind", tag="holds"):
-    pool: str
-    packed: memoryview  # into the file's bytes: a copy of each would stay with the allocator
-
-
-class _Holds(_Versioned):
-    saved: float  # on the wall clock, as no other lasts through a reboot
-    batches: list[_Batch]
-    checksum: int
-    pools: dict[str, ListedPool] = msgspec.field(default_factory=dict)  # with only `leaving`
-
-
-class SavedHolds(NamedTuple):
-    batches: Iterable[Holds]
-    leaving: _Leaving
-
-
-def _checksum(batches: Iterable[_Batch]) -> int:
-    checksum = 0
-    for holds in batches:
-        checksum = zlib.crc32(holds.packed, checksum)
-    return checksum
-
-
 class State:
     def __init__(self, settings: Settings) -> None:
         cluster, first = settings.cluster, settings.listeners[0]
@@ -70,100 +41,85 @@ class State:
             name = f"{cluster.name}-{cluster.node}-{cluster.listen.port}"
         self.directory = Path(settings.state_dir, quote(name, safe="")[-255:])
         self._lock: int | None = None
+        self._claiming = threading.Lock()  # overrides and holds are each saved on a thread
         self._knows_overrides = False  # the file, if there is one, has been read or written here
 
     def load_overrides(self) -> list[Override]:
-        def decode(data: bytes) -> list[Override]:
+        path = self.directory / "overrides.json"
+        if not os.path.lexists(path):
+            return []
+        try:
+            self.claim()
+            data = path.read_bytes()
             _check_version(msgspec.json.decode(data, type=_Versioned))
-            return msgspec.json.decode(data, type=_Overrides).overrides
-
-        overrides = self._load("overrides.json", decode)
-        self._knows_overrides = overrides is not None
-        return overrides or []
+            overrides = msgspec.json.decode(data, type=_Overrides).overrides
+        except CannotSave as error:
+            logs.log("error", "starting without saved state", reason=str(error))
+        except (OSError, ValueError, RecursionError, msgspec.DecodeError) as error:
+            self.set_aside(path, error)
+        else:
+            self._knows_overrides = True
+            return overrides
+        return []
 
     def save_overrides(self, overrides: list[Override]) -> None:
-        self._claim()
-        path = self.directory / "overrides.json"
+        self.claim()
+        path, new = self.directory / "overrides.json", self.directory / "overrides.json.new"
         if not self._knows_overrides and os.path.lexists(path):
             raise CannotSave(f"{path} was not read when this balancer started; restart it")
         self._knows_overrides = True
         text = msgspec.json.format(msgspec.json.encode(_Overrides(VERSION, overrides)))
-        self._save("overrides.json", text + b"\n")
-
-    def load_holds(self) -> SavedHolds:
-        def decode(data: bytes) -> SavedHolds:
-            _check_version(msgspec.msgpack.decode(data, type=_Versioned))
-            file = msgspec.msgpack.decode(data, type=_Holds)
-            if file.checksum != _checksum(file.batches):
-                raise ValueError("its checksum is wrong")
-            age = max(0.0, time.time() - file.saved)
-            batches = (Holds(each.pool, bytes(each.packed), age) for each in file.batches)
-            return SavedHolds(batches, {name: pool.leaving for name, pool in file.pools.items()})
-
-        return self._load("holds.bin", decode) or SavedHolds([], {})
-
-    def save_holds(self, batches: list[Holds], leaving: _Leaving | None = None) -> None:
-        pools = {name: ListedPool(leaving=backends) for name, backends in (leaving or {}).items()}
-        stored = [_Batch(each.pool, memoryview(each.packed)) for each in batches]
-        file = _Holds(VERSION, time.time(), stored, _checksum(stored), pools)
-        self._save("holds.bin", msgspec.msgpack.encode(file))
+        try:
+            new.write_bytes(text + b"\n")
+            self.put_in_place(new, path)
+        except OSError as error:
+            raise self.cannot(dialling.describe(error)) from None
 
     def close(self) -> None:
         if self._lock is not None:
             os.close(self._lock)
             self._lock = None
 
-    def _load(self, name: str, decode: Callable[[bytes], _T]) -> _T | None:
-        path = self.directory / name
-        if not os.path.lexists(path):
-            return None
-        try:
-            self._claim()
-            return decode(path.read_bytes())
-        except CannotSave as error:
-            logs.log("error", "starting without saved state", reason=str(error))
-        except (OSError, ValueError, RecursionError, msgspec.DecodeError) as error:
-            self._set_aside(path, dialling.describe(error) if isinstance(error, OSError) else error)
-        return None
-
-    def _set_aside(self, path: Path, reason: object) -> None:
+    def set_aside(self, path: Path, error: Exception, used_in_part: bool = False) -> None:
         aside = path.with_name(f"{path.name}.damaged-{time.time_ns()}")
         try:
             path.rename(aside)
         except OSError:  # then nothing can be renamed over it either
             aside = path
         message = "a state file cannot be read; it is set aside, and we start without it"
-        logs.log("error", message, file=str(aside), reason=str(reason))
+        if used_in_part:
+            message = "a state file is damaged; it is set aside, and we start with its sound part"
+        reason = dialling.describe(error) if isinstance(error, OSError) else str(error)
+        logs.log("error", message, file=str(aside), reason=reason)
 
-    def _save(self, name: str, data: bytes) -> None:
-        lock, new = self._claim(), self.directory / f"{name}.new"
-        try:
-            with new.open("wb") as file:
-                file.write(data)
-                file.flush()
-                os.fsync(file.fileno())
-            new.replace(self.directory / name)
-            os.fsync(lock)
-        except OSError as error:
-            raise self._cannot(dialling.describe(error)) from None
+    def put_in_place(self, new: Path, path: Path) -> None:
+        """In such a way that after a crash `path` is the old file or the new, and whole."""
+        with new.open("rb") as file:
+            os.fsync(file.fileno())
+        new.replace(path)
+        os.fsync(self.claim())
+
+    def claim(self) -> int:
+        """The directory's descriptor, locked until `close`."""
+        with self._claiming:
+            return self._claim()
 
     def _claim(self) -> int:
-        """The directory's descriptor, locked until `close`."""
         if self._lock is None:
             try:
                 self.directory.mkdir(0o700, parents=True, exist_ok=True)
                 descriptor = os.open(self.directory, os.O_RDONLY)
             except OSError as error:
-                raise self._cannot(dialling.describe(error)) from None
+                raise self.cannot(dialling.describe(error)) from None
             try:
                 fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except OSError:
                 os.close(descriptor)
-                raise self._cannot("another balancer is using it") from None
+                raise self.cannot("another balancer is using it") from None
             self._lock = descriptor
         return self._lock
 
-    def _cannot(self, reason: str) -> CannotSave:
+    def cannot(self, reason: str) -> CannotSave:
         return CannotSave(f"cannot keep state in {self.directory}: {reason}; change `state_dir`")
 
 

@@ -10,6 +10,7 @@ from collections import defaultdict
 from collections.abc import Callable, Container, Sequence
 from contextlib import suppress
 from time import monotonic
+from typing import NamedTuple
 
 from stickylb import dialling, logs
 from stickylb.ipc import channel, counters
@@ -25,15 +26,23 @@ _RESEND_AFTER = 0.1
 _LONGEST_PAUSE = 5.0  # before replacing a worker that keeps dying young
 
 
+class Seat(NamedTuple):
+    """What passes from a worker to the one that replaces it."""
+
+    number: int
+    sockets: Sequence[socket.socket]
+    memory: Memory  # of all counters
+    counters: memoryview  # its own region of that
+
+
 class WorkerProcess:
     def __init__(
         self,
-        sockets: Sequence[socket.socket],
+        seat: Seat,
         receive: Callable[["WorkerProcess", Message], None],
     ) -> None:
         ours, theirs = channel.pair()
-        memory = Memory(counters.SIZE)
-        self.counters = memory.map()
+        number, sockets, memory, self.counters = seat
         self.channel = Channel(ours, lambda message, _: receive(self, message))
         self.sent = self.applied = 0  # serials of snapshots
         passed = [*(s.fileno() for s in theirs), memory.descriptor, *(s.fileno() for s in sockets)]
@@ -41,7 +50,13 @@ class WorkerProcess:
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
         try:
             self.process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "stickylb.runtime.worker", *map(str, passed)],
+                [
+                    sys.executable,
+                    "-P",
+                    "-m",
+                    "stickylb.runtime.worker",
+                    *map(str, [number, *passed]),
+                ],
                 stdin=subprocess.DEVNULL,
                 pass_fds=passed,
                 env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)},
@@ -76,7 +91,14 @@ class Supervisor:
         receive: Callable[[WorkerProcess, Message], None],
     ) -> None:
         """`sockets` has each worker's own."""
-        self._sockets, self._deliver = sockets, receive
+        self._deliver = receive
+        memory = Memory((len(sockets) + 1) * counters.SIZE)
+        mapped = memory.map()
+        self._seats = [
+            Seat(number, own, memory, counters.region(mapped, number))
+            for number, own in enumerate(sockets)
+        ]
+        self.rows = counters.Rows(mapped, len(sockets))  # control's own, for workers to read
         self.workers: list[WorkerProcess] = []
         self.replaced = 0
         self._snapshot: Snapshot | None = None
@@ -87,14 +109,14 @@ class Supervisor:
 
     async def run(self) -> None:
         """Until `stop`."""
-        await asyncio.gather(*map(self._keep_one, self._sockets))
+        await asyncio.gather(*map(self._keep_one, self._seats))
 
-    async def _keep_one(self, sockets: Sequence[socket.socket]) -> None:
+    async def _keep_one(self, seat: Seat) -> None:
         pause = 0.0
         while not self._stopping:
             started = monotonic()
             try:
-                worker = WorkerProcess(sockets, self._receive)
+                worker = WorkerProcess(seat, self._receive)
             except OSError as error:
                 logs.log("error", "cannot start a worker", reason=dialling.describe(error))
             else:
@@ -115,6 +137,7 @@ class Supervisor:
         for series, row in counters.read(worker.counters):
             self._of_the_dead[series].add_row(row)
             self._of_the_dead[series].zero_gauges()
+        counters.clear(worker.counters)
         self.workers.remove(worker)
         self._progress.set()
         if not self._stopping:
@@ -156,7 +179,7 @@ class Supervisor:
     async def applied(self) -> None:
         """Wait until every worker serves by the latest snapshot."""
         serial = self._snapshot.serial if self._snapshot else 0
-        while sum(worker.applied >= serial for worker in self.workers) < len(self._sockets):
+        while sum(worker.applied >= serial for worker in self.workers) < len(self._seats):
             if self._stopping:
                 return
             self._progress.clear()
@@ -177,8 +200,8 @@ class Supervisor:
         """Have the workers finish what is in flight. `run` returns when they have."""
         self._stopping = True
         self._progress.set()
-        for sockets in self._sockets:
-            for sock in sockets:
+        for seat in self._seats:
+            for sock in seat.sockets:
                 sock.close()
         for worker in self.workers:
             worker.channel.send(Stop())

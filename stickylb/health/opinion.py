@@ -3,7 +3,8 @@
 - `fall` failures in a row make it fail. If they are all silence, which a lossy path or a pause
   also causes, phi accrual must agree, or there must be three times as many.
 - `rise` passes in a row make it pass, but not before the hold-down ends. There is none after a
-  first failure, and it doubles with each that follows soon after a recovery.
+  first failure, and it doubles with each that follows soon after a recovery. Until it ends the
+  backend is *damped*: it gets no newcomers, but that is no reason to move its sessions.
 """
 
 from typing import NamedTuple
@@ -42,13 +43,19 @@ class Opinion:
         self.passing = prior
         self.reason = ""
         self.confirmed = False  # by a probe of our own, without which it is not worth a vote
+        self.unreachable = False  # it fails, and the last probe could not even connect
         self._against = 0  # probes in a row that disagree with `passing`
         self._silent = 0  # how many of those timed out
         self._accrual = PhiAccrual(health.interval, _LEAST_DEVIATION * health.interval, now)
         self._flaps = 0
         self._changed = now
 
+    @property
+    def damped(self) -> bool:
+        return self.passing is False and self._against >= self._health.rise
+
     def observe(self, result: Result, now: float) -> None:
+        self.unreachable &= not result.connected
         if result.passed and self.passing:
             self._accrual.heard(now)
         elif result.passed:
@@ -65,6 +72,7 @@ class Opinion:
         if not self.confirmed or result.passed != self.passing:
             self.reason = result.reason
         self.passing, self.confirmed = result.passed, True
+        self.unreachable = not (result.passed or result.connected)
         self._against = self._silent = 0
 
     def _falls(self, now: float) -> bool:

@@ -1,8 +1,8 @@
-"""A worker's counters, in memory that control reads. So they are exact even if the worker dies.
+"""The workers' counters, in memory that all of them and control share.
 
-The memory is rows of 64-bit words. The first row says how many rows have ever been used, and
-then has the worker's pulse. Each other row belongs to a series, which is a backend, a pool, or the
-whole balancer.
+So they are exact even if a worker dies, and a worker can weigh the load that all put on a backend.
+Each worker writes only its own region, and control has one too. A region is rows of 64-bit words.
+Each row but the first belongs to a series, which is a backend, a pool, or the whole balancer.
 """
 
 from bisect import bisect_left
@@ -16,17 +16,23 @@ MOVE_CAUSES = ("removed", "down", "drain", "failover")
 DURATIONS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
 BALANCER = 1  # the series of what belongs to no pool
 
-# Where each count is in a row. The gauges come first.
-_SERIES, IN_FLIGHT, TUNNELS, CONNECTIONS, REFUSED, FAILOVERS, DETOURS, MICROSECONDS = range(8)
-ERRORS = 8
+# The first row of a region: how many rows have ever been used, the worker's pulse, and a number
+# that rises whenever a row goes to another series.
+_USED, _PULSE, _EDITION = range(3)
+# Where each count is in the other rows. The gauges come first.
+_SERIES, IN_FLIGHT, TUNNELS, CONNECTIONS = range(4)
+PLACED = 4  # requests that may begin a session, and have yet to be answered
+HELD = 5  # sessions; only control writes this, and only for `place: least_sessions`
+REFUSED, FAILOVERS, DETOURS, UNKNOWN, UNCONFIRMED, MICROSECONDS = range(6, 12)
+ERRORS = 12
 MOVES = ERRORS + len(ERROR_KINDS)
 BUCKETS = MOVES + len(MOVE_CAUSES)
 _CODES = BUCKETS + len(DURATIONS) + 1  # each a status code in 16 bits, over its count.
 # The last slot has code 0, and takes all those that there is no room for.
-_ROW = 96
+_ROW = _CODES + 63
 _COUNT_BITS = 48
 _MOST_ROWS = 65536  # backends past this go uncounted
-SIZE = _MOST_ROWS * _ROW * 8
+SIZE = _MOST_ROWS * _ROW * 8  # of a region
 
 
 class Row:
@@ -58,29 +64,46 @@ class Row:
 
     @property
     def busy(self) -> bool:
-        return bool(self.words[IN_FLIGHT] or self.words[TUNNELS])
+        return bool(self.words[IN_FLIGHT] or self.words[TUNNELS] or self.words[PLACED])
 
 
 class Rows:
-    """The worker's side."""
+    """The side of whoever writes one region."""
 
-    def __init__(self, memory: mmap) -> None:
-        self._words = memoryview(memory).cast("Q")
+    def __init__(self, memory: mmap, seat: int = 0) -> None:
+        self._regions = [region(memory, each).cast("Q") for each in range(len(memory) // SIZE)]
+        self._words = self._regions[seat]
         self._free: list[int] = []
+        # For each region: its edition when we last looked, and where each series' row began then.
+        self._indexes: list[tuple[int, dict[int, int]]] = [(0, {})] * len(self._regions)
+
+    def total(self, series: int, counts: Sequence[int]) -> int:
+        """The sum of these counts of a series, over every region."""
+        total = 0
+        for seat, words in enumerate(self._regions):
+            edition, starts = self._indexes[seat]
+            if edition != words[_EDITION]:
+                edition, rows = words[_EDITION], range(_ROW, words[_USED] * _ROW + 1, _ROW)
+                starts = {words[start]: start for start in rows}
+                self._indexes[seat] = edition, starts
+            if (start := starts.get(series)) and words[start] == series:
+                total += sum([words[start + count] for count in counts])
+        return total
 
     def take(self, series: int) -> Row:
-        if not self._free and self._words[0] + 1 < _MOST_ROWS:
-            self._words[0] += 1
-            self._free.append(self._words[0])
+        if not self._free and self._words[_USED] + 1 < _MOST_ROWS:
+            self._words[_USED] += 1
+            self._free.append(self._words[_USED])
         if not self._free:
             return Row(memoryview(bytearray(_ROW * 8)).cast("Q"), 0)
         index = self._free.pop()
         words = self._words[index * _ROW : (index + 1) * _ROW]
         words[_SERIES] = series
+        self._words[_EDITION] += 1
         return Row(words, index)
 
     def beat(self) -> None:
-        self._words[1] += 1
+        self._words[_PULSE] += 1
 
     def give_back(self, row: Row) -> None:
         if row.index:
@@ -107,17 +130,28 @@ class Total:
         self.codes.update(other.codes)
 
     def zero_gauges(self) -> None:
-        self.words[IN_FLIGHT] = self.words[TUNNELS] = self.words[CONNECTIONS] = 0
+        self.words[IN_FLIGHT:REFUSED] = [0] * (REFUSED - IN_FLIGHT)
 
 
-def pulse(memory: mmap) -> int:
+def region(memory: mmap, seat: int) -> memoryview:
+    return memoryview(memory)[seat * SIZE : (seat + 1) * SIZE]
+
+
+def clear(memory: memoryview) -> None:
+    """Ready a dead worker's region for its successor."""
+    words = memory.cast("Q")
+    used, words[_USED], words[_PULSE] = words[_USED] * _ROW * 8, 0, 0
+    memory[_ROW * 8 : _ROW * 8 + used] = bytes(used)
+
+
+def pulse(memory: memoryview) -> int:
     """It rises for as long as the worker's event loop turns."""
-    return memoryview(memory).cast("Q")[1]
+    return memory.cast("Q")[_PULSE]
 
 
-def read(memory: mmap) -> Iterator[tuple[int, Sequence[int]]]:
+def read(memory: mmap | memoryview) -> Iterator[tuple[int, Sequence[int]]]:
     """Each row in use, with its series."""
     words = memoryview(memory).cast("Q")
-    for index in range(1, words[0] + 1):
+    for index in range(1, words[_USED] + 1):
         if series := words[index * _ROW]:
             yield series, words[index * _ROW : (index + 1) * _ROW]

@@ -1,9 +1,19 @@
 """What control and a worker say to each other. Both are always of the same release."""
 
+from typing import Literal
+
 from msgspec import Struct
 
+from stickylb.holds.visits import Seen
 from stickylb.routing.view import View
 from stickylb.settings import Settings
+
+# Ways in which a worker can see that a pool is losing sessions:
+# - unlearned: a backend issues the key, and `learn` is off;
+# - unknown: many requests have keys that no balancer knows;
+# - clash: a backend sets a cookie with the name of ours;
+# - nested: it does so with a value like ours, as another stickylb would.
+Trouble = Literal["unlearned", "unknown", "clash", "nested"]
 
 
 class PoolSnapshot(Struct, frozen=True):
@@ -47,6 +57,13 @@ class Relayed(_Message, frozen=True):
     backend: str
 
 
+class Waited(_Message, frozen=True):
+    """The answer to a `Confirm` or a `CatchUp`."""
+
+    ticket: int
+    by_all: bool  # if not, some peer lags and was not waited for
+
+
 class Stop(_Message, frozen=True):
     """Accept no more, finish what is in flight, and exit."""
 
@@ -76,7 +93,25 @@ class Detour(_Message, frozen=True):
 
 class Visits(_Message, frozen=True):
     pool: str
-    visits: list[tuple[int, int, bool]]  # session, token, whether it opened a tunnel
+    visits: list[tuple[int, int, Seen]]  # the fields of a Visit
 
 
-Message = Snapshot | Detoured | Relayed | Stop | Applied | Failed | Detour | Visits
+class Confirm(_Message, frozen=True):
+    """Answer once the table and every peer have the holds of all visits so far."""
+
+    ticket: int
+
+
+class CatchUp(_Message, frozen=True):
+    """Answer once the table has every hold that a peer has now."""
+
+    ticket: int
+
+
+class Troubled(_Message, frozen=True):
+    pool: str
+    trouble: Trouble
+
+
+_ToWorker = Snapshot | Detoured | Relayed | Waited | Stop
+Message = _ToWorker | Applied | Failed | Detour | Visits | Confirm | CatchUp | Troubled

@@ -24,6 +24,8 @@ _INT_MAX = 2**31 - 1
 class BackendConnection(asyncio.Protocol):
     __slots__ = (
         "_chunks",
+        "_end",
+        "_held",
         "_informational",
         "_left",
         "_parser",
@@ -51,6 +53,8 @@ class BackendConnection(asyncio.Protocol):
         self._chunks: ChunkReader | None = None
         self._informational = 0
         self._reusable = False
+        self._held: bytes | None = None  # a response, from its head on, that must not go on yet
+        self._end: list[Exception | None] = []  # how the connection ended meanwhile, if it did
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = transport  # type: ignore[assignment]
@@ -72,6 +76,9 @@ class BackendConnection(asyncio.Protocol):
         if exchange is None:
             return self.close()  # nobody asked, so it must not reach whoever asks next
         self.answered = True
+        if self._held is not None:
+            self._held += data
+            return None
         try:
             if self._left is None:
                 return self._read_head(exchange, data)
@@ -96,7 +103,11 @@ class BackendConnection(asyncio.Protocol):
                 return None
             validate(parser, data[checked : end + 4])
             head, length, self._reusable = rules.examine(data[:end])
-            status, data = parser.get_status_code(), data[end + 4 :]
+            status = parser.get_status_code()
+            if exchange.may_learn and exchange.must_wait(status, head):
+                self._parser, self._held = None, data
+                return self.transport.pause_reading()
+            data = data[end + 4 :]
             if status >= 200:
                 break
             self._parser = None
@@ -117,6 +128,15 @@ class BackendConnection(asyncio.Protocol):
             self._chunks = ChunkReader(rules.head_limit) if length == CHUNKED else None
         self._left = length
         return exchange.response_began(status, head, length, *self._unframe(data))
+
+    def resume(self) -> None:
+        """Read the response that was held back again, from the start of its head."""
+        data, self._held = self._held or b"", None
+        if not self._end:
+            self.transport.resume_reading()
+        self.data_received(data)
+        if self._end:
+            self._ended(self._end[0])
 
     def _unframe(self, data: bytes) -> tuple[bytes, bytes | None]:
         """The body that is in `data` and, once it is all in, its trailers."""
@@ -176,6 +196,9 @@ class BackendConnection(asyncio.Protocol):
         exchange, self._reusable = self.exchange, False
         if exchange is None:
             self.close()
+        elif self._held is not None:
+            self._end.append(error)
+            self.congested = True  # so that nothing more is written to it, and it is not kept
         elif self._left == UNTIL_CLOSE and error is None:
             exchange.response_continued(b"", b"")
         else:

@@ -5,10 +5,15 @@ import socket
 from itertools import count
 from time import monotonic
 
+from stickylb.holds.visits import Seen
 from stickylb.ipc.channel import Channel
-from stickylb.ipc.messages import Detour, Failed, Visits
+from stickylb.ipc.messages import CatchUp, Confirm, Detour, Failed, Trouble, Troubled, Visits
+from stickylb.proxy.waits import Waits
 
 VISITS_WITHIN = 0.01
+CONFIRMED_WITHIN = 0.235  # so that no response is held back for more than 250 ms
+CAUGHT_UP_WITHIN = 1.0  # longer, as to go on without it may cost the client its session
+TROUBLES_APART = 10.0  # between reports of one kind in one pool
 FAILURES_APART = 0.05  # between reports of one backend
 MOST_DETOURS = 256  # that are being set up
 
@@ -17,23 +22,50 @@ class ControlLink:
     def __init__(self, channel: Channel) -> None:
         self._channel = channel
         self._loop = asyncio.get_running_loop()
-        self._visits: dict[str, dict[int, tuple[int, int, bool]]] = {}
+        self._visits: dict[str, dict[tuple[int, Seen], int]] = {}  # tokens, by key and event
+        self._troubles: set[tuple[str, Trouble]] = set()
+        self._troubles_since = 0.0
         self._failed: set[tuple[str, str]] = set()
         self._failed_since = 0.0
         self._tickets = count()
         self._detours: dict[int, asyncio.Future[socket.socket]] = {}
+        self.confirmation = Waits(CONFIRMED_WITHIN, self._tickets, self._confirm)
+        self.catching_up = Waits(CAUGHT_UP_WITHIN, self._tickets, self._catch_up)
 
-    def visit(self, pool: str, session: int, token: int, tunnel: bool) -> None:
+    def visit(self, pool: str, key: int, token: int, seen: Seen) -> None:
         if not self._visits:
             self._loop.call_later(VISITS_WITHIN, self.flush)
         visits = self._visits.setdefault(pool, {})
-        if tunnel or session not in visits:
-            visits[session] = session, token, tunnel
+        if seen is Seen.REQUEST and (key, seen) in visits:
+            visits[key, Seen.REQUESTS] = token
+        else:
+            visits.pop((key, seen), None)  # so that the latest event comes last
+            visits[key, seen] = token
 
     def flush(self) -> None:
         pools, self._visits = self._visits, {}
         for pool, visits in pools.items():
-            self._channel.send(Visits(pool, list(visits.values())))
+            listed = [(key, token, seen) for (key, seen), token in visits.items()]
+            self._channel.send(Visits(pool, listed))
+
+    def _confirm(self, ticket: int) -> bool:
+        self.flush()
+        return self._channel.send(Confirm(ticket))
+
+    def _catch_up(self, ticket: int) -> bool:
+        self.flush()
+        return self._channel.send(CatchUp(ticket))
+
+    def waited(self, ticket: int, by_all: bool) -> None:
+        self.confirmation.answered(ticket, by_all)
+        self.catching_up.answered(ticket, by_all)
+
+    def warn(self, pool: str, trouble: Trouble) -> None:
+        if monotonic() - self._troubles_since > TROUBLES_APART:
+            self._troubles, self._troubles_since = set(), monotonic()
+        if (pool, trouble) not in self._troubles:
+            self._troubles.add((pool, trouble))
+            self._channel.send(Troubled(pool, trouble))
 
     def connection_failed(self, pool: str, backend: str) -> None:
         if monotonic() - self._failed_since > FAILURES_APART:

@@ -5,6 +5,9 @@
 Each step is called by one of the two connections, and runs to its end at once. Only dialling
 awaits, so a request on a kept-alive connection costs no task, future or timer.
 
+With learned keys there are two more waits, both for control: a request whose key is unknown waits
+for the peers' latest holds, and a response that issues a key waits until the peers have its hold.
+
 What may be tried again:
 - If nothing was sent, any request moves to the next backend on its preference list.
 - An idempotent request whose body is still in hand, and whose connection fails before any byte
@@ -22,13 +25,14 @@ from aiohttp import EMPTY_PAYLOAD, StreamReader
 from aiohttp.http import RawRequestMessage
 
 from stickylb import dialling, logs
-from stickylb.ipc.counters import FAILOVERS, IN_FLIGHT
+from stickylb.ipc.counters import FAILOVERS, IN_FLIGHT, PLACED, UNCONFIRMED
 from stickylb.proxy import routes
 from stickylb.proxy.backend import LiveBackend
 from stickylb.proxy.connection import BackendConnection
-from stickylb.proxy.pool import LivePool, Session
+from stickylb.proxy.pool import LivePool
 from stickylb.proxy.refusal import Refusal
 from stickylb.proxy.request import authority_and_target
+from stickylb.proxy.session import Session
 from stickylb.proxy.tunnel import Tunnel
 from stickylb.routing.keys import format_ip
 
@@ -50,6 +54,8 @@ class Exchange:
     _order: Iterator[str] | None = None
     _dialled = _failed_after_sending = _uploaded = 0
     _awaiting_continue = until_close = False
+    _session: Session | None = None
+    _caught_up = may_learn = False
 
     def __init__(self, client: "Client", request: RawRequestMessage, body: StreamReader) -> None:
         self._client, self._proxy = client, client.proxy
@@ -92,6 +98,11 @@ class Exchange:
         """We have not been running, and peers may have made holds that we have yet to hear of."""
         await asyncio.sleep(CATCH_UP)
         self._dialling = None
+        self._place_again()
+
+    def _place_again(self, _: bool = True) -> None:
+        if self._client.exchange is not self:
+            return None  # the client has gone
         try:
             self.pool = self._proxy.pool_for(self._request)
         except Refusal as refusal:
@@ -99,8 +110,16 @@ class Exchange:
         return self._place(self.pool, monotonic())
 
     def _place(self, pool: LivePool, now: float) -> None:
-        self._position, self._session = pool.place(self._request, self._address, now)
-        name = (self._session and self._session.pinned) or pool.router.first(self._position)
+        self._position, name, session = pool.place(self._request, self._address, self._https, now)
+        if session is not None:
+            if session.unknown and not self._caught_up:
+                self._caught_up = True
+                if self._proxy.control.catching_up.join(self._place_again):
+                    self._client.deadline = float("inf")  # the wait has its own
+                    return None
+            if session.unknown:
+                pool.count_unknown(self._position, now)
+            self._session, self.may_learn = session, pool.issues is not None
         if name is None:
             return self.fail(Refusal(503, "there is no backend"))
         return self._try(pool.backends[name], now)
@@ -159,8 +178,12 @@ class Exchange:
         if backend is None:
             reason = _CLOSED if self._failed_after_sending else "no backend could be reached"
             return self.fail(Refusal(502, reason), blameless=True)
-        if failed.unreachable:
-            self._session = None  # the others can reach it, and would not send this client here
+        if failed.unreachable and self._session is not None:
+            # The others can reach it and would not send this client here, so nothing is pinned.
+            # A key that the next backend issues is still learned.
+            self._settle_placement()
+            text, self._session = self._session.text, Session(pinned=failed.name)
+            self._session.text = text
         failed.row.words[FAILOVERS] += 1
         failed.row.words[IN_FLIGHT] -= 1
         return self._try(backend, monotonic())
@@ -211,13 +234,33 @@ class Exchange:
             self._client.write(head + b"\r\n\r\n")
         self.set_deadline()
 
+    def must_wait(self, status: int, head: bytes) -> bool:
+        """Learn from a response's head. If it issues a key, the connection is resumed later."""
+        if status < 200 and status != 101:
+            return False
+        pool, backend, session, self.may_learn = self.pool, self.backend, self._session, False
+        assert pool is not None and backend is not None and session is not None
+        if not pool.learn(session, backend, self._request, status, head):
+            return False
+        if self._proxy.control.confirmation.join(self._confirmed):
+            self._client.deadline = float("inf")  # the wait has its own
+            return True
+        pool.row.words[UNCONFIRMED] += 1
+        return False
+
+    def _confirmed(self, by_all: bool) -> None:
+        assert self.pool is not None
+        self.pool.row.words[UNCONFIRMED] += not by_all
+        if self._connection is not None:
+            self._connection.resume()
+
     def response_began(
         self, status: int, head: bytes, length: int, body: bytes, trailers: bytes | None
     ) -> None:
         """`length` is negative if unknown. `trailers` is None until the body is all in."""
         request, self._status = self._request, status
         if self._session is not None:
-            head += self._pin(self._session, tunnel=False)
+            head = self._pin(self._session, head, tunnel=False)
         # aiohttp's parser cannot be trusted with a request that follows a chunked one or an
         # upgrade: see client.py.
         keep = not (request.should_close or request.chunked or request.upgrade or self.uploading)
@@ -256,7 +299,7 @@ class Exchange:
             return self._client.abort()
         if connection.transport.is_closing():
             return self.backend_failed("reset", "connection closed")
-        head += b"" if session is None else self._pin(session, tunnel=True)
+        head = head if session is None else self._pin(session, head, tunnel=True)
         head += b"\r\nConnection: Upgrade\r\nUpgrade: websocket\r\n\r\n"
         connection.limit_unacknowledged(0)
         self._connection = connection.exchange = None
@@ -270,9 +313,17 @@ class Exchange:
         self._status = 101
         return self._account(monotonic())
 
-    def _pin(self, session: Session, tunnel: bool) -> bytes:
+    def _pin(self, session: Session, head: bytes, tunnel: bool) -> bytes:
         assert self.pool is not None and self.backend is not None
-        return self.pool.served(session, self.backend, self._https, tunnel)
+        self._settle_placement()
+        client = self._address, self._https
+        return self.pool.pin(session, self.backend, self._request, client, head, tunnel)
+
+    def _settle_placement(self) -> None:
+        """Whatever session this request began is now counted by its hold."""
+        if self._session is not None and (backend := self._session.placed_on):
+            self._session.placed_on = None
+            backend.row.words[PLACED] -= 1
 
     def _finish(self) -> None:
         connection, now = self._connection, monotonic()
@@ -367,6 +418,7 @@ class Exchange:
         if self._connection is not None:
             self._connection.close()
         self._dialling = self._connection = None
+        self._settle_placement()
         if blameless and self.backend is not None:
             self.backend.row.words[IN_FLIGHT] -= 1
             self.backend = None

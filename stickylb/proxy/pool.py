@@ -1,33 +1,32 @@
-"""A pool as one worker knows it: what a request's key is, and what pins it to a backend."""
+"""A pool as one worker knows it: where a request goes first, and what its response pins."""
 
 from random import getrandbits
 from typing import TYPE_CHECKING
-from urllib.parse import parse_qsl
 
 from aiohttp.http import RawRequestMessage
 
-from stickylb.ipc.messages import PoolSnapshot
+from stickylb.holds.slots import HoldReader
+from stickylb.ipc.counters import PLACED, UNKNOWN
+from stickylb.ipc.messages import PoolSnapshot, Trouble
+from stickylb.proxy import keys, placing
 from stickylb.proxy.backend import LiveBackend
-from stickylb.proxy.cookies import MANGLED, CookieRules
-from stickylb.routing.holds import HoldReader
-from stickylb.routing.layout import Key, address_key, text_key
+from stickylb.proxy.cookies import MANGLED, OwnCookie
+from stickylb.proxy.holding import Holding
+from stickylb.proxy.session import Session
+from stickylb.routing.layout import address_key, text_key
 from stickylb.routing.ring import Ring
 from stickylb.routing.router import Router
 
 if TYPE_CHECKING:
     from stickylb.proxy.server import Proxy
 
+# Unknown keys abound when, within one period, this many differ and they are this share of all.
+_PERIOD = 60.0
+_MANY_UNKNOWN = 10
+_SHARE_UNKNOWN = 0.2
 
-class Session:
-    """What a hold or a cookie said when a request came."""
-
-    __slots__ = ("fresh", "number", "pin", "pinned")
-
-    def __init__(self, number: int, pin: int | None, pinned: str | None, fresh: bool) -> None:
-        self.number = number
-        self.pin = pin  # the token, if there was one
-        self.pinned = pinned  # the backend, if the token still reaches it
-        self.fresh = fresh  # the hold needs no refreshing yet
+# A request's position on the ring, the backend to try first, and its session if it can have one.
+Placement = tuple[int, str | None, Session | None]
 
 
 class LivePool:
@@ -37,79 +36,147 @@ class LivePool:
         self._proxy, self.name, self.series = proxy, name, series
         self.row = proxy.rows.take(series)
         self.backends: dict[str, LiveBackend] = {}
+        self._cookie: OwnCookie | None = None
+        self._period_ends = 0.0
+        self._keyed = self._unknown = 0  # requests in this period
+        self._unknown_keys: set[int] = set()
 
     def update(
         self, snapshot: PoolSnapshot, ring: Ring, table: HoldReader | None
     ) -> list[LiveBackend]:
         """Returns the backends that are gone."""
-        view = snapshot.view
-        self.router = Router(self.name, view, ring)
-        self._table, self._hold = table, view.holds or 0.0
-        self._by, _, self._field = view.sticky.by.partition(":")
-        self._prefixes = view.sticky.ipv4_prefix, view.sticky.ipv6_prefix, view.ring.layout
-        self._cookies = CookieRules(self.name, view.sticky.cookie) if self._by == "cookie" else None
+        view, proxy = snapshot.view, self._proxy
         old, self.backends = self.backends, {}
         for name, standing in view.backends.items():
             if name in old and old[name].series == snapshot.series[name]:
                 backend = old.pop(name)
             else:
-                backend = LiveBackend(self._proxy, self.name, standing, snapshot.series[name])
+                backend = LiveBackend(proxy, self.name, standing, snapshot.series[name])
             backend.update(standing, snapshot.ips.get(name, ()), name in snapshot.unreachable)
             self.backends[name] = backend
+
+        sticky = self._sticky = view.sticky
+        self.router = Router(self.name, view, ring)
+        self._prefixes = sticky.ipv4_prefix, sticky.ipv6_prefix, view.ring.layout
+        self._keys, self.issues = keys.reader(sticky.by), keys.issues(sticky.by)
+        self.holding = None if table is None else Holding(self.router, table, proxy.control)
+        self._chooses = sticky.chooses
+        if sticky.by != "cookie":
+            self._cookie = None
+        elif self._cookie is None or self._cookie.settings != sticky.cookie:
+            self._cookie = OwnCookie(self.name, sticky.cookie, proxy.secure_hosts, self._warn)
+        self._least = None
+        if sticky.placement in placing.LOADS and self.router.eligible:
+            eligible = [self.backends[name] for name in self.router.eligible]
+            self._least = placing.LeastLoaded(sticky.placement, eligible, proxy.rows)
         return list(old.values())
 
+    def _warn(self, trouble: Trouble) -> None:
+        self._proxy.control.warn(self.name, trouble)
+
+    # The request.
+
     def place(
-        self, request: RawRequestMessage, address: bytes, now: float
-    ) -> tuple[int, Session | None]:
-        """The request's position on the ring and, if anything may pin it, its session."""
-        key = (self._field and self._named_key(request)) or address_key(address, *self._prefixes)
-        if self._table is not None:
-            hold = self._table.get(key[2], now)
-            if hold is None:
-                return key[1], Session(key[2], None, None, False)
-            pinned = self.router.pinned.get(hold[0])
-            return key[1], Session(key[2], hold[0], pinned, hold[1] - now > self._hold)
-        if self._cookies is None:
-            # A tunnel may still be open when `hold` is turned on.
-            return key[1], Session(key[2], None, None, False) if request.upgrade else None
-        # Failover goes by address, so that a page's parallel requests all land together.
-        tokens = self._cookies.tokens(request.headers.getall("Cookie", ()))
-        for token in tokens:
-            if pinned := self.router.pinned.get(token):
-                return key[1], Session(key[2], token, pinned, True)
-        if tokens:
-            return key[1], Session(key[2], tokens[0], None, False)
-        at_random = self.router.view.sticky.cookie.place == "random"
-        return getrandbits(32) if at_random else key[1], Session(key[2], None, None, False)
+        self, request: RawRequestMessage, address: bytes, https: bool, now: float
+    ) -> Placement:
+        holding, texts = self.holding, self._keys(request) if self._keys else None
+        key = text_key(texts[0], self._prefixes[2]) if texts else None
+        _, position, number = key or address_key(address, *self._prefixes)
+        session, unbound = None, False
+        if holding is not None and holding.learned_keys is not None:
+            sent = texts if self._sticky.learn else holding.learned_keys(request)
+            session = holding.find_learned(sent, now) if sent else None
+        if session is not None:
+            self._keyed += 1
+        elif self._cookie is not None:
+            session, unbound = self._cookie.find(request, https, self.router, now)
+        elif self._chooses and not texts:
+            session, unbound = Session(), True
+        elif holding is not None:
+            session = holding.find(number, now)
+            # A hold from before `learn` was turned on still counts, but no such hold is made.
+            if self._chooses and session.pin is None:
+                session.key, session.unknown = 0, True
+        elif request.upgrade or self.issues:  # a tunnel may be open when `hold` is turned on
+            session = Session(number)
+        if session is None:
+            return position, self.router.first(position), None
+        if texts and session.text is None:
+            session.text = texts[0]
+        if unbound:
+            return self._choose(position, session)
+        return position, session.pinned or self.router.first(position), session
 
-    def _named_key(self, request: RawRequestMessage) -> Key | None:
-        if self._by == "header":
-            value = request.headers.get(self._field)
-        else:
-            pairs = parse_qsl(request.path.partition("?")[2], errors="surrogateescape")
-            value = next((value for name, value in pairs if name == self._field), None)
-        return text_key(value, self._prefixes[2]) if value else None
+    def _choose(self, by_address: int, session: Session) -> Placement:
+        position = by_address if self._sticky.placement == "ip" else getrandbits(32)
+        if self._least is None:
+            return position, self.router.first(position), session
+        backend = self._least.choose()
+        if self._least.counts_sessions:
+            # Until its hold is counted, or else a burst would all go to the same backend.
+            session.placed_on = backend
+            backend.row.words[PLACED] += 1
+        return position, backend.name, session
 
-    def served(self, session: Session, backend: LiveBackend, https: bool, tunnel: bool) -> bytes:
-        """Pin the session where it was served, if that is due. Returns a header to add, if any.
+    def count_unknown(self, position: int, now: float) -> None:
+        """A request has a key that no balancer knows."""
+        self.row.words[UNKNOWN] += 1
+        if now >= self._period_ends:
+            self._period_ends, self._keyed, self._unknown = now + _PERIOD, 0, 0
+            self._unknown_keys.clear()
+        self._keyed, self._unknown = self._keyed + 1, self._unknown + 1
+        if len(self._unknown_keys) < _MANY_UNKNOWN:
+            self._unknown_keys.add(position)
+        if len(self._unknown_keys) == _MANY_UNKNOWN and (
+            self._unknown >= _SHARE_UNKNOWN * self._keyed
+        ):
+            self._warn("unknown")
 
-        A session that is pinned elsewhere stays so, as that backend may be merely busy. But a
-        tunnel stays where it opens, so its session must follow it.
+    # The response.
+
+    def learn(
+        self,
+        session: Session,
+        backend: LiveBackend,
+        request: RawRequestMessage,
+        status: int,
+        head: bytes,
+    ) -> bool:
+        """Says whether the response must wait until the hold for a key in it is confirmed."""
+        issued = self.issues.read(request, status, head) if self.issues else None
+        if issued is None or not (issued.keys or issued.ended):
+            return False
+        if self._sticky.learn and self.holding is not None:
+            return self.holding.learn(session, backend, status, issued)
+        if issued.keys and session.text not in issued.keys and len(self.backends) > 1:
+            self._warn("unlearned")
+        return False
+
+    def pin(
+        self,
+        session: Session,
+        backend: LiveBackend,
+        request: RawRequestMessage,
+        client: tuple[bytes, bool],
+        head: bytes,
+        tunnel: bool,
+    ) -> bytes:
+        """Pin the session where it was served, if that is due. Returns the head to send.
+
+        `client` is its address, and whether it used HTTPS.
         """
-        stays = session.pinned == backend.name or (session.pinned is not None and not tunnel)
-        if self._cookies is None:
-            if not (stays and session.fresh) and self._table is not None:
-                self._proxy.control.visit(self.name, session.number, backend.token, tunnel)
-            return b""
-        if stays:
-            return b""
-        if session.pin is not None and session.pin != MANGLED and session.pin != backend.token:
+        if self.holding is not None and session.key:
+            self.holding.served(session, backend, tunnel)
+        if self._cookie is None:
+            return head
+        address, https = client
+        token = self._cookie.token_due(session, backend.name, backend.token, tunnel, head, address)
+        if token is None:
+            return head
+        if session.pin is not None and session.pin not in (MANGLED, token):
             self.row.count_move(self.router.cause(session.pin))
-        return self._cookies.header(backend.token, https)
+        return self._cookie.set(head, token, request, https)
 
     def keep_alive(self, session: Session, backend: LiveBackend, now: float) -> None:
-        """An open tunnel or a long request counts as activity."""
-        if self._table is not None:
-            hold = self._table.get(session.number, now)
-            if hold is None or hold[1] - now <= self._hold:
-                self._proxy.control.visit(self.name, session.number, backend.token, False)
+        if self.holding is not None:
+            self.holding.keep_alive(session, backend, now)

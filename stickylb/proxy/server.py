@@ -8,6 +8,7 @@ import logging
 import socket
 from collections.abc import Mapping, Sequence
 from functools import partial
+from math import ceil
 from mmap import mmap
 from time import monotonic
 
@@ -15,6 +16,7 @@ from aiohttp import web
 from aiohttp.http import RawRequestMessage
 
 from stickylb import dialling, logs
+from stickylb.holds.slots import HoldReader
 from stickylb.ipc import counters
 from stickylb.ipc.messages import Snapshot
 from stickylb.proxy import relay, routes, tls
@@ -28,7 +30,7 @@ from stickylb.proxy.refusal import Refusal
 from stickylb.proxy.request import RequestRules
 from stickylb.proxy.response import ResponseRules
 from stickylb.proxy.tunnel import Tunnel
-from stickylb.routing.holds import HoldReader
+from stickylb.proxy.withholding import SecureHosts
 from stickylb.routing.keys import Networks
 from stickylb.routing.ring import Ring, from_buffer
 from stickylb.settings import DEFAULT_POOL, Settings
@@ -36,6 +38,9 @@ from stickylb.settings import DEFAULT_POOL, Settings
 SWEEP = 0.1
 STALL = 1.0  # a longer gap between sweeps means that this process was not running
 SWEEPS_PER_CHORE = 4  # sessions and idle backend connections need less care than deadlines
+# Tunnels are swept in turns, as there may be very many that are idle: each at least this often,
+TUNNELS_WITHIN = 2.0
+TUNNELS_AT_LEAST = 200  # and at least this many in one sweep
 MOST_BEING_REFUSED = 256  # over the limit, with a 503; further connections are just closed
 # At a stop, a client that was heard from this recently may have a request on the way.
 STOPPING_IDLE = 0.5
@@ -54,6 +59,9 @@ class Proxy:
         self.pools: dict[str, LivePool] = {}
         self.clients: set[Client] = set()
         self.tunnels: set[Tunnel] = set()
+        self._unswept: list[Tunnel] = []  # in this round
+        self._tunnels_within = TUNNELS_WITHIN
+        self.secure_hosts = SecureHosts()
         self.stopping = self.has_peers = False
         self._sockets = sockets
         self._acceptors: list[Acceptor] = []
@@ -88,6 +96,12 @@ class Proxy:
             pool.backends = {}
             self.rows.give_back(pool.row)
             pool.row = self.row
+        views = [pool.view for pool in snapshot.pools.values()]
+        times = [self.timeouts.idle, self.timeouts.tunnel, *filter(None, (v.holds for v in views))]
+        self._tunnels_within = min(TUNNELS_WITHIN, min(times) / 4)
+        if any(each.evicted for view in views for each in view.backends.values()):
+            for tunnel in list(self.tunnels):
+                tunnel.sweep(monotonic())
 
     def _configure(self, settings: Settings, server_names: Mapping[str, Sequence[str]]) -> None:
         self.settings, self.timeouts = settings, settings.timeouts
@@ -96,6 +110,12 @@ class Proxy:
         trusted = Networks(settings.trusted_proxies)
         self.request_rules = RequestRules(trusted, settings.headers.request)
         self.response_rules = ResponseRules(settings.headers.response, settings.limits.head)
+        self.secure_hosts.certified = {
+            name
+            for listener in settings.listeners
+            for certificate in listener.certificates
+            for name in server_names.get(certificate.cert, ())
+        }
         dialling.tls_context.cache_clear()
         logs.configure(settings.log)
         for client in self.clients:
@@ -192,8 +212,7 @@ class Proxy:
             except Exception:  # it would be due again at each sweep, and stop all that follows
                 logging.getLogger("stickylb").exception("closing a connection on an internal error")
                 client.abort(reset=True)
-        for tunnel in list(self.tunnels):
-            tunnel.sweep(now)
+        self._sweep_tunnels(now)
         self._sweeps += 1
         if self._sweeps % SWEEPS_PER_CHORE == 0:
             self._keep_sessions(now)
@@ -201,6 +220,14 @@ class Proxy:
             for backend in [backend for backend in self._retired if not backend.row.busy]:
                 self._retired.remove(backend)
                 self.rows.give_back(backend.row)
+
+    def _sweep_tunnels(self, now: float) -> None:
+        unswept = self._unswept = self._unswept or list(self.tunnels)
+        turn = max(TUNNELS_AT_LEAST, ceil(len(self.tunnels) * SWEEP / self._tunnels_within))
+        for tunnel in unswept[-turn:]:
+            if tunnel in self.tunnels:
+                tunnel.sweep(now)
+        del unswept[-turn:]
 
     def _notice_stall(self, now: float) -> None:
         if now - self._swept > STALL:
@@ -215,9 +242,6 @@ class Proxy:
         for client in self.clients:
             if client.exchange is not None:
                 client.exchange.keep_session(now)
-        for tunnel in self.tunnels:
-            if tunnel.pool and tunnel.backend and tunnel.session:
-                tunnel.pool.keep_alive(tunnel.session, tunnel.backend, now)
 
     def _close_idle(self, since: float) -> None:
         for pool in self.pools.values():

@@ -14,8 +14,9 @@ from stickylb.proxy.closing import reset_on_close
 
 if TYPE_CHECKING:
     from stickylb.proxy.backend import LiveBackend
-    from stickylb.proxy.pool import LivePool, Session
+    from stickylb.proxy.pool import LivePool
     from stickylb.proxy.server import Proxy
+    from stickylb.proxy.session import Session
 
 
 def _discard(data: bytes) -> None:
@@ -95,6 +96,8 @@ class Tunnel:
             self.abort()
         elif self.backend is not None and self.backend.standing.evicted:
             self.close()
+        elif self.session and now >= self.session.refresh_at and self.pool and self.backend:
+            self.pool.keep_alive(self.session, self.backend, now)
 
     def half_close(self, side: _Side) -> bool:
         """Says whether the other direction stays open. TLS cannot half-close."""

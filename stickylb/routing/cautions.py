@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from stickylb import address
 from stickylb.routing import moves
-from stickylb.routing.keying import pinned_by, placed_by
+from stickylb.routing.keying import is_chosen, pinned_by, placed_by
 from stickylb.routing.moves import Moves
 from stickylb.routing.router import Router
 from stickylb.routing.view import View
@@ -65,13 +65,17 @@ def side_effects(before: Router, after: Router, found: Moves, exact: bool) -> It
             f"{moves.reshuffle(before, after).moved:.0%} of IPv6 clients move; "
             "the figures are for IPv4"
         )
-    elif placed_by(now) not in ("ip", "random") and _prefixes(was) != _prefixes(now):
+    elif placed_by(now) != "ip" and not is_chosen(now) and _prefixes(was) != _prefixes(now):
         yield f"a prefix changes, so clients with no {now.by} are placed afresh"
     if pinned_by(old, new) == "hold" and now.by == "ip" and _ipv6_bits(old) != _ipv6_bits(new):
         yield (
             f"IPv6 clients lose their holds, as {_ipv6_bits(new)} bits of their address count "
             f"instead of {_ipv6_bits(old)}; see sticky.ipv6_prefix"
         )
+    if now.by == "none" and is_chosen(now):
+        yield "with `by: none` no client keeps a backend, so the figures are shares of requests"
+    if was.learn and not now.learn and was.by == now.by:
+        yield f"keys that backends issue in {now.by} will follow the ring, and miss their sessions"
     for backend in new.on_ring:
         if backend.name in found.before:
             had = old.backends[backend.name].backend.address

@@ -3,69 +3,161 @@
 import re
 from collections.abc import Callable
 from itertools import takewhile
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from stickylb.routing.keys import parse_ip
-from stickylb.routing.layout import Key, address_key, text_key
+from stickylb.routing.layout import Key, address_key, learned_key, text_key
 from stickylb.routing.router import Router
+from stickylb.routing.sources import CookieSource, PathSource, unquoted
+from stickylb.settings import Sticky
 
+Meaning = Literal["address", "key"]
 _COOKIE = re.compile(r"[0-9a-f]{16}")
 _MOST_NAMED = 3  # unusable backends in one sentence
+_PLACED = {
+    "random": "at random",
+    "least_requests": "on the backend with the fewest requests",
+    "least_sessions": "on the backend with the fewest sessions",
+}
 
 
 class Explanation(NamedTuple):
-    key: str  # the text that is hashed
+    key: str  # the text that is hashed or, where that is a credential, a digest of it
     position: int
     backend: str | None
     preference: list[str]
     reason: str
 
 
-def key_for(router: Router, text: str) -> Key:
-    """An address or, where the pool is not keyed by address, a value. Raises ValueError."""
-    sticky, layout = router.view.sticky, router.view.ring.layout
-    if (address := parse_ip(text)) is not None:
-        return address_key(address, sticky.ipv4_prefix, sticky.ipv6_prefix, layout)
-    if sticky.by == "ip" or not text:
-        raise ValueError(f"{text!r} is not an IP address")
-    if sticky.by == "cookie" and not _COOKIE.fullmatch(text):
-        raise ValueError(f"{text!r} is neither an IP address nor a value of our cookie")
-    return text_key(text, layout)
+class Running(NamedTuple):
+    """What a running balancer knows, and a file does not."""
+
+    held: Callable[[int], int | None]  # the token in the hold that is filed under a number
+    verdict: Callable[[str], str]  # why a backend is down
+    unreachable: Callable[[str], bool]  # whether a request would fail to connect to a backend
+
+
+_FILE = Running(lambda key: None, lambda backend: "", lambda backend: False)
 
 
 def explain(
-    router: Router,
-    text: str,
-    held: Callable[[int], int | None] = lambda session: None,
-    verdict: Callable[[str], str] = lambda backend: "",
+    router: Router, text: str, meaning: Meaning | None = None, running: Running | None = None
 ) -> Explanation:
-    """`held` gives the token that a session is held by, and `verdict` why a backend is down."""
-    key, sticky = key_for(router, text), router.view.sticky
-    is_address = parse_ip(text) is not None
-    preference = router.ring.preference(key.position)
-    backend = router.first(key.position)
-    reason = _by_ring(router, preference, backend, "address" if is_address else "key", verdict)
+    """`text` is a client's address or a key. Raises ValueError if it cannot be what is meant."""
+    sticky, address = router.view.sticky, parse_ip(text)
+    # A value that clients choose may well look like an address. One that a backend issues does not.
+    is_chosen = ":" in sticky.by and not sticky.learn
+    if meaning == "address" or (meaning is None and address is not None and not is_chosen):
+        if address is None:
+            raise ValueError(_not_an_address(text, sticky))
+        return _of_address(router, address, running or _FILE)
+    if meaning == "key" and sticky.by in ("ip", "none"):
+        raise ValueError(f"pool {router.pool} is sticky by {sticky.by}, and has no other key")
+    if sticky.by in ("ip", "none") or not text:
+        raise ValueError(_not_an_address(text, sticky))
+    if sticky.by == "cookie":
+        return _of_our_cookie(router, text, running or _FILE)
+    found = _of_key(router, _key_in(text, sticky.by), running)
+    if meaning is None and address is not None:
+        keyless = _of_address(router, address, running or _FILE).backend
+        if keyless != found.backend:
+            aside = f"a client at this address with no key goes to {keyless}: ask as an address"
+            return found._replace(reason=f"{found.reason}; {aside}")
+    return found
 
-    if sticky.by == "cookie" and not is_address:
-        backend, preference = router.pinned.get(int(text, 16)), []
-        reason = f"this cookie names {backend}"
-        if backend is None:
-            reason = f"this cookie {_stale(router, int(text, 16))}, and will be replaced"
-    elif sticky.by == "cookie":
-        if sticky.cookie.place == "random":
-            reason = (
-                f"a newcomer is placed at random, and then by its cookie; failing that, {reason}"
-            )
-        else:
-            reason = f"a cookie decides; without one, {reason}"
-    elif (pin := held(key.session)) is not None:
-        pinned = router.pinned.get(pin)
-        if pinned is None:
-            reason = f"its hold {_stale(router, pin)}; {reason}"
-        elif pinned == backend:
-            reason = f"a hold keeps this session on {pinned}; {reason}"
-        else:
-            backend, reason = pinned, f"a hold keeps this session on {pinned}; without it, {reason}"
+
+def _not_an_address(text: str, sticky: Sticky) -> str:
+    return f"{'this' if text and _is_secret(sticky) else repr(text)} is not an IP address"
+
+
+def _is_secret(sticky: Sticky) -> bool:
+    return sticky.learn or sticky.by.startswith("cookie:")
+
+
+def _key_in(text: str, by: str) -> str:
+    """The key itself, from what may have been pasted with it."""
+    kind, _, name = by.partition(":")
+    if kind == "cookie":
+        return next(iter(CookieSource(name).values([text])), unquoted(text))
+    if kind == "path" and text.startswith("/"):
+        if (key := PathSource(name).value(text)) is None:
+            raise ValueError(f"{text!r} does not match {name}, so the client's address decides")
+        return key
+    return text
+
+
+def _of_address(router: Router, address: bytes, running: Running) -> Explanation:
+    sticky, layout = router.view.sticky, router.view.ring.layout
+    key = address_key(address, sticky.ipv4_prefix, sticky.ipv6_prefix, layout)
+    if not sticky.chooses:
+        return _follow(router, key, "address", running.held(key.session), running)
+    bound_by = "its cookie" if sticky.by == "cookie" else "the key that its backend issues"
+    if sticky.placement in _PLACED and router.eligible:
+        placed = f"placed {_PLACED[sticky.placement]}"
+        how = f"a newcomer is {placed}, and then by {bound_by}"
+        how = f"each request is {placed}" if sticky.by == "none" else how
+        return Explanation(key.text, key.position, None, [], f"an address does not decide: {how}")
+    found = _follow(router, key, "address", None, running)
+    if sticky.by == "none":
+        return found
+    decider = "a cookie" if sticky.by == "cookie" else "a learned key"
+    return found._replace(reason=f"{decider} decides; without one, {found.reason}")
+
+
+def _of_our_cookie(router: Router, text: str, running: Running) -> Explanation:
+    value = _key_in(text, f"cookie:{router.view.sticky.cookie.name_in(router.pool)}")
+    if not _COOKIE.fullmatch(value):
+        raise ValueError(f"{text!r} is neither an IP address nor a value of our cookie")
+    pin = int(value, 16)
+    backend = router.pinned.get(pin)
+    reason = f"this cookie names {backend}"
+    if backend is None:
+        reason = f"this cookie {_stale(router, pin)}, and will be replaced"
+    elif running.unreachable(backend):
+        meanwhile = "until it is back or `grace` ends, the client's address decides"
+        backend, reason = None, f"{reason}, which cannot be reached; {meanwhile}"
+    return Explanation(
+        value, text_key(value, router.view.ring.layout).position, backend, [], reason
+    )
+
+
+def _of_key(router: Router, text: str, running: Running | None) -> Explanation:
+    view, known = router.view, running or _FILE
+    key, learned = text_key(text, view.ring.layout), learned_key(text)
+    pin = known.held(learned) if view.learned_by == view.sticky.by else None
+    if pin is not None or _is_secret(view.sticky):
+        key = key._replace(text=f"sha256:{learned:016x}")
+    if view.sticky.learn and running is None:
+        reason = "this key goes to the backend that issued it, which only a running balancer knows"
+        return Explanation(key.text, key.position, None, [], reason)
+    pin = known.held(key.session) if pin is None else pin
+    found = _follow(router, key, "key", pin, known)
+    if view.sticky.learn and pin is None:
+        unknown = "this key is unknown: no backend issued it, or its session has ended"
+        return found._replace(reason=f"{unknown}; {found.reason}")
+    return found
+
+
+def _follow(router: Router, key: Key, noun: str, pin: int | None, running: Running) -> Explanation:
+    """As a request does: its hold, then the ring, passing over what cannot be dialled."""
+    preference, first = router.ring.preference(key.position), router.first(key.position)
+    reason = _by_ring(router, preference, first, noun, running.verdict)
+    pinned = None if pin is None else router.pinned.get(pin)
+    tried = pinned or first
+    reachable = (
+        name for name in router.order(key.position, pinned) if not running.unreachable(name)
+    )
+    backend = next(reachable, tried)
+    if pin is not None and pinned is None:
+        reason = f"its hold {_stale(router, pin)}; {reason}"
+    elif pinned is not None and pinned == backend:
+        otherwise = "" if pinned == first else "without it, "
+        reason = f"a hold keeps this session on {pinned}; {otherwise}{reason}"
+    elif pinned is not None:
+        waits = f"its hold names {pinned}, which cannot be reached"
+        reason = f"{waits}; until it is back or `grace` ends, {backend} serves"
+    if backend != tried and pinned is None:
+        reason = f"{reason}; it cannot be reached, so {backend} serves"
     return Explanation(key.text, key.position, backend, preference, reason)
 
 

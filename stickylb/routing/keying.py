@@ -7,7 +7,13 @@ from stickylb.settings import Sticky
 
 
 def placed_by(sticky: Sticky) -> str:
-    return sticky.cookie.place if sticky.by == "cookie" else sticky.by
+    """What decides where a newcomer goes: a kind of key, or else `sticky.place`."""
+    return sticky.placement if sticky.chooses else sticky.by
+
+
+def is_chosen(sticky: Sticky) -> bool:
+    """Whether chance or load places newcomers, so that a client has no position on the ring."""
+    return sticky.chooses and sticky.placement != "ip"
 
 
 def rekeying(old: View, new: View) -> Iterator[str]:
@@ -15,17 +21,21 @@ def rekeying(old: View, new: View) -> Iterator[str]:
     was, now = old.sticky, new.sticky
     if old.ring.layout != new.ring.layout:
         yield f"ring.layout changes from {old.ring.layout} to {new.ring.layout}"
-    if placed_by(was) != placed_by(now) and was.by != now.by:
+    if was.by != now.by and (placed_by(was) != placed_by(now) or is_chosen(now)):
         yield f"sticky.by changes from {was.by} to {now.by}"
-    elif placed_by(was) != placed_by(now):
-        yield f"sticky.cookie.place changes from {was.cookie.place} to {now.cookie.place}"
+    elif was.by == now.by and was.learn != now.learn:
+        yield f"sticky.learn is turned {'on' if now.learn else 'off'}"
+    elif is_chosen(was) != is_chosen(now):
+        key = "place" if was.place or now.place or now.by != "cookie" else "cookie.place"
+        yield f"sticky.{key} changes from {was.placement} to {now.placement}"
     elif placed_by(now) == "ip" and was.ipv4_prefix != now.ipv4_prefix:
         yield f"sticky.ipv4_prefix changes from {was.ipv4_prefix} to {now.ipv4_prefix}"
-    elif placed_by(now) == "random" and was.cookie.name != now.cookie.name:
+    elif is_chosen(now) and now.by == "cookie" and was.cookie.name != now.cookie.name:
         yield f"sticky.cookie.name changes from {was.cookie.name} to {now.cookie.name}"
 
 
 def pinned_by(old: View, new: View) -> str | None:
+    """What keeps live sessions in place through a change, for as long as they are in use."""
     was, now = old.sticky, new.sticky
     if was.by == now.by == "cookie":
         return "cookie" if was.cookie.name == now.cookie.name else None

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
+from hashlib import sha256
 from typing import NamedTuple
 from zlib import crc32
 
@@ -12,6 +13,7 @@ from stickylb.routing.ring import Ring
 from stickylb.settings import Backend, Placement
 
 NGINX_VNODES = 160
+FIRST_LEARNED_KEY = 2**32  # the holds of all other keys are filed below this
 _NGINX_SERVER = re.compile(r"unix:(.*)|(?:https?://)?(.*?)(?::(\d+))?/?", re.IGNORECASE)
 
 
@@ -30,10 +32,21 @@ class Footprint(NamedTuple):
 
 
 def text_key(text: str, layout: str) -> Key:
-    session = ring.position(text)
+    position = ring.position(text)
+    session = position or 1  # zero marks an empty slot
     if layout == "nginx":
         return Key(text, crc32(text.encode("utf-8", "surrogateescape")), session)
-    return Key(text, session, session)
+    return Key(text, position, session)
+
+
+def learned_key(text: str) -> int:
+    """What the hold of a key that a backend issued is filed under.
+
+    Such a key cannot fall back on the ring, so a collision would misroute it. It is also a
+    credential, which must not be recoverable from what is stored and sent.
+    """
+    digest = sha256(text.encode("utf-8", "surrogateescape")).digest()
+    return max(int.from_bytes(digest[:8]), FIRST_LEARNED_KEY)
 
 
 @lru_cache(maxsize=4096)

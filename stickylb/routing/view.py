@@ -30,11 +30,14 @@ class View(Value, frozen=True):
     ring: Placement
     sticky: Sticky
     backends: dict[str, Standing]
+    # Holds outlast the settings that made them, so these can be set when `sticky` has neither.
+    holding: bool = False  # some balancer has holds
+    learned_by: str | None = None  # the `sticky.by` under which keys were learned
 
     @property
     def holds(self) -> float | None:
         """How long an idle session is held, if this pool keeps a table of them."""
-        return None if self.sticky.by == "cookie" else self.sticky.hold
+        return None if self.sticky.by in ("cookie", "none") else self.sticky.hold
 
     @property
     def on_ring(self) -> list[Backend]:

@@ -1,4 +1,4 @@
-"""A worker process. Control starts it with its descriptors as arguments, and ends it."""
+"""A worker process. Control starts it with its seat and descriptors as arguments, and ends it."""
 
 import asyncio
 import gc
@@ -13,16 +13,16 @@ import uvloop
 
 from stickylb.ipc import counters
 from stickylb.ipc.channel import Channel, End
-from stickylb.ipc.messages import Applied, Detoured, Message, Relayed, Snapshot, Stop
+from stickylb.ipc.messages import Applied, Detoured, Message, Relayed, Snapshot, Stop, Waited
 from stickylb.proxy import tls
 from stickylb.proxy.control import ControlLink
 from stickylb.proxy.server import Proxy
 
 
 class Worker:
-    def __init__(self, end: End, memory: mmap, sockets: list[socket.socket]) -> None:
+    def __init__(self, end: End, rows: counters.Rows, sockets: list[socket.socket]) -> None:
         self._channel = Channel(end, self._receive)
-        self._proxy = Proxy(sockets, counters.Rows(memory), ControlLink(self._channel))
+        self._proxy = Proxy(sockets, rows, ControlLink(self._channel))
         self._memories: dict[int, mmap] = {}
         self._configured, self._stop = asyncio.Event(), asyncio.Event()
 
@@ -50,6 +50,8 @@ class Worker:
                 self._channel.send(Applied(message.serial, self._apply(message, descriptors)))
             case Detoured():
                 self._proxy.control.detoured(message.ticket, _socket(descriptors))
+            case Waited():
+                self._proxy.control.waited(message.ticket, message.by_all)
             case Relayed():
                 if peer := _socket(descriptors):
                     self._proxy.relay(message.pool, message.backend, peer)
@@ -83,9 +85,10 @@ def _socket(descriptors: list[int]) -> socket.socket | None:
     return sock
 
 
-async def _main(stream: int, side: int, memory: int, *listening: int) -> None:
+async def _main(seat: int, stream: int, side: int, memory: int, *listening: int) -> None:
     end = End(socket.socket(fileno=stream), socket.socket(fileno=side))
-    await Worker(end, mmap(memory, 0), [socket.socket(fileno=each) for each in listening]).run()
+    rows = counters.Rows(mmap(memory, 0), seat)
+    await Worker(end, rows, [socket.socket(fileno=each) for each in listening]).run()
     # Not by way of the loop's shutdown, which would wait for connections that nobody wants.
     logging.shutdown()
     os._exit(0)

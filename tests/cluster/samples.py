@@ -2,6 +2,7 @@
 
 from stickylb.cluster import messages as m
 from stickylb.cluster.records import ListedPool, Listing, Member, Override, Vote
+from stickylb.holds.messages import Follow, Holds, Receipt
 from stickylb.settings import Backend, Cookie, Health, Placement, Sticky
 
 POOL = ListedPool(
@@ -28,7 +29,23 @@ SAMPLES = {
     "envelope": m.Envelope(b"r", 1000, m.Ping(1), "lb"),
     "inquiry": m.Inquiry("p", "A", (b"r",)),
     "relay": m.Relay("p", "A"),
-    "follow": m.Follow(1, True, True),
+    "follow": Follow(1, True, True),
     "load": m.Load(1, 2, 3),
-    "holds": m.Holds("p", b"h", 0.5, 1),
+    "holds": Holds("p", b"h", 0.5, 1),
+}
+# What has been added since, all of which a release of version 1 passes over or is never sent.
+LEARNING = Sticky("header:k", hold=60.0, learn=True, place="least_sessions")
+ADDITIONS = {
+    "vote": Vote("lb", 7, 2, 3, "p", "A", False, damped=True, unreachable=True),
+    "listing": Listing(
+        "lb",
+        7,
+        2,
+        4,
+        {"p": ListedPool(wanted=LEARNING, needs=("learn",), holding=True, learned_by="header:k")},
+        ("learn",),
+    ),
+    "follow": Follow(1, version=2, boot=7),
+    "holds": Holds("p", cursor=1, records=b"h", clock=0.5, question=2, answer=3),
+    "receipt": Receipt(2, 3),
 }

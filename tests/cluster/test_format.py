@@ -11,12 +11,17 @@ from msgspec import msgpack
 from stickylb.cluster import messages, outbox, records, wire
 from stickylb.cluster.messages import Envelope, Ping, Rumor
 from stickylb.cluster.records import ListedPool, Override
-from tests.cluster.samples import SAMPLES
+from tests.cluster.samples import ADDITIONS, SAMPLES
 from tests.simulator import Cluster
 from tests.simulator.cluster import KEYS
 
-RECORDED = json.loads(Path(__file__).with_name("version_1.json").read_text())
-RECORDED = {name: bytes.fromhex(text) for name, text in RECORDED.items()}
+
+def vectors(file):
+    recorded = json.loads(Path(__file__).with_name(file).read_text())
+    return {name: bytes.fromhex(text) for name, text in recorded.items()}
+
+
+RECORDED = vectors("version_1.json")
 KINDS = records.Record | outbox.Body | messages.Frame
 
 
@@ -35,7 +40,7 @@ def envelope(sender, receiver, body):
 
 
 def test_every_kind_has_a_vector():
-    assert {kind.__struct_config__.tag for kind in get_args(KINDS)} == set(SAMPLES)
+    assert {kind.__struct_config__.tag for kind in get_args(KINDS)} == {*SAMPLES, *ADDITIONS}
 
 
 @pytest.mark.parametrize("kind", SAMPLES)
@@ -44,12 +49,19 @@ def test_each_kind_is_written_and_read_as_recorded(kind):
     assert msgpack.decode(RECORDED[kind], type=KINDS) == SAMPLES[kind]
 
 
+@pytest.mark.parametrize("kind", ADDITIONS)
+def test_each_addition_is_written_and_read_as_recorded(kind):
+    recorded = vectors("additions.json")[kind]
+    assert wire.encode(ADDITIONS[kind]) == recorded
+    assert msgpack.decode(recorded, type=KINDS) == ADDITIONS[kind]
+
+
 def test_the_defaults_that_are_left_off_the_wire_are_as_recorded():
     pool = ListedPool()
     assert msgspec.structs.astuple(pool.ring) == (4096, "stickylb")
     assert msgspec.structs.astuple(pool.health) == (None, None, ((200, 399),), 1, 1, 2, 3, 3)
     by, cookie, *rest = msgspec.structs.astuple(pool.sticky)
-    assert (by, *rest) == ("ip", 32, 64, None, 1_000_000, 10)
+    assert (by, *rest) == ("ip", 32, 64, None, 1_000_000, 10, False, None)
     cookie = msgspec.structs.astuple(cookie)
     assert cookie == ("stickylb_POOL", "random", None, "/", None, "lax", True, None)
 

@@ -52,14 +52,14 @@ def test_a_dead_balancer_takes_its_file_with_it():
     assert drift(cluster) == []
 
 
-def test_the_lowest_name_wins_a_conflict_but_draining_always_does():
+def test_the_lowest_name_wins_a_conflict_but_draining_and_hold_always_do():
     cluster = Cluster(2)
     a, b = cluster
     a.configure(pool([Backend("A", "a:80", 2.0)], vnodes=100))
     b.configure(pool([Backend("A", "z:80", 3.0, draining=True)], vnodes=200, hold=60))
     view = agreed(cluster).router().view
     assert view.backends["A"].backend == Backend("A", "a:80", 2.0, draining=True)
-    assert (view.ring.vnodes, view.holds) == (100, None)
+    assert (view.ring.vnodes, view.holds) == (100, 60)
     assert drift(cluster) == [
         f"pool default: {subject} differs between lb0 and lb1"
         for subject in ("backend A", "ring", "sticky")

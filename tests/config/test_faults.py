@@ -80,8 +80,18 @@ ring: {layout: nginx, vnodes: 160}       | ring.vnodes: layout nginx has 160 poi
 {ring: {layout: nginx}, backends: [{address: a:1, weight: 1.5}]} | backends[0].weight: must be a
 sticky: {hold: 0}                        | sticky.hold: must be from 1s to 30d, or off
 sticky: {hold: true}                     | sticky.hold: not a duration
-sticky: {by: "header:a b"}               | sticky.by: must be ip, cookie, header:NAME
-sticky: {by: cookie:sid}                 | sticky.by: must be ip, cookie, header:NAME
+sticky: {by: "header:a b"}               | sticky.by: must be ip, cookie, cookie:NAME, header:NAME
+sticky: {by: "cookie:a=b"}               | sticky.by: must be ip, cookie, cookie:NAME, header:NAME
+sticky: {by: path:/rooms}                | sticky.by: must be a path with {key} as one whole segment
+sticky: {by: "path:/room-{key}"}         | sticky.by: must be a path with {key} as one whole segment
+sticky: {by: "path:/{key}/{key}"}        | sticky.by: must be a path with {key} as one whole segment
+sticky: {by: header:k, learn: true}      | sticky.learn: `learn` needs sticky.hold; add one
+sticky: {learn: true, hold: 1m}          | sticky.learn: needs `by: header:NAME` or
+sticky: {by: cookie, learn: true}        | sticky.learn: needs `by: header:NAME` or
+sticky: {place: least_requests}          | sticky.place: with `by: ip` the key decides; remove it
+sticky: {by: none, place: least_sessions} | sticky.place: least_sessions counts learned sessions
+sticky: {by: none, place: fewest}        | sticky.place:
+sticky: {by: cookie, place: ip, cookie: {place: random}} | sticky.cookie.place: is the older
 sticky: {cookie: {name: a=b}}            | sticky.cookie.name: not a cookie name
 sticky: {cookie: {path: /a;b}}           | sticky.cookie.path: must begin with /
 sticky: {cookie: {same_site: None, secure: no}} | sticky.cookie.secure: browsers refuse

@@ -2,8 +2,10 @@
 
 import ipaddress
 
-from stickylb.proxy import proxy_protocol
-from stickylb.proxy.cookies import MANGLED, CookieRules
+from stickylb.proxy import caching, proxy_protocol
+from stickylb.proxy.cookies import MANGLED, OwnCookie, token_in
+from stickylb.proxy.set_cookie import SetCookies
+from stickylb.proxy.withholding import SecureHosts
 from stickylb.routing.keys import Networks, format_ip, forwarded_client, parse_ip
 from stickylb.settings import Cookie
 
@@ -22,8 +24,12 @@ FORWARDED = [
     b"fe80::1%1, 10.0.0.1:80,,",
 ]
 COOKIES = [b"a=b; id=0123456789abcdef", b'id="0123456789abcdef" , id=x\nxid=0123456789abcdef']
+RESPONSE_HEADERS = [
+    b'Set-Cookie: id="a"; Path=/; Expires=Thu, 01-Jan-1970 00:00:01 GMT\nset-cookie: id=;Max-Age=0',
+    b'Cache-Control: public, s-maxage=5, no-cache="a, b"\nCDN-Cache-Control: max-age=9',
+]
 TRUSTED, PROXY = Networks(["10.0.0.0/8", "fd00::/8"]), bytes([10, 0, 0, 9])
-RULES = CookieRules("default", Cookie("id"))
+RULES = OwnCookie("default", Cookie("id"), SecureHosts(), print)
 
 
 def proxy_header(data):
@@ -51,6 +57,12 @@ def forwarded(data):
 
 def cookies(data):
     text = data.decode(errors="surrogateescape")
-    for token in RULES.tokens(text.split("\n")):
+    for token in map(token_in, RULES.values(text.split("\n"))):
         assert token == MANGLED or f"{token:016x}" in text
-    assert RULES.tokens([f"{text}; id={7:016x}"])[-1] == 7
+    assert token_in(RULES.values([f"{text}; id={7:016x}"])[-1]) == 7
+
+
+def response_headers(data):
+    head = b"\r\n".join([b"HTTP/1.1 200 OK", *data.replace(b"\r", b"").split(b"\n")])
+    assert all(cookie.value or cookie.deletes for cookie in SetCookies("id").of(head))
+    assert not caching.is_worth_sharing(caching.private(head))

@@ -9,14 +9,16 @@ import msgspec
 
 from stickylb.cluster import outbox, records, wire
 from stickylb.cluster.agreement import routing_digest
-from stickylb.cluster.messages import Ack, Envelope, Holds, Ping, Rumor
+from stickylb.cluster.messages import Ack, Envelope, Ping, Rumor
 from stickylb.cluster.node import Node
 from stickylb.cluster.records import ListedPool, Listing, Member, Override, Vote
-from stickylb.cluster.sessions import Sessions
 from stickylb.health.opinion import CLOSED
+from stickylb.holds.hold import ENDED
+from stickylb.holds.journal import Batch
+from stickylb.holds.sessions import Sessions
 from stickylb.routing.layout import footprints
 from stickylb.routing.view import View
-from stickylb.settings import Backend, Placement, Sticky
+from stickylb.settings import MAX_HOLD, Backend, Placement, Sticky
 from tests.cluster.samples import POOL, SAMPLES
 
 KEYS = wire.Keys("stickylb", ["s" * 32])
@@ -39,7 +41,7 @@ SCRIPTS = [
         ]
     ),
 ]
-HOLD = bytes.fromhex("00000001 0c2888eb767655d4 42480000 00000007 00000002")
+HOLD = bytes.fromhex("0000000000000001 0c2888eb767655d4 4049000000000000 00000007 00000002 01")
 HOLDS = [HOLD, THEN.join([HOLD + HOLD[::-1], HOLD[:5] + bytes(7) + HOLD[12:], HOLD * 9])]
 
 
@@ -101,17 +103,17 @@ def _advance(me, now):
 
 
 def holds(data):
-    sessions = Sessions(lambda pool, size: mmap(-1, size))
+    sessions = Sessions(lambda pool, size: mmap(-1, size), Random(0))
     sessions.configure({"p": View(Placement(), Sticky(hold=40.0), {})}, {"p": 8})
     table = sessions.tables["p"]
     for turn, packed in enumerate(data.split(THEN)):
         now = 1.0 + 20 * turn
-        sessions.merge(Holds("p", packed), now)
+        sessions.merge(Batch("p", packed), 0.0, now, [sessions.all])
         sessions.sweep(now)
-        held = dict(table)
-        assert len(held) == len(table) <= 8
-        assert table.held == Counter(hold[0] for hold in held.values())
-        assert all(table.get(session, now) == hold for session, hold in held.items())
-        list(sessions.dump(lambda now=now: now))
-    sessions.sweep(now + 50)
-    assert len(table) == 0
+        held = list(table)
+        assert len({hold.key for hold in held}) == len(held) == table.size <= 8
+        assert table.held == Counter(hold.token for hold in held if hold.state != ENDED)
+        assert all(table.latest(hold.key, now) == hold for hold in held if hold.expiry > now)
+        list(sessions.dump())
+    sessions.sweep(now + 2 * MAX_HOLD)
+    assert table.size == 0

@@ -6,11 +6,12 @@ from unittest.mock import patch
 
 from stickylb import logs
 from stickylb.cluster import records
+from stickylb.control.holds_file import HoldsFile
 from stickylb.control.state import State
 from stickylb.settings import Settings
 
-RECORDED = Path(__file__).parents[1] / "sessions" / "version_1"
-FILES = [path.read_bytes() for path in sorted(RECORDED.iterdir())]
+RECORDED = Path(__file__).parents[1] / "sessions"
+FILES = [path.read_bytes() for path in sorted(RECORDED.glob("version_*/*"))]
 
 
 def files(data):
@@ -20,8 +21,8 @@ def files(data):
         state.directory.mkdir()
         for name in "overrides.json", "holds.bin":
             (state.directory / name).write_bytes(data)
-        overrides, batches = state.load_overrides(), state.load_holds().batches
+        overrides = state.load_overrides()
+        list(HoldsFile(state).read())
         state.close()
         assert [path.read_bytes() for path in state.directory.iterdir()] == [data, data]
     assert all(records.decode(records.encode(each).raw).record == each for each in overrides)
-    assert all(holds.age >= 0 for holds in batches)

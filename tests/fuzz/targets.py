@@ -12,4 +12,5 @@ TARGETS = {
     "proxy_header": (clients.proxy_header, clients.PROXY_HEADERS),
     "forwarded": (clients.forwarded, clients.FORWARDED),
     "cookies": (clients.cookies, clients.COOKIES),
+    "response_headers": (clients.response_headers, clients.RESPONSE_HEADERS),
 }

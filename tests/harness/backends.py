@@ -3,11 +3,15 @@
 /healthz   200, or 503 while `healthy` is false
 /ws        a WebSocket that answers each text with "NAME TEXT", and echoes bytes
 /wait      answers once `release` is set
+…/mcp      a session in Mcp-Session-Id: issued if there is none, 404 if unknown, ended by DELETE
+…/login    a new session in the cookie SID, which …/me needs (or 401), and …/logout ends
+…/reply    has each query parameter as a header, and `status` as its status
 any other  JSON of the request's method, target, headers and body size
 """
 
 import asyncio
 import os
+import secrets
 import sys
 
 from aiohttp import WSMsgType, web
@@ -20,6 +24,7 @@ class App:
         self.healthy = True
         self.probes = self.requests = self.waiting = 0
         self.release = asyncio.Event()
+        self.sessions = set()
         self._runner = None
 
     def entry(self, **more):
@@ -49,6 +54,10 @@ class App:
         self.requests += 1
         if request.path == "/ws":
             return await self._echo(request, headers)
+        if special := getattr(self, f"_at_{request.path.rpartition('/')[2]}", None):
+            response = special(request)
+            response.headers.update(headers)
+            return response
         if request.path == "/wait":
             self.waiting += 1
             try:
@@ -60,6 +69,34 @@ class App:
             size += len(piece)
         seen = {"method": request.method, "target": request.raw_path, "size": size}
         return web.json_response(seen | {"headers": list(request.headers.items())}, headers=headers)
+
+    def _issue(self):
+        self.sessions.add(key := secrets.token_hex(16))
+        return key
+
+    def _at_mcp(self, request):
+        key = request.headers.get("Mcp-Session-Id") or self._issue()
+        status = 200 if key in self.sessions else 404
+        if request.method == "DELETE":
+            self.sessions.discard(key)
+        return web.Response(status=status, headers={"Mcp-Session-Id": key})
+
+    def _at_login(self, request):
+        self.sessions.discard(request.cookies.get("SID"))
+        return web.Response(headers={"Set-Cookie": f"SID={self._issue()}; Path=/; HttpOnly"})
+
+    def _at_me(self, request):
+        return web.Response(status=200 if request.cookies.get("SID") in self.sessions else 401)
+
+    def _at_logout(self, request):
+        self.sessions.discard(request.cookies.get("SID"))
+        response = web.Response()
+        response.del_cookie("SID")
+        return response
+
+    def _at_reply(self, request):
+        headers = [pair for pair in request.query.items() if pair[0] != "status"]
+        return web.Response(status=int(request.query.get("status", 200)), headers=headers)
 
     async def _echo(self, request, headers):
         socket = web.WebSocketResponse(max_msg_size=0)

@@ -51,7 +51,9 @@ async def test_a_cookie_spreads_an_office_and_is_honoured_by_a_balancer_that_nev
     for name in "ABCD":
         jar = f"theme=dark; x{cookie('A')}; stickylb_default=stale; {cookie(name)}; z=1"
         reply = await fetch(second.url, headers={"Cookie": jar})
-        assert (reply.backend, "Set-Cookie" in reply.headers) == (name, False)
+        renewed = reply.headers["Set-Cookie"].partition(";")[0]
+        assert (reply.backend, renewed) == (name, cookie(name))
+        assert "Set-Cookie" not in (await fetch(first.url, headers={"Cookie": jar})).headers
 
     apps[2].healthy = False
     await second.until_backend("C", state="down")

@@ -10,14 +10,18 @@ from stickylb.cluster import records, wire
 from stickylb.cluster.agreement import routing_digest
 from stickylb.cluster.changes import Change
 from stickylb.cluster.node import Node
-from stickylb.cluster.sessions import Sessions, Visit
+from stickylb.holds.feed import FLUSH
+from stickylb.holds.hold import ENDED, RETURNED
+from stickylb.holds.sessions import Sessions
+from stickylb.holds.visits import Seen, Visit
 from stickylb.routing import layout
 from stickylb.routing.router import Router, token
-from tests.simulator.following import Following
+from tests.simulator.streams import Streams
 
 REPORT_AFTER = 0.01  # from a response until control hears of it
 SOCKET_BUFFER = 256  # inputs that wait for a paused process
 STREAM_TIMEOUT = 5.0
+CHORES_EVERY = 0.5
 
 
 @lru_cache(maxsize=64)
@@ -33,16 +37,17 @@ class Balancer:
         self.sent = 0  # bytes, sealed
         self.rejected = Counter()
         self.notices = []
-        self.sessions = Sessions(lambda pool, size: mmap(-1, size))
-        self.following = Following(self)
         rng = Random(cluster.rng.getrandbits(64))
+        self.sessions = Sessions(lambda pool, size: mmap(-1, size), Random(name))
         self._uptime = rng.uniform(0, 1e6)  # no two hosts share a monotonic clock
         self._datagrams = wire.Datagrams(keys, rng.randbytes(wire.SESSION_SIZE))
         self._backlog = None  # a list while it is paused
-        self._ready = False
+        self._ready = self._gathering = False
+        self._chores_due = 0.0
         self._wakes_at = math.inf
         self._views, self._routers = {}, {}
         self.node = Node(name, address, rng, self.now, wall)
+        self.streams = Streams(self)
         self.node.learn(saved, self.now)
         self.configure()
 
@@ -61,7 +66,7 @@ class Balancer:
 
     @property
     def ready(self):
-        self._ready = self._ready or (self.node.joined and self.judged and self.following.filled)
+        self._ready = self._ready or (self.judged and self.streams.replication.filled)
         return self._ready
 
     @property
@@ -97,7 +102,8 @@ class Balancer:
     def holds(self, lasting=0.0):
         """The token of each session whose hold has more than `lasting` seconds left."""
         table = self.sessions.tables.get("default", ())
-        return {session: hold[0] for session, hold in table if hold[1] > self.now + lasting}
+        live = (hold for hold in table if hold.state != ENDED)
+        return {hold.key: hold.token for hold in live if hold.expiry > self.now + lasting}
 
     def router(self, pool="default"):
         if pool not in self._routers:
@@ -130,9 +136,11 @@ class Balancer:
 
     def kill(self):
         self.running = False
+        self.streams.close_all()
 
     def leave(self):
-        self.following.flush()
+        self._uptime += FLUSH  # the time that it gives its last holds
+        self.streams.advance()
         self._send(self.node.leave())
         self.kill()
 
@@ -162,12 +170,16 @@ class Balancer:
         key = layout.text_key(client, router.view.ring.layout)
         table = self.sessions.tables.get("default")
         hold = None if table is None else table.get(key.session, self.now)
-        pinned = hold and router.pinned.get(hold[0])
+        pinned = hold and router.pinned.get(hold.token)
         served = next(filter(self._dial, router.order(key.position, pinned)), None)
         if served is None or table is None:
             return served
-        if hold is None or hold[1] - self.now < router.view.holds or served != pinned:
-            visit = Visit(key.session, token("default", served), tunnel)
+        fresh = (
+            hold and hold.state == RETURNED and hold.expiry - self.now > (router.view.holds or 0)
+        )
+        if not fresh or served != pinned:
+            seen = Seen.TUNNEL if tunnel else Seen.REQUEST
+            visit = Visit(key.session, token("default", served), seen)
             self.later(REPORT_AFTER, self._visited, visit)
         return served
 
@@ -182,10 +194,22 @@ class Balancer:
     def _visited(self, visit):
         self.sessions.visited(self.router(), [visit], self.now, self.node.clock.read(self.now))
 
-    def tend_holds(self):
-        self.sessions.sweep(self.now)
+    def _tend_holds(self):
+        replication = self.streams.replication
+        if not self._gathering:
+            self._gathering = True
+            replication.fetch(self.streams.peers * bool(self.sessions.tables), self.now)
+        self.streams.advance()
+        replication.filled |= not replication.fetching
+        if self.now < self._chores_due:
+            return
+        self._chores_due = self.now + CHORES_EVERY
+        while self.sessions.sweep(self.now):
+            pass
+        self.node.hold(self.sessions.holding())
         for pool, table in self.sessions.tables.items():
-            for backend in self.node.agreement.pools[pool].leaving:
+            united = self.node.agreement.pools.get(pool)
+            for backend in united.leaving if united else ():
                 if table.held[token(pool, backend)]:
                     self.node.leaving.in_use((pool, backend), self.now)
 
@@ -216,14 +240,17 @@ class Balancer:
         if node.agreement.views is not self._views:
             before, self._views, self._routers = self._views, node.agreement.views, {}
             self.sessions.configure(self._views, {})
+            node.hold(self.sessions.holding())
             cluster.saw(self, before, self._views)
-        if self.sessions.tables:
-            self.following.start()
+        due = node.next_due
+        if node.joined:
+            self._tend_holds()
+            due = min(due, self.streams.replication.next_due)
         if node.membership.elder_twin is not None:
             self.kill()
-        elif node.next_due < self._wakes_at:
-            self._wakes_at = node.next_due
-            self.later(max(0, node.next_due - self.now) + 1e-6, self._wake, node.next_due)
+        elif due < self._wakes_at:
+            self._wakes_at = due
+            self.later(max(0, due - self.now) + 1e-6, self._wake, due)
 
     def _wake(self, due):
         if due == self._wakes_at:

@@ -26,6 +26,7 @@ function whatStays({ name, draining }) {
   if (sticky.by === "cookie") {
     return `Clients with a cookie stay where they are. ${open}`;
   }
+  if (sticky.by === "none") return `This pool keeps no sessions. ${open}`;
   if (sessions === null) {
     return `This pool holds no sessions, so those clients move with their next request. ${open}`;
   }

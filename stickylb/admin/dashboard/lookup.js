@@ -9,6 +9,7 @@ import { drawStretch } from "./stretch.js";
 const MOST_PREFERRED = 5;
 const HINT = "Type a client to see its place on the ring, its backend, and the reason.";
 const field = byId("key");
+const meaning = byId("meaning");
 let pool = null;
 let digest = null;
 let key = "";
@@ -37,7 +38,7 @@ function showAnswer({ key: hashed, position, backend, preference, reason }, stre
   write(byId("preference"), `Preference: ${preference.slice(0, MOST_PREFERRED).join(", ")}${more}`);
 }
 
-// A cookie names its backend, and has no place on the ring.
+// A cookie names its backend, and has no place on the ring. Nor has a client placed by chance.
 function stretchFor({ position, preference }) {
   if (preference.length === 0) return null;
   const of = JSON.stringify([pool.name, digest, position]);
@@ -48,13 +49,16 @@ function stretchFor({ position, preference }) {
 }
 
 async function lookUp() {
-  const question = JSON.stringify([pool.name, digest, pool.sessions, key]);
+  // The digest leaves out what ends with `grace`, so the answer also follows each backend's facts.
+  const facts = pool.backends.map(({ sessions, reason, released }) => [sessions, reason, released]);
+  const as = meaning.hidden ? "" : meaning.value;
+  const question = JSON.stringify([pool.name, digest, pool.sessions, facts, key, as]);
   if (asked === question) return;
   asked = question;
   field.removeAttribute("aria-invalid");
   if (!key) return showText(HINT, false);
   try {
-    const answer = await get("route", { pool: pool.name, key });
+    const answer = await get("route", { pool: pool.name, key, ...(as && { as }) });
     const stretch = await stretchFor(answer);
     if (asked === question) showAnswer(answer, stretch);
   } catch (failure) {
@@ -68,11 +72,14 @@ async function lookUp() {
 export function followLookup(shown, routingDigest) {
   [pool, digest] = [shown, routingDigest];
   const { by } = pool.sticky;
-  const other = by === "cookie" ? "Cookie value" : `Value of ${by}`;
-  field.placeholder = by === "ip" ? "Address, such as 203.0.113.7" : `${other}, or an address`;
+  const other = by === "cookie" ? "Cookie value" : by.startsWith("path:") ? "Path" : `Value of ${by}`;
+  const keyless = by === "ip" || by === "none";
+  field.placeholder = keyless ? "Address, such as 203.0.113.7" : `${other}, or an address`;
+  meaning.hidden = keyless || by === "cookie";
   lookUp();
 }
 
+meaning.addEventListener("change", () => pool && lookUp());
 byId("lookup").addEventListener("submit", (event) => {
   event.preventDefault();
   key = field.value.trim();

@@ -33,10 +33,17 @@ function choosePool() {
   return chosen;
 }
 
+function showWarnings({ warnings }) {
+  const lines = warnings.map(({ pool, message }) => `Pool ${pool}: ${message}.`);
+  byId("warnings").hidden = lines.length === 0;
+  reconcile(byId("warnings"), lines, String, (text) => element("li", "", text));
+}
+
 function show() {
   document.title = `${status.node} · stickylb`;
   write(byId("node"), `${status.node} · ${status.version}`);
   showCluster(status);
+  showWarnings(status);
   const name = choosePool();
   if (name !== undefined) {
     const pool = { ...status.pools[name], name };

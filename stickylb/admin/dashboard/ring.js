@@ -118,9 +118,10 @@ export function showRing(pool, digest) {
     .filter(({ share }) => share > 0)
     .map(({ name, share }, index) => ({ name, share, index, from: (sum += share) - share }));
   reconcile(byId("shares"), shares, (each) => JSON.stringify([pool.name, each]), drawShare);
-  const { by, hold } = pool.sticky;
+  const { by, hold, learn } = pool.sticky;
   const facts = [count(pool.points, "point"), `by ${by}`];
-  if (hold && by !== "cookie") facts.push("held");
+  if (learn) facts.push("learned");
+  if (hold && by !== "cookie" && by !== "none") facts.push("held");
   if (pool.ring.layout === "nginx") facts.push("nginx layout");
   write(byId("ring-facts"), facts.join(" · "));
   const label = `The ring of pool ${pool.name}. The table of backends lists each one’s share.`;

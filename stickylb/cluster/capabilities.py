@@ -1,0 +1,79 @@
+"""What a release can do that an older one cannot, and which `sticky` settings are in force.
+
+An older member passes over a field that it does not know, and would then place clients otherwise
+than its peers. So each member lists its capabilities, and a setting that needs one is in force only
+while every live member has it. The names are part of the gossip format.
+"""
+
+from collections.abc import Collection, Iterable, Mapping
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from stickylb.cluster.records import ListedPool
+from stickylb.settings import Sticky
+
+ANY_FILE_HOLDS = "hold in any file"
+DAMPING = "damped votes"
+_BY = {"cookie:": "by: cookie:NAME", "path:": "by: path", "none": "by: none"}
+_LEARN, _PLACE = "learn", "place"
+OURS = (ANY_FILE_HOLDS, DAMPING, _LEARN, _PLACE, *_BY.values())
+
+Members = Mapping[str, Collection[str]]  # the capabilities of each live member, by its name
+
+
+class Ruling(NamedTuple):
+    sticky: Sticky
+    needs: list[str]  # the capabilities that some file's settings are waiting for,
+    lacking: list[str]  # and the members that lack one of them
+
+
+def needs(sticky: Sticky) -> tuple[str, ...]:
+    found = [name for prefix, name in _BY.items() if sticky.by.startswith(prefix)]
+    return (*found, *[_LEARN] * sticky.learn, *[_PLACE] * bool(sticky.place))
+
+
+def lacking(members: Members, needed: Iterable[str]) -> list[str]:
+    wanted = set(needed)
+    return [node for node, has in members.items() if not wanted.issubset(has)]
+
+
+def for_all_releases(
+    own: ListedPool, listings: Mapping[str, ListedPool], members: Members
+) -> ListedPool:
+    """Our pool as we list it: `sticky` is what applies while some member lacks a capability.
+
+    That is the same as that member's own setting, so that nothing changes until it is upgraded.
+    """
+    needed = needs(own.sticky)
+    if not needed:
+        return own
+    theirs = (listings[node].sticky for node in lacking(members, needed) if node in listings)
+    by = "ip" if own.sticky.by.startswith(tuple(_BY)) else own.sticky.by
+    sticky = next(theirs, replace(own.sticky, by=by, learn=False, place=None))
+    return replace(own, sticky=sticky, wanted=own.sticky, needs=needed)
+
+
+def rule(listings: Mapping[str, ListedPool], members: Members) -> Ruling:
+    """The settings in force, from the live members' listings of a pool in order of their names."""
+    stickies, waiting = [], set()
+    for listing in listings.values():
+        missing = {name for name in listing.needs if lacking(members, [name])}
+        stickies.append(listing.sticky if missing else listing.wanted or listing.sticky)
+        waiting |= missing
+    sticky = stickies[0] if lacking(members, [ANY_FILE_HOLDS]) else _keeping_sessions(stickies)
+    return Ruling(sticky, sorted(waiting), lacking(members, waiting))
+
+
+def _keeping_sessions(stickies: list[Sticky]) -> Sticky:
+    """The first file rules, but it cannot turn off what keeps sessions in another."""
+    ruling = stickies[0]
+    holding = next((each for each in stickies if each.hold), None)
+    if holding is None:
+        return ruling
+    if ruling == Sticky():  # a file that says nothing of sessions
+        ruling = holding
+    elif not ruling.hold:
+        ruling = replace(ruling, hold=holding.hold, grace=holding.grace)
+    learns = any(each.learn and each.by == ruling.by for each in stickies)
+    return replace(ruling, learn=True) if learns else ruling

@@ -1,0 +1,62 @@
+"""A pool's `sticky` section: what it inherits, and which of its keys go together.
+
+A key that cannot apply is a fault where a pool sets it, and is dropped where a pool inherits it.
+"""
+
+from typing import Any
+
+from msgspec.structs import replace
+
+from stickylb.config import schema
+from stickylb.config.document import Node
+from stickylb.settings import Cookie, Sticky
+
+
+def build(
+    keys: dict[str, Any], top: schema.Sticky, own: schema.Sticky, root: Node, at: Node, serves: bool
+) -> Sticky:
+    """`keys` are the pool's over the top level's, whose sections are at `at` and `root`.
+
+    A top level that `serves` no backends of its own may leave it to its pools to complete it.
+    """
+    cookie = dict(top.cookie) | own.cookie.given()
+    if cookie["same_site"] == "none" and cookie["secure"] is False:
+        for key in sorted(own.cookie.given().keys() & {"same_site", "secure"})[-1:]:
+            at["cookie"][key].fault(
+                "browsers refuse `same_site: none` with `secure: false`; change one"
+            )
+    place = _given_place(own, at) or _given_place(top, None)
+    keys = keys | {"cookie": Cookie(**cookie), "place": None}
+    sticky = Sticky(**keys)
+
+    def rule_out(key: str, why: str) -> None:
+        if serves and at.intact and root.intact and key in own.given():
+            at[key].fault(why)
+
+    if sticky.learn and not sticky.by.startswith(("header:", "cookie:")):
+        rule_out("learn", f"needs `by: header:NAME` or `by: cookie:NAME`, not `by: {sticky.by}`")
+        sticky = replace(sticky, learn=False)
+    elif sticky.learn and not sticky.hold and serves and at.intact and root.intact:
+        where = at["learn"] if "learn" in own.given() else at["hold"]
+        where.fault("`learn` needs sticky.hold; add one, such as `hold: 30m`")
+    if place is None:
+        return sticky
+    if not sticky.chooses:
+        rule_out("place", f"with `by: {sticky.by}` the key decides; remove it{_or_learn(sticky)}")
+        return sticky
+    if place == "least_sessions" and not sticky.learn:
+        rule_out("place", "least_sessions counts learned sessions; add `learn`, or choose another")
+        return sticky
+    return sticky.placing(place)
+
+
+def _given_place(section: schema.Sticky, at: Node | None) -> str | None:
+    """`place`, or else its older spelling."""
+    new, old = section.given().get("place"), section.cookie.given().get("place")
+    if at is not None and new and old and new != old:
+        at["cookie"]["place"].fault(f"is the older spelling of sticky.place, {new}; remove it")
+    return new or old
+
+
+def _or_learn(sticky: Sticky) -> str:
+    return ", or add `learn`" * sticky.by.startswith(("header:", "cookie:"))

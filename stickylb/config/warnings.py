@@ -1,0 +1,61 @@
+"""Doubts about a file that loads: settings that work, and will probably lose sessions."""
+
+from collections.abc import Iterator
+from itertools import combinations
+
+from stickylb.settings import Cookie, Route, Settings
+
+
+def about(settings: Settings) -> Iterator[str]:
+    cookies = {
+        name: pool.sticky.cookie
+        for name, pool in settings.pools.items()
+        if pool.sticky.by == "cookie"
+    }
+    for (one, first), (other, second) in combinations(cookies.items(), 2):
+        if _identity(one, first) == _identity(other, second) and (
+            first.domain or _share_a_host(settings.routes, one, other)
+        ):
+            yield (
+                f"pools {one} and {other} both set the cookie {first.name_in(one)} for the path "
+                f"{first.path}, so each overwrites the other's; give each its own "
+                "sticky.cookie.name, or put POOL in the name"
+            )
+    secure = {bool(each.certificates) for each in settings.listeners if not each.redirect}
+    for pool, cookie in cookies.items():
+        name = cookie.name_in(pool)
+        if name.lower().startswith("__host-") and (cookie.domain or cookie.path != "/"):
+            yield (
+                f"pool {pool}: clients reject a cookie named {name} that has a domain, or any path "
+                "but /; remove sticky.cookie.domain and path, or begin the name with __Secure-"
+            )
+        if len(secure) == 2 and cookie.secure is None:
+            yield (
+                f"pool {pool}: a cookie that is set over HTTPS is not sent over HTTP, where "
+                "clients are placed by their address instead; give the plain listener "
+                "`redirect: https`, or set `sticky.cookie.secure: false`"
+            )
+
+
+def _identity(pool: str, cookie: Cookie) -> tuple[str, str, str]:
+    return cookie.name_in(pool), cookie.path, (cookie.domain or "").removeprefix(".")
+
+
+def _share_a_host(routes: tuple[Route, ...], one: str, other: str) -> bool:
+    """A cookie with no domain stays with its host, so pools on different hosts do not meet."""
+    named = {pool: [r for r in routes if r.pool == pool] for pool in (one, other)}
+    for pool, rival in (one, other), (other, one):
+        if not named[pool]:  # it is the default, and serves what no route takes
+            return any(route.host is None or route.path for route in named[rival])
+    return any(
+        _overlap(first.host, second.host) and (first.path or second.path)
+        for first in named[one]
+        for second in named[other]
+    )
+
+
+def _overlap(one: str | None, other: str | None) -> bool:
+    if one is None or other is None or one == other:
+        return True
+    pairs = (one, other), (other, one)
+    return any(wide[0] == "*" and narrow.endswith(wide[1:]) for wide, narrow in pairs)

@@ -1,0 +1,139 @@
+"""Control's care of held sessions: between the workers, the tables, the peers and the disk."""
+
+import asyncio
+from itertools import count
+from random import SystemRandom
+from time import monotonic
+
+from stickylb.control.driver import Driver
+from stickylb.control.hold_streams import HoldStreams, Spawn
+from stickylb.control.publisher import Publisher
+from stickylb.control.saver import Saver
+from stickylb.control.state import State
+from stickylb.control.supervisor import Supervisor, WorkerProcess
+from stickylb.holds.feed import FLUSH
+from stickylb.holds.replication import Replication
+from stickylb.holds.rounds import Done
+from stickylb.holds.sessions import Sessions
+from stickylb.holds.visits import Visit
+from stickylb.ipc import counters
+from stickylb.ipc.messages import CatchUp, Confirm, Visits, Waited
+from stickylb.routing.router import Router
+from stickylb.settings import Settings
+
+SWEEP_EVERY = 0.5
+
+
+class HoldKeeper:
+    def __init__(
+        self,
+        driver: Driver,
+        publisher: Publisher,
+        supervisor: Supervisor,
+        state: State,
+        spawn: Spawn,
+    ) -> None:
+        self._driver, self._node, self._spawn = driver, driver.node, spawn
+        self._publisher, self._rows = publisher, supervisor.rows
+        self.sessions = Sessions(publisher.allocate_table, SystemRandom())
+        self._replication = Replication(self.sessions, self._node.author.me.boot)
+        self.streams = HoldStreams(self._replication, driver, spawn)
+        self._saver = Saver(self.sessions, self._node, state)
+        self._tickets = count()
+        self._waiting: dict[int, tuple[WorkerProcess, int]] = {}  # with the worker's own ticket
+        self._fetched = asyncio.Event()
+        self._counted: dict[str, Router] = {}
+        self._counts: dict[int, counters.Row] = {}  # by series
+
+    def configure(self, settings: Settings) -> None:
+        """After any change of the views or of the file."""
+        pools = settings.pools.items()
+        capacities = {name: pool.sticky.capacity for name, pool in pools if pool.sticky.hold}
+        self.sessions.configure(self._node.agreement.views, capacities)
+        self._tell_node()
+
+    def needing_restart(self, settings: Settings) -> list[str]:
+        """A table that has holds cannot change its size."""
+        return [
+            f"sticky.capacity of pool {name}"
+            for name, table in self.sessions.tables.items()
+            if (pool := settings.pools.get(name)) and pool.sticky.hold
+            if pool.sticky.capacity != table.capacity
+        ]
+
+    def _tell_node(self) -> None:
+        self._node.hold(self.sessions.holding())
+
+    # Starting and stopping.
+
+    async def gather(self) -> None:
+        """Take the holds of a peer, and then those on disk, and begin to keep them."""
+        self._replication.fetch(self.streams.peers() * bool(self.sessions.tables), monotonic())
+        self._spawn(self.streams.run(self._stepped))
+        await self._fetched.wait()
+        await self._saver.load()
+        self._replication.filled = True
+        self._driver.step()
+        self._spawn(self._saver.run())
+        self._spawn(self._sweep())
+
+    async def flush(self) -> None:
+        """Give the last holds time to reach the peers."""
+        if self.sessions.tables and self._node.membership.peers:
+            await asyncio.sleep(2 * FLUSH)
+
+    async def save(self) -> None:
+        """For the last time. Raises CannotSave."""
+        await self._saver.close()
+
+    # Running.
+
+    def hear(self, worker: WorkerProcess, message: Visits | Confirm | CatchUp) -> None:
+        now = monotonic()
+        if not isinstance(message, Visits):
+            ticket = next(self._tickets)
+            self._waiting[ticket] = worker, message.ticket
+            if isinstance(message, Confirm):
+                self._replication.confirm(ticket, now)
+            else:
+                self._replication.catch_up(ticket, now)
+        elif router := self._publisher.routers.get(message.pool):
+            visits = map(Visit._make, message.visits)
+            self.sessions.visited(router, visits, now, self._node.clock.read(now))
+        self.streams.wake()
+
+    def _stepped(self, done: list[Done]) -> None:
+        if not self._replication.fetching:
+            self._fetched.set()
+        self._count_sessions()
+        for ticket, by_all in done:
+            worker, its_ticket = self._waiting.pop(ticket)
+            worker.channel.send(Waited(its_ticket, by_all))
+
+    def _count_sessions(self) -> None:
+        """Put each backend's sessions where the workers read them, for `least_sessions`."""
+        routers, series = self._publisher.routers, self._publisher.series
+        afresh = routers is not self._counted
+        if afresh:
+            for gone in self._counts.keys() - series.values():
+                self._rows.give_back(self._counts.pop(gone))
+            self._counted = routers
+        for pool, table in self.sessions.tables.items():
+            if not (afresh or table.recounted):
+                continue
+            router = routers.get(pool)
+            if router is not None and router.view.sticky.place == "least_sessions":
+                for token in router.named if afresh else table.recounted & router.named.keys():
+                    number = series[pool, router.named[token]]
+                    if number not in self._counts:
+                        self._counts[number] = self._rows.take(number)
+                    self._counts[number].words[counters.HELD] = table.held[token]
+            table.recounted.clear()
+
+    async def _sweep(self) -> None:
+        while True:
+            await asyncio.sleep(SWEEP_EVERY)
+            while self.sessions.sweep(monotonic()):
+                await asyncio.sleep(0)
+            self._publisher.keep_tables(self.sessions.tables.keys())
+            self._tell_node()

@@ -1,0 +1,76 @@
+"""holds.bin in the state directory: reading it, appending to it, and writing it afresh."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from stickylb import dialling
+from stickylb.control.state import State
+from stickylb.holds import saving
+
+_NAME = "holds.bin"
+
+
+class HoldsFile:
+    """Every method blocks. Those that need the directory raise CannotSave."""
+
+    def __init__(self, state: State) -> None:
+        self._state = state
+        self._path, self._new = state.directory / _NAME, state.directory / f"{_NAME}.new"
+        self.appendable = False  # the file is of this version, and ends with a whole entry
+        self.size = 0
+        self._rewriting = False
+
+    def exists(self) -> bool:
+        return os.path.lexists(self._path)
+
+    def read(self) -> Iterator[saving.Entry]:
+        """A damaged file gives the entries that come before the damage, and is then set aside."""
+        self._state.claim()
+        if not self.exists():
+            return
+        used = False
+        try:
+            with self._path.open("rb") as file:
+                reader = saving.Reader(file)
+                for entry in reader:
+                    used |= isinstance(entry, saving.SavedHolds)
+                    yield entry
+                self.appendable = reader.appendable
+        except (OSError, saving.Damaged) as error:
+            self._state.set_aside(self._path, error, used)
+
+    def append(self, data: bytes) -> None:
+        """To the file and, while it is being written afresh, to its successor."""
+        if self._rewriting:
+            self.add_to_rewrite(data)
+        if self.appendable:
+            # Not in append mode, which would begin a file with no header if this one were gone.
+            with self._writing(), self._path.open("r+b") as file:
+                self.size = file.seek(0, os.SEEK_END) + file.write(data)
+                file.flush()
+                os.fsync(file.fileno())
+
+    def begin_rewrite(self) -> None:
+        with self._writing():
+            self._new.write_bytes(saving.HEADER)
+        self._rewriting = True
+
+    def add_to_rewrite(self, data: bytes) -> None:
+        with self._writing(), self._new.open("r+b") as file:
+            file.seek(0, os.SEEK_END)
+            file.write(data)
+
+    def finish_rewrite(self) -> None:
+        with self._writing():
+            self.size = self._new.stat().st_size
+            self._state.put_in_place(self._new, self._path)
+        self._rewriting, self.appendable = False, True
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            self._rewriting = self.appendable = False
+            raise self._state.cannot(dialling.describe(error)) from None

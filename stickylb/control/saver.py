@@ -1,0 +1,141 @@
+"""Keeping holds on disk as they change, so that they outlast `kill -9`.
+
+Changes are appended. The file is written afresh at the start, and whenever it has grown well past
+its table, and appending goes on meanwhile. A thread does all the waiting for the disk.
+"""
+
+import asyncio
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from time import monotonic
+from typing import TypeVar
+
+from stickylb import logs
+from stickylb.cluster.node import Node
+from stickylb.control.holds_file import HoldsFile
+from stickylb.control.state import CannotSave, State
+from stickylb.holds import saving
+from stickylb.holds.hold import RECORD
+from stickylb.holds.journal import Batch
+from stickylb.holds.saving import SavedHolds, SavedPool, SavedPools
+from stickylb.holds.sessions import MOST_TABLES, Sessions
+from stickylb.routing.router import token
+
+SAVE_EVERY = 0.25
+_RETRY = 5.0
+# A longer file would slow the next start.
+_GROWTH, _LEEWAY = 1.25, 1 << 20
+_T = TypeVar("_T")
+
+
+class Saver:
+    def __init__(self, sessions: Sessions, node: Node, state: State) -> None:
+        self._sessions, self._node, self._file = sessions, node, HoldsFile(state)
+        self._thread = ThreadPoolExecutor(1, "holds")
+        self._turn = asyncio.Lock()
+        self._loaded = self._closed = False
+        self._whole = False  # the file has every hold up to the cursor
+        self._cursor = 0
+        self._saved_pools = SavedPools({})
+        self._complaints = logs.Throttle(3600)
+
+    async def _blocking(self, function: Callable[..., _T], *arguments: object) -> _T:
+        return await asyncio.get_running_loop().run_in_executor(self._thread, function, *arguments)
+
+    # Reading.
+
+    async def load(self) -> None:
+        if self._file.exists():
+            try:
+                await self._load()
+            except CannotSave as error:
+                logs.log("error", "starting without saved state", reason=str(error))
+
+    async def _load(self) -> None:
+        sessions, entries, pools = self._sessions, self._file.read(), dict[str, SavedPool]()
+        while entry := await self._blocking(next, entries, None):
+            if isinstance(entry, SavedPools):
+                pools = entry.pools
+                continue
+            if entry.pool not in sessions.tables and len(sessions.tables) < MOST_TABLES:
+                sessions.open_table(entry.pool, pools.get(entry.pool, SavedPool()).capacity)
+            batch = Batch(entry.pool, entry.records)
+            # In our own journal, as after a restart of the whole cluster no peer may have them.
+            sessions.merge(batch, entry.clock_now(), monotonic(), [sessions.own])
+        self._loaded = True
+        for name, table in sessions.tables.items():
+            pool = pools.get(name, SavedPool())
+            if pool.learned_by and table.learned:
+                sessions.learned_by.setdefault(name, pool.learned_by)
+            for backend in pool.leaving:
+                if table.held[token(name, backend.name)]:
+                    self._node.leaving.adopt((name, backend.name), backend, monotonic())
+        self._node.hold(sessions.holding())
+
+    # Writing.
+
+    async def run(self) -> None:
+        while True:
+            await asyncio.sleep(SAVE_EVERY)
+            try:
+                await self._save()
+            except CannotSave as error:
+                self._complaints.log("error", "holds are not saved", reason=str(error))
+                await asyncio.sleep(_RETRY)
+
+    async def close(self) -> None:
+        """Save what is left. Raises CannotSave."""
+        try:
+            await self._save()
+        finally:
+            self._closed = True
+
+    async def _save(self) -> None:
+        async with self._turn:
+            tables = self._sessions.tables
+            if self._closed or not tables:
+                return
+            if not self._loaded:  # another balancer had the directory, and may have left holds
+                await self._load()
+            await self._append()
+            needed = sum(table.size for table in tables.values()) * RECORD.size
+            overgrown = self._file.size > needed * _GROWTH + _LEEWAY
+            if overgrown or not (self._whole and self._file.appendable):
+                await self._rewrite()
+
+    async def _append(self) -> None:
+        journal, pools = self._sessions.all, self._pools()
+        batches, self._cursor = journal.since(self._cursor), journal.end
+        self._whole &= batches is not None
+        entries: list[saving.Entry] = [pools] * (pools != self._saved_pools)
+        entries += [SavedHolds.of(batch, monotonic()) for batch in batches or ()]
+        self._saved_pools = pools
+        if entries:
+            await self._blocking(self._file.append, b"".join(map(saving.encode, entries)))
+
+    async def _rewrite(self) -> None:
+        file, appended = self._file, monotonic()
+        await self._blocking(file.begin_rewrite)
+        await self._blocking(file.add_to_rewrite, saving.encode(self._saved_pools))
+        self._whole = True
+        for batch in self._sessions.dump():
+            data = saving.encode(SavedHolds.of(batch, monotonic()))
+            await self._blocking(file.add_to_rewrite, data)
+            if monotonic() - appended >= SAVE_EVERY:
+                await self._append()
+                appended = monotonic()
+        await self._blocking(file.finish_rewrite)
+
+    def _pools(self) -> SavedPools:
+        sessions, leaving = self._sessions, self._node.leaving
+        return SavedPools(
+            {
+                name: SavedPool(
+                    # An address from DNS may be another server's by the time that we are back.
+                    tuple(each for each in leaving.of(name) if each.source is None),
+                    sessions.learned_by.get(name),
+                    table.capacity,
+                )
+                for name, table in sessions.tables.items()
+            }
+        )

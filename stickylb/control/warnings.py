@@ -1,0 +1,112 @@
+"""Ways in which this balancer sees that sessions are being lost, each with its mend.
+
+Each is logged once, and stays in the status until it has not been seen for an hour, or until the
+pool's `sticky` settings change.
+"""
+
+from collections import Counter
+from time import monotonic
+from typing import NamedTuple
+
+from stickylb.cluster.node import Node
+from stickylb.control.history import Event, History
+from stickylb.holds.sessions import Sessions
+from stickylb.ipc.messages import Trouble
+from stickylb.settings import Sticky
+
+LASTS = 3600.0
+_WAITING = "waiting"
+
+
+class PoolWarning(NamedTuple):
+    pool: str
+    kind: str
+    message: str
+
+
+class _Raised(NamedTuple):
+    message: str
+    sticky: Sticky
+    seen: float
+
+
+class Warnings:
+    def __init__(self, node: Node, sessions: Sessions, history: History) -> None:
+        self._node, self._sessions, self._history = node, sessions, history
+        self._raised: dict[tuple[str, str], _Raised] = {}
+        self._crowded: Counter[str] = Counter()
+
+    def current(self) -> list[PoolWarning]:
+        return [PoolWarning(*key, raised.message) for key, raised in sorted(self._raised.items())]
+
+    def troubled(self, pool: str, trouble: Trouble) -> None:
+        if view := self._node.agreement.views.get(pool):
+            level = "error" if trouble in ("clash", "nested") else "warning"
+            if message := _describe(trouble, pool, view.sticky):
+                self._raise(pool, trouble, level, message)
+
+    def review(self) -> None:
+        agreement, sessions, now = self._node.agreement, self._sessions, monotonic()
+        for (pool, kind), raised in list(self._raised.items()):
+            view = agreement.views.get(pool)
+            if kind == _WAITING and view is not None:
+                if not agreement.pools[pool].lacking:
+                    del self._raised[pool, kind]
+                    message = "no sticky setting is waiting for an upgrade now"
+                    self._history.note(Event("info", message, {"pool": pool}))
+            elif view is None or view.sticky != raised.sticky or now - raised.seen > LASTS:
+                del self._raised[pool, kind]
+        for name, united in agreement.pools.items():
+            if united.lacking:
+                message = (
+                    f"the sticky settings that need {', '.join(united.needs)} are not in force, as "
+                    f"the release on {', '.join(united.lacking)} lacks that; upgrade every balancer"
+                )
+                self._raise(name, _WAITING, "warning", message)
+        crowded = sessions.refused + sessions.evicted
+        for name in (
+            (crowded - self._crowded).keys() & sessions.tables.keys() & agreement.views.keys()
+        ):
+            message = (
+                f"the table of holds is full, at {sessions.tables[name].capacity:,}, so sessions "
+                "that have not come back give way or get no hold; raise sticky.capacity and "
+                "restart, or shorten sticky.hold"
+            )
+            self._raise(name, "full", "warning", message)
+        self._crowded = crowded
+
+    def _raise(self, pool: str, kind: str, level: str, message: str) -> None:
+        old = self._raised.get((pool, kind))
+        if old is None or old.message != message:
+            self._history.note(Event(level, message, {"pool": pool}))
+        sticky = self._node.agreement.views[pool].sticky
+        self._raised[pool, kind] = _Raised(message, sticky, monotonic())
+
+
+def _describe(trouble: Trouble, pool: str, sticky: Sticky) -> str | None:
+    """None if the settings have changed since the worker saw it."""
+    cookie = sticky.cookie.name_in(pool)
+    if trouble == "unlearned" and not sticky.learn and ":" in sticky.by:
+        return (
+            f"a backend issues the key {sticky.by}, and the ring sends its sessions to other "
+            f"backends; set `sticky.learn: true`{'' if sticky.hold else ', with a sticky.hold'}"
+        )
+    if trouble == "unknown" and sticky.learn:
+        return (
+            f"many requests have an unknown key in {sticky.by}, and may miss their sessions; make "
+            "sticky.hold as long as the app's sessions, and have every balancer in the cluster. "
+            "If clients make up their own keys, remove sticky.learn"
+        )
+    if trouble == "clash" and sticky.by == "cookie":
+        return (
+            f"a backend sets the cookie {cookie}, which is also the name of ours, so ours is not "
+            f"set; to follow the app's, write `by: cookie:{cookie}` with `learn: true` and a hold, "
+            "or else change sticky.cookie.name"
+        )
+    if trouble == "nested" and sticky.by == "cookie":
+        return (
+            f"a backend sets the cookie {cookie} as another stickylb would, and the two clash, so "
+            "ours is not set; give one of the balancers its own sticky.cookie.name. If it is the "
+            f"app's own cookie, write `by: cookie:{cookie}` with `learn: true` and a hold"
+        )
+    return None

@@ -1,0 +1,80 @@
+"""The source's end of one stream of holds: what its follower is sent next, and when."""
+
+import math
+from collections.abc import Iterator
+
+from msgspec.structs import replace
+
+from stickylb.holds.hold import to_version_1
+from stickylb.holds.journal import Batch
+from stickylb.holds.messages import Follow, Holds
+from stickylb.holds.sessions import Sessions
+
+FLUSH = 0.05  # the least time between changes that nobody waits for
+HEARTBEAT = 1.0
+SEND_WITHIN = 10.0
+_NOTHING = Batch("", b"")
+
+
+class Feed:
+    def __init__(self, sessions: Sessions, follow: Follow) -> None:
+        self.follow, self._sessions = follow, sessions
+        self._journal = sessions.all if follow.hearsay else sessions.own
+        self._cursor = follow.cursor
+        self._owes_table = follow.table
+        self._table: Iterator[Batch] | None = None
+        self._last_sent = -math.inf
+        self.sending = False  # the last frames have not all been written
+        self.asked = 0  # our last question
+        self.unanswered = 0  # the follower's
+        self.hurried = 0  # the last round that has made us send at once
+
+    def due(self, filled: bool) -> float:
+        """When there is next something to send or, while it is sending, when to give up."""
+        if self.sending:
+            return self._last_sent + SEND_WITHIN
+        if self._withheld(filled):
+            return self._last_sent + HEARTBEAT
+        if self._owes_table or self.unanswered:
+            return -math.inf
+        return self._last_sent + (HEARTBEAT if self._cursor == self._journal.end else FLUSH)
+
+    def _withheld(self, filled: bool) -> bool:
+        """While our own table is arriving, it passes through no journal."""
+        return self.follow.hearsay and not filled
+
+    def can_ask(self) -> bool:
+        """Whether the next frames would bring a follower that confirms holds up to date."""
+        return self.follow.boot is not None and not (self.sending or self._needs_table())
+
+    def _needs_table(self) -> bool:
+        journal, cursor = self._journal, self._cursor
+        missed = cursor is not None and not journal.start <= cursor <= journal.end
+        return self._owes_table or missed
+
+    def take(self, now: float, filled: bool, question: int) -> list[Holds]:
+        """The next frames. There may be a `question` only if `can_ask` says so."""
+        self.sending, self._last_sent = True, now
+        if self._withheld(filled):
+            return [self._frame(_NOTHING, now)]
+        if self._needs_table():
+            return [self._next_of_table(now)]
+        cursor = self._journal.start if self._cursor is None else self._cursor
+        *frames, last = (self._frame(b, now) for b in self._journal.since(cursor) or [_NOTHING])
+        self._cursor, self.asked = self._journal.end, question or self.asked
+        answer, self.unanswered = self.unanswered, 0
+        return [*frames, replace(last, cursor=self._cursor, question=question, answer=answer)]
+
+    def _next_of_table(self, now: float) -> Holds:
+        if self._table is None:
+            self._table, self._owes_table = self._sessions.dump(), True
+            self._cursor = self._journal.end
+        if batch := next(self._table, None):
+            return self._frame(batch, now)
+        self._table, self._owes_table = None, False
+        return replace(self._frame(_NOTHING, now), cursor=self._cursor)
+
+    def _frame(self, batch: Batch, now: float) -> Holds:
+        if self.follow.version < 2:
+            return Holds(batch.pool, to_version_1(batch.records, now))
+        return Holds(batch.pool, records=batch.records, clock=now)

@@ -1,0 +1,107 @@
+"""Whose holds this balancer follows.
+
+It follows every live peer's own journal, which is what makes a new hold travel fast. It also
+follows all that its first reachable successor knows, from the whole table on. Those streams form
+a ring, so a hold that any balancer has reaches all, even if its maker is gone. It follows the next
+successor's news too, so that a hold goes round a cut link that nobody has noticed yet.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from stickylb.holds.messages import VERSION, Follow
+
+BROKEN_AFTER = 2.5  # of silence
+RETRY_AFTER = 0.25
+PEERS_WITHIN = 5.0  # a starting balancer looks this long for a peer that will give it the table,
+TABLE_WITHIN = 60.0  # and then waits this long for the end of it
+
+
+class Peer(NamedTuple):
+    """One process at one address. A running peer can come to advertise another."""
+
+    boot: int
+    address: str
+    since: int  # when it joined the cluster
+
+
+class Source(NamedTuple):
+    peer: Peer
+    hearsay: bool = False
+    table: bool = False
+
+
+class Subscription:
+    """The follower's end of a stream, which is opened again for as long as it is wanted."""
+
+    def __init__(self, source: Source) -> None:
+        self.source = source
+        self.link: int | None = None
+        self.cursor: int | None = None
+        self.due = -math.inf  # when to open the stream or, once it is open, to give up on it
+        self.broken = False
+        self.takes_receipts = False
+        self.sending = False
+        self.asked = 0  # our last question
+        self.unanswered = 0  # the source's
+
+    def open(self, link: int, boot: int, now: float) -> Follow:
+        self.link, self.due = link, now + BROKEN_AFTER
+        self.takes_receipts = self.sending = False
+        self.asked = self.unanswered = 0
+        _, hearsay, table = self.source
+        confirms = not (hearsay or table)
+        whole = table and self.cursor is None
+        return Follow(self.cursor, whole, hearsay, VERSION, boot if confirms else None)
+
+    def close(self, now: float) -> None:
+        self.link, self.broken, self.due = None, True, now + RETRY_AFTER
+
+
+class Following:
+    def __init__(self) -> None:
+        self.subscriptions: dict[Source, Subscription] = {}
+        self.fetching = False
+        self._untried: list[Peer] = []
+        self._fetching_from: Source | None = None
+        self._tries_until = self._waits_until = 0.0
+
+    def fetch(self, peers: Sequence[Peer], now: float) -> None:
+        """Take the whole table from the longest-serving peer that gives it."""
+        self.fetching, self._tries_until = True, now + PEERS_WITHIN
+        self._untried = sorted(peers, key=lambda peer: peer.since)
+
+    def is_fetch(self, subscription: Subscription) -> bool:
+        return subscription.source == self._fetching_from
+
+    def choose(self, peers: Sequence[Peer], filled: bool, now: float) -> list[Subscription]:
+        """Bring the subscriptions in line with `peers`, which are in the order of succession.
+
+        Returns those that are no longer wanted.
+        """
+        wanted = [Source(peer) for peer in peers]
+        if filled:
+            reachable = (s.peer for s in wanted if not self._is_broken(s))
+            successors = list(zip(reachable, (True, False), strict=False))
+            wanted += [Source(peer, True, table) for peer, table in successors]
+        if self.fetching:
+            self._go_on_fetching(now)
+            wanted += filter(None, [self._fetching_from])
+        old = self.subscriptions
+        self.subscriptions = {each: old.get(each) or Subscription(each) for each in wanted}
+        return [old[source] for source in old if source not in self.subscriptions]
+
+    def _is_broken(self, source: Source) -> bool:
+        return source in self.subscriptions and self.subscriptions[source].broken
+
+    def _go_on_fetching(self, now: float) -> None:
+        current = self._fetching_from and self.subscriptions.get(self._fetching_from)
+        if current and current.cursor is None and not current.broken and now < self._waits_until:
+            return
+        fetched = current and current.cursor is not None
+        if fetched or not self._untried or now >= self._tries_until:
+            self.fetching, self._fetching_from = False, None
+        else:
+            self._fetching_from = Source(self._untried.pop(0), table=True)
+            self._waits_until = now + TABLE_WITHIN

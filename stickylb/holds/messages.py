@@ -1,0 +1,44 @@
+"""What balancers say on the streams that carry holds. Like all gossip, it is a released format.
+
+A follower opens a stream with `Follow`, and the source sends `Holds` for as long as it is open.
+Version 2 has 64-bit keys and states, and lets each side ask the other for a round trip.
+"""
+
+from typing import Annotated
+
+from msgspec import Meta
+
+from stickylb.settings import Value
+
+VERSION = 2
+_Count = Annotated[int, Meta(ge=0, le=2**62)]
+
+
+class _Message(Value, frozen=True, tag_field="kind"):
+    pass
+
+
+class Follow(_Message, frozen=True, tag="follow"):
+    cursor: _Count | None  # how much of the journal was had before; None for what it still has
+    table: bool = False  # begin with the whole table
+    hearsay: bool = False  # include what was learned from others
+    version: _Count = 1  # the latest that the follower reads
+    boot: _Count | None = None  # the follower's, if it confirms holds on this stream
+
+
+class Holds(_Message, frozen=True, tag="holds"):
+    pool: str = ""
+    packed: bytes = b""  # the holds, in version 1
+    age: Annotated[float, Meta(ge=0)] = 0.0  # seconds since the lifetimes in `packed` were true
+    cursor: _Count | None = None  # None until the follower has all up to some point
+    records: bytes = b""  # the holds, in version 2
+    clock: float | None = None  # what the clock of their expiries reads; always set in version 2
+    question: _Count = 0  # the follower is to answer this once it has merged these holds
+    answer: _Count = 0  # the follower now has all that the source had when it was asked this
+
+
+class Receipt(_Message, frozen=True, tag="receipt"):
+    """From a follower, to a source of version 2."""
+
+    question: _Count = 0
+    answer: _Count = 0

@@ -1,0 +1,185 @@
+"""Carrying holds between balancers, with no I/O and no clock.
+
+Tell it what happened, and then call `advance`, which says what to do. Call `advance` again by
+`next_due`, and whenever the holds or the peers have changed. Holds have streams of their own, so
+that gossip never waits for them. A *link* is the number of one stream.
+
+Two kinds of wait make a new hold safe to rely on. `confirm` waits until every peer has our latest
+holds. `catch_up` waits until we have every peer's, and covers the times when a peer did not wait
+for us.
+"""
+
+import math
+from collections.abc import Sequence
+from itertools import count
+from typing import NamedTuple
+
+from stickylb.holds.feed import HEARTBEAT, Feed
+from stickylb.holds.following import BROKEN_AFTER, Following, Peer, Source, Subscription
+from stickylb.holds.hold import from_version_1
+from stickylb.holds.journal import Batch
+from stickylb.holds.messages import Follow, Holds, Receipt
+from stickylb.holds.rounds import Done, Rounds
+from stickylb.holds.sessions import Sessions
+
+
+class Open(NamedTuple):
+    link: int
+    address: str
+    follow: Follow
+
+
+class Send(NamedTuple):
+    """Write these, and then call `sent`. Nothing more is sent on the link until then."""
+
+    link: int
+    frames: Sequence[Holds | Receipt]
+
+
+class Close(NamedTuple):
+    link: int
+
+
+Command = Open | Send | Close | Done
+
+
+class Replication:
+    def __init__(self, sessions: Sessions, boot: int) -> None:
+        self._sessions, self._boot = sessions, boot
+        self._links = count(1)
+        self._feeds: dict[int, Feed] = {}
+        self._following = Following()
+        self._subscriptions: dict[int, Subscription] = {}  # those that are open
+        self._confirming: Rounds[int] = Rounds()  # by the peer's boot
+        self._catching_up: Rounds[Source] = Rounds()
+        self.filled = False  # the owner sets this once it has the holds that it starts with
+        self.next_due = -math.inf
+
+    @property
+    def fetching(self) -> bool:
+        return self._following.fetching
+
+    @property
+    def lagging(self) -> set[int]:
+        """The boots of the peers that `confirm` does not wait for."""
+        return set(self._confirming.lagging)
+
+    # What can be asked.
+
+    def fetch(self, peers: Sequence[Peer], now: float) -> None:
+        """Take the whole table from a peer. `fetching` is true until that is over."""
+        self._following.fetch(peers, now)
+
+    def confirm(self, ticket: int, now: float) -> None:
+        self._confirming.wait(ticket, now)
+
+    def catch_up(self, ticket: int, now: float) -> None:
+        self._catching_up.wait(ticket, now)
+
+    # What can happen.
+
+    def accepted(self, follow: Follow) -> int:
+        """A peer has opened a stream. Returns its link."""
+        link = next(self._links)
+        self._feeds[link] = Feed(self._sessions, follow)
+        if follow.boot in self._confirming.lagging:
+            self._confirming.lose(follow.boot)  # its last question went down its former stream
+        return link
+
+    def received(self, link: int, frame: Holds | Receipt, now: float) -> None:
+        if isinstance(frame, Holds) and (subscription := self._subscriptions.get(link)):
+            self._take(subscription, frame, now)
+        elif isinstance(frame, Receipt) and (feed := self._feeds.get(link)):
+            feed.unanswered = frame.question or feed.unanswered
+            if frame.answer and feed.follow.boot is not None:
+                self._confirming.answered(feed.follow.boot, frame.answer, now)
+
+    def _take(self, subscription: Subscription, holds: Holds, now: float) -> None:
+        # Whoever follows all that we know gets our whole table once it is filled, and so does the
+        # disk. To journal the table as it arrives would only slow the start.
+        journals = [] if self._following.is_fetch(subscription) else [self._sessions.all]
+        if holds.clock is None:
+            batch, clock = Batch(holds.pool, from_version_1(holds.packed)), holds.age
+        else:
+            batch, clock = Batch(holds.pool, holds.records), holds.clock
+        self._sessions.merge(batch, clock, now, journals)
+        subscription.due = now + BROKEN_AFTER
+        subscription.takes_receipts = holds.clock is not None
+        subscription.unanswered = holds.question or subscription.unanswered
+        if holds.cursor is not None:
+            subscription.cursor, subscription.broken = holds.cursor, False
+        if holds.answer:
+            self._catching_up.answered(subscription.source, holds.answer, now)
+
+    def sent(self, link: int) -> None:
+        if end := self._feeds.get(link) or self._subscriptions.get(link):
+            end.sending = False
+
+    def closed(self, link: int, now: float) -> None:
+        if subscription := self._subscriptions.pop(link, None):
+            subscription.close(now)
+            self._catching_up.lose(subscription.source)
+        elif feed := self._feeds.pop(link, None):
+            boot = feed.follow.boot
+            if boot is not None and all(
+                other.follow.boot != boot for other in self._feeds.values()
+            ):
+                self._confirming.lose(boot)
+
+    # What follows from it.
+
+    def advance(self, peers: Sequence[Peer], now: float) -> list[Command]:
+        """`peers` are the live ones, beginning with this balancer's successor."""
+        commands: list[Command] = []
+        for link, subscription in list(self._subscriptions.items()):
+            if now >= subscription.due:
+                commands.append(self._close(link, now))
+        followed = peers if self._sessions.tables else ()
+        for unwanted in self._following.choose(followed, self.filled, now):
+            if unwanted.link is not None:
+                commands.append(self._close(unwanted.link, now))
+        commands += self._confirming.settle([peer.boot for peer in peers], now)
+        commands += self._catching_up.settle(self._following.subscriptions, now)
+        self.next_due = min(now + HEARTBEAT, self._confirming.next_due, self._catching_up.next_due)
+        for subscription in self._following.subscriptions.values():
+            commands += self._follow(subscription, now)
+            self.next_due = min(self.next_due, subscription.due)
+        for link, feed in list(self._feeds.items()):
+            commands += self._feed(link, feed, now)
+        return commands
+
+    def _close(self, link: int, now: float) -> Close:
+        self.closed(link, now)
+        return Close(link)
+
+    def _follow(self, subscription: Subscription, now: float) -> list[Command]:
+        link, source = subscription.link, subscription.source
+        if link is None:
+            if now < subscription.due:
+                return []
+            link = next(self._links)
+            self._subscriptions[link] = subscription
+            return [Open(link, source.peer.address, subscription.open(link, self._boot, now))]
+        if subscription.sending or not subscription.takes_receipts:
+            return []
+        question = self._catching_up.question_for(source, subscription.asked, now)
+        if not (question or subscription.unanswered):
+            return []
+        receipt = Receipt(question, subscription.unanswered)
+        subscription.sending, subscription.unanswered = True, 0
+        subscription.asked = question or subscription.asked
+        return [Send(link, [receipt])]
+
+    def _feed(self, link: int, feed: Feed, now: float) -> list[Command]:
+        commands: list[Command] = []
+        boot, question, hurry = feed.follow.boot, 0, False
+        if feed.sending and now >= feed.due(self.filled):
+            return [self._close(link, now)]
+        if boot is not None and feed.can_ask():
+            question = self._confirming.question_for(boot, feed.asked, now)
+            # A peer that lags is not waited for, but still gets a learned hold at once.
+            hurry, feed.hurried = feed.hurried < self._confirming.latest, self._confirming.latest
+        if question or hurry or now >= feed.due(self.filled):
+            commands.append(Send(link, feed.take(now, self.filled, question)))
+        self.next_due = min(self.next_due, feed.due(self.filled))
+        return commands

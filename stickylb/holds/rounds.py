@@ -1,0 +1,98 @@
+"""Waiting for a round trip to every peer that keeps up.
+
+Questions are numbered, and the answer to one also answers all before it, so many waits share one
+round trip. A peer that misses the bound, or whose stream closes, lags: nobody waits for it until
+it has answered a later question in time.
+"""
+
+import math
+from collections import deque
+from collections.abc import Collection, Hashable
+from typing import Generic, NamedTuple, TypeVar
+
+WITHIN = 0.2  # a worker's own bound is 250 ms, and includes its way to control and back
+_TRIALS_APART = 0.1
+MOST_WAITING = 10_000
+
+_Peer = TypeVar("_Peer", bound=Hashable)
+
+
+class Done(NamedTuple):
+    ticket: int
+    by_all: bool  # every peer answered
+
+
+class _Waiting(NamedTuple):
+    ticket: int
+    question: int
+    deadline: float
+
+
+class _Trial(NamedTuple):
+    """The question that a lagging peer has been put, or zero, and when."""
+
+    question: int = 0
+    asked: float = -math.inf
+
+
+class Rounds(Generic[_Peer]):
+    def __init__(self) -> None:
+        self._numbered = self._latest = 0
+        self._waiting: deque[_Waiting] = deque()
+        self._answered: dict[_Peer, int] = {}
+        self.lagging: dict[_Peer, _Trial] = {}
+
+    @property
+    def next_due(self) -> float:
+        return self._waiting[0].deadline if self._waiting else math.inf
+
+    @property
+    def latest(self) -> int:
+        """The last question that somebody has waited for."""
+        return self._latest
+
+    def wait(self, ticket: int, now: float) -> None:
+        self._latest = self._numbered = self._numbered + 1
+        self._waiting.append(_Waiting(ticket, self._latest, now + WITHIN))
+
+    def question_for(self, peer: _Peer, asked: int, now: float) -> int:
+        """What to ask a peer now, or zero. `asked` is the last question on its stream."""
+        trial = self.lagging.get(peer)
+        if trial is None:
+            return self._latest if self._latest > asked else 0
+        if trial.question or now < trial.asked + _TRIALS_APART:
+            return 0
+        self._numbered += 1
+        self.lagging[peer] = _Trial(self._numbered, now)
+        return self._numbered
+
+    def answered(self, peer: _Peer, question: int, now: float) -> None:
+        self._answered[peer] = question
+        trial = self.lagging.get(peer)
+        if trial is not None and 0 < trial.question <= question:
+            if now - trial.asked <= WITHIN:
+                del self.lagging[peer]
+            else:
+                self.lagging[peer] = _Trial(0, trial.asked)
+
+    def lose(self, peer: _Peer) -> None:
+        """Its stream has closed, and with it any question that it had yet to answer."""
+        self.lagging[peer] = _Trial()
+
+    def settle(self, peers: Collection[_Peer], now: float) -> list[Done]:
+        """The waits that are over. `peers` are all that are live."""
+        for known in self._answered, self.lagging:
+            for gone in [peer for peer in known if peer not in peers]:
+                del known[gone]
+        done = []
+        while self._waiting:
+            ticket, question, deadline = self._waiting[0]
+            missing = [peer for peer in peers if self._answered.get(peer, 0) < question]
+            awaited = [peer for peer in missing if peer not in self.lagging]
+            if now >= deadline:
+                self.lagging |= dict.fromkeys(awaited, _Trial())
+            elif awaited and len(self._waiting) <= MOST_WAITING:
+                break
+            done.append(Done(ticket, not missing))
+            self._waiting.popleft()
+        return done

@@ -1,0 +1,188 @@
+"""One balancer's held sessions: a table for each pool, and journals of what changes in them.
+
+Holds end by expiry. A table therefore outlives its pool's `hold` key, and the pool too, and is
+dropped only once it is empty.
+"""
+
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from mmap import mmap
+from random import Random
+
+from stickylb.holds.hold import ENDED, NEW, RECORD, REFRESHES, RETURNED, Hold, lifetime, pack
+from stickylb.holds.journal import BATCH_BYTES, Batch, Journal
+from stickylb.holds.slots import table_size
+from stickylb.holds.table import HoldTable, Merge
+from stickylb.holds.visits import Seen, Visit, hold_after
+from stickylb.routing.layout import FIRST_LEARNED_KEY
+from stickylb.routing.router import Router
+from stickylb.routing.view import View
+from stickylb.settings import MAX_HOLD, MAX_POOLS, Sticky
+
+MOST_TABLES = 3 * MAX_POOLS  # for pools that are gone; those of the present are always made
+_MOST_REFUSALS_REMEMBERED = 32_768
+_LONGEST = lifetime(MAX_HOLD)
+
+
+class Sessions:
+    def __init__(self, allocate: Callable[[str, int], mmap], rng: Random) -> None:
+        """`allocate` gives a pool so many zeroed bytes."""
+        self._allocate, self._rng = allocate, rng
+        self._views: Mapping[str, View] = {}
+        self._capacities: Mapping[str, int] = {}
+        self._refused_once: OrderedDict[tuple[str, int], None] = OrderedDict()
+        self.tables: dict[str, HoldTable] = {}
+        self.learned_by: dict[str, str] = {}  # the `sticky.by` of a table's learned keys
+        self.own = Journal()  # what happened here
+        self.all = Journal()  # and what we heard, for the disk and for peers that hear it from us
+        self.moved: Counter[tuple[str, str]] = Counter()  # by pool and cause
+        self.learned: Counter[str] = Counter()
+        self.refused: Counter[str] = Counter()
+        self.evicted: Counter[str] = Counter()
+
+    def configure(self, views: Mapping[str, View], capacities: Mapping[str, int]) -> None:
+        """Keep a table for each pool that holds sessions. Only an empty one changes its size."""
+        self._views, self._capacities = views, capacities
+        for name, view in views.items():
+            table = self.tables.get(name)
+            resized = table is not None and not table.size and table.capacity != self._room(name)
+            if (view.holds or view.holding) and (table is None or resized):
+                self.open_table(name)
+            if view.learned_by and (view.sticky.learn or name not in self.learned_by):
+                self.learned_by[name] = view.learned_by
+
+    def _room(self, pool: str, otherwise: int = Sticky().capacity) -> int:
+        view = self._views.get(pool)
+        return self._capacities.get(
+            pool, view.sticky.capacity if view and view.holds else otherwise
+        )
+
+    def open_table(self, pool: str, capacity: int = Sticky().capacity) -> HoldTable:
+        """`capacity` is for a pool whose settings give none."""
+        capacity = self._room(pool, capacity)
+        memory = self._allocate(pool, table_size(capacity))
+        table = self.tables[pool] = HoldTable(memory, capacity, self._rng.getrandbits(60))
+        return table
+
+    def holding(self) -> dict[str, str | None]:
+        """The pools that have holds or may at any moment, each with how its keys were learned."""
+        found: dict[str, str | None] = {}
+        for pool, table in self.tables.items():
+            view = self._views.get(pool)
+            if table.size or (view and view.holds):
+                learning = table.learned or (view and view.sticky.learn)
+                found[pool] = self.learned_by.get(pool) if learning else None
+        return found
+
+    # Changes.
+
+    def visited(self, router: Router, visits: Iterable[Visit], now: float, clock: int) -> None:
+        """Take in a worker's report. `clock` is the cluster's, in milliseconds."""
+        pool, table, seconds = router.pool, self.tables.get(router.pool), router.view.holds
+        if table is None or not seconds:
+            return
+        expiry, born, slack = now + lifetime(seconds), clock // 1000 % 2**32, self._slack(pool)
+        changes = []
+        for visit in visits:
+            old = table.latest(visit.key, now)
+            hold = hold_after(visit, old, router.pinned, expiry, born)
+            if hold is None:
+                continue
+            result = table.merge(hold, now, slack)
+            if result is Merge.FULL:
+                hold = self._second_attempt(pool, hold, visit.seen)
+                result = self._displace(pool, hold, now)
+            if result is Merge.FULL or result is Merge.KNOWN:
+                continue
+            changes.append(hold if old is None else table.latest(hold.key, now) or hold)
+            if visit.seen is Seen.ISSUED:
+                self.learned[pool] += result is not Merge.REFRESHED
+            elif old is not None and old.token != hold.token:
+                self.moved[pool, router.cause(old.token)] += 1
+        self.own.append(pool, records := pack(changes))
+        self.all.append(pool, records)
+
+    def _second_attempt(self, pool: str, hold: Hold, seen: Seen) -> Hold:
+        """A session that was refused for lack of room, and is here again, has come back."""
+        if seen is not Seen.REQUEST:
+            return hold
+        if (pool, hold.key) in self._refused_once:
+            return hold._replace(state=RETURNED)
+        self._refused_once[pool, hold.key] = None
+        if len(self._refused_once) > _MOST_REFUSALS_REMEMBERED:
+            self._refused_once.popitem(last=False)
+        return hold
+
+    def _displace(self, pool: str, hold: Hold, now: float) -> Merge:
+        """Make room in a full table: ended sessions give way first, and then those that never
+        came back. A newcomer that the ring can place has no better claim than those."""
+        table = self.tables[pool]
+        if hold.state == ENDED:
+            return Merge.FULL
+        if not table.evict(ENDED) and (hold.state != NEW or hold.key >= FIRST_LEARNED_KEY):
+            self.evicted[pool] += table.evict(NEW)
+        result = table.merge(hold, now)
+        self.refused[pool] += result is Merge.FULL
+        return result
+
+    def merge(self, batch: Batch, clock: float, now: float, journals: Iterable[Journal]) -> None:
+        """Take in holds from a peer or from disk, whose expiries are on a clock that reads `clock`.
+
+        What is news goes into `journals`.
+        """
+        pool, records = batch
+        table = self.tables.get(pool)
+        if not records or len(records) % RECORD.size:
+            return
+        slack, news, corrections = self._slack(pool), list[Hold](), list[Hold]()
+        for key, token, expiry, born, generation, state in RECORD.iter_unpack(records):
+            left = expiry - clock
+            if not (left > 0 and key and state <= ENDED):
+                continue
+            if table is None:
+                if len(self.tables) >= MOST_TABLES:
+                    return
+                table = self.open_table(pool)
+            hold = Hold(key, token, now + min(left, _LONGEST), born, generation, state)
+            result = table.merge(hold, now, slack)
+            if result is Merge.ADDED:
+                news.append(hold)
+            elif result is Merge.FULL:
+                # Full tables would pass a new hold round for ever, each evicting another for it.
+                if self._displace(pool, hold, now) is Merge.ADDED and state != NEW:
+                    news.append(hold)
+            elif result is not Merge.KNOWN and (merged := table.latest(key, now)):
+                # Whoever sent a hold that lost may never have heard of the winner.
+                (corrections if result is Merge.LOST else news).append(merged)
+        self.own.append(pool, records := pack(corrections))
+        self.all.append(pool, records)
+        for journal in journals:
+            journal.append(pool, pack(news))
+
+    def _slack(self, pool: str) -> float:
+        """A hold that comes back from a peer looks later by its time in transit."""
+        view = self._views.get(pool)
+        return min(1.0, view.holds / REFRESHES / 2) if view and view.holds else 1.0
+
+    def sweep(self, now: float) -> bool:
+        """A few milliseconds' worth of freeing expired holds. Says whether more are due."""
+        if any(table.sweep(now) for table in self.tables.values()):
+            return True
+        for pool in [pool for pool, table in self.tables.items() if not table.size]:
+            view = self._views.get(pool)
+            if view is None or not (view.holds or view.holding):
+                del self.tables[pool]
+                self.learned_by.pop(pool, None)
+        return False
+
+    def dump(self) -> Iterator[Batch]:
+        """Every hold, a batch at a time. The tables may change between batches."""
+        for pool, table in list(self.tables.items()):
+            batch = bytearray()
+            for records in table.records():
+                batch += records
+                if len(batch) >= BATCH_BYTES:
+                    yield Batch(pool, bytes(batch))
+                    batch.clear()
+            if batch:
+                yield Batch(pool, bytes(batch))

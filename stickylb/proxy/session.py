@@ -1,0 +1,29 @@
+"""What a worker knows of one request's session."""
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from stickylb.proxy.backend import LiveBackend
+
+
+class Session:
+    # What few requests need stays on the class, where it costs nothing to set up.
+    text: str | None = None  # the key as the client sent it, where a backend may issue another
+    unknown = False  # it is a learned key that has no hold
+    reported = False  # control has been told of this request
+    refresh_at = 0.0  # its hold needs no look before this
+    may_set_cookie = False
+    placed_on: "LiveBackend | None" = None  # where it counts as a session that is about to begin
+
+    def __init__(self, key: int = 0, pin: int | None = None, pinned: str | None = None) -> None:
+        self.key = key  # what its hold is filed under; zero if it can have none
+        self.pin = pin  # the token in its hold or its cookie
+        self.pinned = pinned  # the backend, if that token still reaches it
+
+    def stays(self, backend: str, tunnel: bool) -> bool:
+        """Whether its pin holds good after `backend` has served it.
+
+        A session that is pinned elsewhere stays so, as that backend may be merely busy. But a
+        tunnel stays where it opens, so its session must follow it.
+        """
+        return self.pinned == backend or (self.pinned is not None and not tunnel)

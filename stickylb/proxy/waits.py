@@ -1,0 +1,54 @@
+"""Requests that wait for control to have a round trip with the peers. None waits for long."""
+
+import asyncio
+from collections.abc import Callable, Iterator
+
+Waiter = Callable[[bool], None]  # told whether every peer took part
+MOST_WAITING = 2048
+
+
+class Waits:
+    """All that begin in one turn of the loop share one ticket."""
+
+    def __init__(self, bound: float, tickets: Iterator[int], ask: Callable[[int], bool]) -> None:
+        """`ask` sends control a ticket, and says whether it could."""
+        self._bound, self._tickets, self._ask = bound, tickets, ask
+        self._loop = asyncio.get_running_loop()
+        self._gathering: list[Waiter] | None = None
+        self._asked: dict[int, tuple[list[Waiter], asyncio.TimerHandle]] = {}
+        self._waiting = 0
+        self._overdue: int | None = None  # nobody waits again until control has answered this
+
+    def join(self, waiter: Waiter) -> bool:
+        """False if control is overloaded, and the caller is to go on without waiting."""
+        if self._gathering is None:
+            self._gathering = []
+            self._loop.call_soon(self._send)
+        if self._overdue is not None or self._waiting >= MOST_WAITING:
+            return False
+        self._gathering.append(waiter)
+        self._waiting += 1
+        return True
+
+    def _send(self) -> None:
+        waiters, self._gathering, ticket = self._gathering or [], None, next(self._tickets)
+        if not self._ask(ticket):
+            self._release(waiters, False)
+        elif waiters:
+            self._asked[ticket] = waiters, self._loop.call_later(self._bound, self._expire, ticket)
+
+    def _expire(self, ticket: int) -> None:
+        self._overdue = ticket
+        self._release(self._asked.pop(ticket)[0], False)
+
+    def answered(self, ticket: int, by_all: bool) -> None:
+        if ticket == self._overdue:
+            self._overdue = None
+        elif asked := self._asked.pop(ticket, None):
+            asked[1].cancel()
+            self._release(asked[0], by_all)
+
+    def _release(self, waiters: list[Waiter], by_all: bool) -> None:
+        self._waiting -= len(waiters)
+        for waiter in waiters:
+            self._loop.call_soon(waiter, by_all)

@@ -1,0 +1,76 @@
+"""Whether a client that has our cookie would have left it out of a request.
+
+Such a request looks like a newcomer's. To answer it with a new cookie would move the client for
+good, so it gets none.
+"""
+
+from collections.abc import Collection
+from urllib.parse import urlsplit
+
+from aiohttp.http import RawRequestMessage
+
+from stickylb.proxy.request import authority_and_target
+from stickylb.routing.keys import parse_ip
+
+_SAFE = frozenset({"GET", "HEAD", "OPTIONS", "TRACE"})
+_MOST_HOSTS = 1024
+_LONGEST_HOST = 253
+
+
+def host_of(request: RawRequestMessage) -> str:
+    return _host(f"//{authority_and_target(request)[0]}")
+
+
+def _host(url: str) -> str:
+    try:
+        return (urlsplit(url).hostname or "").removesuffix(".")
+    except ValueError:
+        return ""
+
+
+def is_cross_site(request: RawRequestMessage) -> bool:
+    """Browsers say so only over HTTPS and to localhost. Elsewhere we go by where they came from."""
+    headers = request.headers
+    if (said := headers.get("Sec-Fetch-Site")) is not None:
+        return said.lower() == "cross-site"
+    origin = headers.get("Origin") or headers.get("Referer")
+    if not origin:
+        return False
+    # A proxy in front may have replaced the Host that the client asked for.
+    hosts = host_of(request), _host(f"//{headers.get('X-Forwarded-Host', '').partition(',')[0]}")
+    return origin == "null" or _site(_host(origin)) not in map(_site, hosts)
+
+
+def _site(host: str) -> str:
+    """The last two labels. That takes two sites under co.uk for one, but never one for two."""
+    return host if parse_ip(host) else ".".join(host.split(".")[-2:])
+
+
+def by_same_site(same_site: str, request: RawRequestMessage) -> bool:
+    """For a request that `is_cross_site`. Lax lets a cookie go with a page that a link opens."""
+    if same_site != "lax":
+        return same_site == "strict"
+    headers = request.headers
+    destination = headers.get("Sec-Fetch-Dest", "" if "Origin" in headers else "document")
+    return request.method not in _SAFE or destination.lower() != "document"
+
+
+class SecureHosts:
+    """The hosts whose clients may have got a cookie over HTTPS, which they do not send in clear."""
+
+    def __init__(self) -> None:
+        self.certified: Collection[str] = ()  # the names in our certificates
+        self._seen: dict[str, None] = {}
+
+    def add(self, host: str) -> None:
+        if len(host) <= _LONGEST_HOST:
+            self._seen[host] = None
+        if len(self._seen) > _MOST_HOSTS:
+            del self._seen[next(iter(self._seen))]
+
+    def __bool__(self) -> bool:
+        return bool(self._seen or self.certified)
+
+    def __contains__(self, host: str) -> bool:
+        wildcard = "*." + host.partition(".")[2]
+        return host in self._seen or host in self.certified or wildcard in self.certified
