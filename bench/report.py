@@ -45,7 +45,7 @@ def _markdown(table: Table) -> str:
 
 
 def clean(runs: Iterable[Run], figure: str) -> list[float]:
-    return [run.figures[figure] for run in runs if not run.faults]
+    return [run.figures[figure] for run in runs if not run.faults and figure in run.figures]
 
 
 def spread(values: Sequence[float], style: str) -> str:

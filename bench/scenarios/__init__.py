@@ -5,7 +5,7 @@ from collections.abc import Callable
 from bench import gossip
 from bench.report import Report
 from bench.rig import Fault, Rig
-from bench.scenarios import memory, rivals, sessions, soak, variants
+from bench.scenarios import learning, memory, resting, rivals, sessions, soak, variants
 
 Scenario = Callable[[Rig], Report]
 
@@ -33,6 +33,8 @@ DEFAULT: dict[str, Scenario] = {
 }
 ON_REQUEST: dict[str, Scenario] = {
     "sessions": sessions.sessions,
+    "learning": learning.learning,
+    "resting": resting.resting,
     "soak": soak.soak,
     "gossip": gossip.gossip,
     "cluster": _cluster,

@@ -21,6 +21,7 @@ COUNT = 1_000_000
 COLUMNS = {
     "restored_s": ("Ready from disk, s", ".1f"),
     "fetched_s": ("Ready from a peer, s (target 10)", ".1f"),
+    "both_s": ("From both, s", ".1f"),
     "restored_mb": ("Growth of the first, MB", ".0f"),
     "fetched_mb": ("Growth of the second, MB (target 64)", ".0f"),
 }
@@ -38,6 +39,7 @@ def sessions(rig: Rig) -> Report:
                         run = Run(faults=[str(error)])
                     runs.setdefault(f"{proxy.name}, workers: {workers}", []).append(run)
     title = f"{COUNT:,} held sessions, read from disk by one balancer and fetched by a second."
+    title += " That one is then restarted, with both its file and its peer."
     note = "Growth is over the same two balancers without `hold`. Each has a core of its own."
     return Report(title, [medians(runs, COLUMNS)], [note], runs)
 
@@ -50,13 +52,13 @@ def _measure(rig: Rig, proxy: Proxy, backends: list[str], workers: int) -> Run:
         files = [_write(rig, backends, workers, hold, peers[i], peers[:i]) for i in range(2)]
         if sign > 0:
             _save_sessions(files[0])
-        with (
-            _ready(rig, proxy, files[0], rig.load_core) as (first, figures["restored_s"]),
-            _ready(rig, proxy, files[1], rig.proxy_core) as (second, figures["fetched_s"]),
-        ):
-            time.sleep(2)
-            for name, process in ("restored_mb", first), ("fetched_mb", second):
-                figures[name] = figures.get(name, 0) + sign * megabytes(process.popen.pid)
+        with _ready(rig, proxy, files[0], rig.load_core) as (first, figures["restored_s"]):
+            with _ready(rig, proxy, files[1], rig.proxy_core) as (second, figures["fetched_s"]):
+                time.sleep(10 if sign > 0 else 2)  # while each sends and saves its table
+                for name, process in ("restored_mb", first), ("fetched_mb", second):
+                    figures[name] = figures.get(name, 0) + sign * megabytes(process.popen.pid)
+            with _ready(rig, proxy, files[1], rig.proxy_core) as (_, figures["both_s"]):
+                pass
     return Run(figures)
 
 

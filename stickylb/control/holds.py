@@ -1,6 +1,7 @@
 """Control's care of held sessions: between the workers, the tables, the peers and the disk."""
 
 import asyncio
+from contextlib import suppress
 from itertools import count
 from random import SystemRandom
 from time import monotonic
@@ -22,6 +23,8 @@ from stickylb.routing.router import Router
 from stickylb.settings import Settings
 
 SWEEP_EVERY = 0.5
+FILE_WITHIN = 1.0
+SNAPSHOT_WITHIN = 0.7  # with the round trip before it, less than a worker waits
 
 
 class HoldKeeper:
@@ -34,13 +37,14 @@ class HoldKeeper:
         spawn: Spawn,
     ) -> None:
         self._driver, self._node, self._spawn = driver, driver.node, spawn
-        self._publisher, self._rows = publisher, supervisor.rows
+        self._publisher, self._supervisor, self._rows = publisher, supervisor, supervisor.rows
         self.sessions = Sessions(publisher.allocate_table, SystemRandom())
         self._replication = Replication(self.sessions, self._node.author.me.boot)
         self.streams = HoldStreams(self._replication, driver, spawn)
         self._saver = Saver(self.sessions, self._node, state)
         self._tickets = count()
-        self._waiting: dict[int, tuple[WorkerProcess, int]] = {}  # with the worker's own ticket
+        self._waiting: dict[int, tuple[WorkerProcess, Confirm | CatchUp]] = {}
+        self._awaiting_snapshot: list[tuple[WorkerProcess, Waited]] = []
         self._fetched = asyncio.Event()
         self._counted: dict[str, Router] = {}
         self._counts: dict[int, counters.Row] = {}  # by series
@@ -71,7 +75,10 @@ class HoldKeeper:
         self._replication.fetch(self.streams.peers() * bool(self.sessions.tables), monotonic())
         self._spawn(self.streams.run(self._stepped))
         await self._fetched.wait()
-        await self._saver.load()
+        # A peer that has been running has nearly all that our file has, so a long file is not
+        # worth the wait.
+        patience = FILE_WITHIN if self._saver.is_mostly_known() else None
+        await asyncio.wait([self._spawn(self._saver.load())], timeout=patience)
         self._replication.filled = True
         self._driver.step()
         self._spawn(self._saver.run())
@@ -92,7 +99,7 @@ class HoldKeeper:
         now = monotonic()
         if not isinstance(message, Visits):
             ticket = next(self._tickets)
-            self._waiting[ticket] = worker, message.ticket
+            self._waiting[ticket] = worker, message
             if isinstance(message, Confirm):
                 self._replication.confirm(ticket, now)
             else:
@@ -106,9 +113,28 @@ class HoldKeeper:
         if not self._replication.fetching:
             self._fetched.set()
         self._count_sessions()
-        for ticket, by_all in done:
-            worker, its_ticket = self._waiting.pop(ticket)
-            worker.channel.send(Waited(its_ticket, by_all))
+        over = [(*self._waiting.pop(ticket), by_all) for ticket, by_all in done]
+        if any(isinstance(message, CatchUp) for _, message, _ in over):
+            self._driver.step()  # for the gossip that has come meanwhile
+        for worker, message, by_all in over:
+            answer = Waited(message.ticket, by_all)
+            if isinstance(message, Confirm) or self._publisher.has_told(worker):
+                worker.channel.send(answer)
+                continue
+            if not self._awaiting_snapshot:
+                self._spawn(self._answer_after_snapshot())
+            self._awaiting_snapshot.append((worker, answer))
+
+    async def _answer_after_snapshot(self) -> None:
+        """A peer may already have pinned a session to a backend that our workers have yet to hear
+        of, or to hear is back."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(SNAPSHOT_WITHIN):
+                await self._publisher.flush()
+                await self._supervisor.applied()
+        answers, self._awaiting_snapshot = self._awaiting_snapshot, []
+        for worker, answer in answers:
+            worker.channel.send(answer)
 
     def _count_sessions(self) -> None:
         """Put each backend's sessions where the workers read them, for `least_sessions`."""

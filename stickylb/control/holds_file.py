@@ -24,6 +24,12 @@ class HoldsFile:
     def exists(self) -> bool:
         return os.path.lexists(self._path)
 
+    def length(self) -> int:
+        try:
+            return self._path.stat().st_size
+        except OSError:  # `read` will say why
+            return 0
+
     def read(self) -> Iterator[saving.Entry]:
         """A damaged file gives the entries that come before the damage, and is then set aside."""
         self._state.claim()

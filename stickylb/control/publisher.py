@@ -12,7 +12,7 @@ from stickylb import address
 from stickylb.cluster.node import Node
 from stickylb.control.history import History
 from stickylb.control.resolver import Resolver
-from stickylb.control.supervisor import Supervisor
+from stickylb.control.supervisor import Supervisor, WorkerProcess
 from stickylb.ipc.counters import BALANCER
 from stickylb.ipc.memory import Memory
 from stickylb.ipc.messages import PoolSnapshot, Snapshot
@@ -60,7 +60,7 @@ class Publisher:
         self.serving = False  # until then rings are built, but workers are told nothing
         self._rings: dict[str, _SharedRing] = {}
         self._tables: dict[str, Memory] = {}
-        self._serials, self._numbers = count(1), count(BALANCER + 1)
+        self._serial, self._numbers = 0, count(BALANCER + 1)
         self._reloads = 0
         self._server_names: dict[str, tuple[str, ...]] = {}
         self._stale = asyncio.Event()
@@ -83,6 +83,10 @@ class Publisher:
 
     def refresh(self) -> None:
         self._stale.set()
+
+    def has_told(self, worker: WorkerProcess) -> bool:
+        """Whether all that is known now is in a snapshot that has been sent to this worker."""
+        return not self._stale.is_set() and worker.sent == self._serial
 
     async def flush(self) -> None:
         """Wait until all that is known now has been published."""
@@ -130,8 +134,9 @@ class Publisher:
             return
         memories = [each.memory for each in self._rings.values() if each.memory]
         memories += [memory for pool, memory in self._tables.items() if pool in views]
+        self._serial += 1
         snapshot = Snapshot(
-            serial=next(self._serials),
+            serial=self._serial,
             reloads=self._reloads,
             settings=self._settings,
             server_names=self._server_names,

@@ -44,10 +44,20 @@ class Saver:
 
     # Reading.
 
+    def is_mostly_known(self) -> bool:
+        """Whether the tables already have about as many holds as the file."""
+        return self._file.length() <= self._longest() * 1.05
+
+    def _longest(self) -> float:
+        """That the file may grow to."""
+        holds = sum(table.size for table in self._sessions.tables.values())
+        return holds * RECORD.size * _GROWTH + _LEEWAY
+
     async def load(self) -> None:
         if self._file.exists():
             try:
-                await self._load()
+                async with self._turn:
+                    await self._load()
             except CannotSave as error:
                 logs.log("error", "starting without saved state", reason=str(error))
 
@@ -92,14 +102,12 @@ class Saver:
 
     async def _save(self) -> None:
         async with self._turn:
-            tables = self._sessions.tables
-            if self._closed or not tables:
+            if self._closed or not self._sessions.tables:
                 return
             if not self._loaded:  # another balancer had the directory, and may have left holds
                 await self._load()
             await self._append()
-            needed = sum(table.size for table in tables.values()) * RECORD.size
-            overgrown = self._file.size > needed * _GROWTH + _LEEWAY
+            overgrown = self._file.size > self._longest()
             if overgrown or not (self._whole and self._file.appendable):
                 await self._rewrite()
 

@@ -5,6 +5,7 @@ from struct import Struct
 from typing import Final, NamedTuple
 
 from stickylb.routing.layout import FIRST_LEARNED_KEY
+from stickylb.settings import MAX_HOLD
 
 # The states of a hold, in the order in which it passes through them.
 NEW: Final = 0  # its client has not come back, so it gives way when the table is full
@@ -12,6 +13,7 @@ RETURNED: Final = 1
 ENDED: Final = 2  # it is kept only so that a peer's older copy cannot bring the session back
 
 REFRESHES = 4  # how often per `hold` an active session's expiry is pushed back
+LONGEST = MAX_HOLD + MAX_HOLD / REFRESHES  # that any hold can have left
 RECORD = Struct("!QQdIIB")  # the fields of a Hold
 _VERSION_1 = Struct("!IQfII")  # key, token, seconds left, born, generation
 

@@ -1,13 +1,13 @@
 """The latest changes to holds, numbered, so that a peer or the disk can go on where it left off."""
 
-from collections import defaultdict, deque
+from collections import deque
 from itertools import islice
 from typing import NamedTuple
 
 from stickylb.holds.hold import RECORD
 
 BATCH_BYTES = 2048 * RECORD.size  # a few milliseconds of work for whoever merges them
-JOURNAL_BYTES = 4 << 20
+JOURNAL_BYTES = 2 << 20
 _OVERHEAD = 200  # about what a batch costs beside its records
 
 
@@ -40,10 +40,20 @@ class Journal:
             self._size -= len(self._batches.popleft().records) + _OVERHEAD
 
     def since(self, cursor: int) -> list[Batch] | None:
-        """All that follows `cursor`, in as few batches as may be. None if some has been dropped."""
+        """All that follows `cursor`, or None if some of it has been dropped.
+
+        Small batches are joined, and so lose their order, which does not matter to a merge.
+        """
         if not self.start <= cursor <= self.end:
             return None
-        by_pool: defaultdict[str, list[bytes]] = defaultdict(list)
-        for pool, records in reversed(list(islice(reversed(self._batches), self.end - cursor))):
-            by_pool[pool].append(records)
-        return [batch for pool, parts in by_pool.items() for batch in split(pool, b"".join(parts))]
+        batches: list[Batch] = []
+        small: dict[str, bytearray] = {}
+        for batch in reversed(list(islice(reversed(self._batches), self.end - cursor))):
+            if len(batch.records) >= BATCH_BYTES // 2:
+                batches.append(batch)
+                continue
+            joined = small.setdefault(batch.pool, bytearray())
+            joined += batch.records
+            if len(joined) >= BATCH_BYTES // 2:
+                batches.append(Batch(batch.pool, bytes(small.pop(batch.pool))))
+        return batches + [Batch(pool, bytes(joined)) for pool, joined in small.items()]

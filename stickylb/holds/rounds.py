@@ -37,7 +37,8 @@ class _Trial(NamedTuple):
 
 class Rounds(Generic[_Peer]):
     def __init__(self) -> None:
-        self._numbered = self._latest = 0
+        self._numbered = 0
+        self.latest = 0  # the last question that somebody has waited for
         self._waiting: deque[_Waiting] = deque()
         self._answered: dict[_Peer, int] = {}
         self.lagging: dict[_Peer, _Trial] = {}
@@ -46,20 +47,15 @@ class Rounds(Generic[_Peer]):
     def next_due(self) -> float:
         return self._waiting[0].deadline if self._waiting else math.inf
 
-    @property
-    def latest(self) -> int:
-        """The last question that somebody has waited for."""
-        return self._latest
-
     def wait(self, ticket: int, now: float) -> None:
-        self._latest = self._numbered = self._numbered + 1
-        self._waiting.append(_Waiting(ticket, self._latest, now + WITHIN))
+        self.latest = self._numbered = self._numbered + 1
+        self._waiting.append(_Waiting(ticket, self.latest, now + WITHIN))
 
     def question_for(self, peer: _Peer, asked: int, now: float) -> int:
         """What to ask a peer now, or zero. `asked` is the last question on its stream."""
         trial = self.lagging.get(peer)
         if trial is None:
-            return self._latest if self._latest > asked else 0
+            return self.latest if self.latest > asked else 0
         if trial.question or now < trial.asked + _TRIALS_APART:
             return 0
         self._numbered += 1

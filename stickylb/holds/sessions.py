@@ -17,11 +17,10 @@ from stickylb.holds.visits import Seen, Visit, hold_after
 from stickylb.routing.layout import FIRST_LEARNED_KEY
 from stickylb.routing.router import Router
 from stickylb.routing.view import View
-from stickylb.settings import MAX_HOLD, MAX_POOLS, Sticky
+from stickylb.settings import MAX_POOLS, Sticky
 
 MOST_TABLES = 3 * MAX_POOLS  # for pools that are gone; those of the present are always made
 _MOST_REFUSALS_REMEMBERED = 32_768
-_LONGEST = lifetime(MAX_HOLD)
 
 
 class Sessions:
@@ -131,33 +130,28 @@ class Sessions:
         What is news goes into `journals`.
         """
         pool, records = batch
-        table = self.tables.get(pool)
         if not records or len(records) % RECORD.size:
             return
+        if pool not in self.tables and len(self.tables) >= MOST_TABLES:
+            return
+        table = self.tables[pool] if pool in self.tables else self.open_table(pool)
         slack, news, corrections = self._slack(pool), list[Hold](), list[Hold]()
-        for key, token, expiry, born, generation, state in RECORD.iter_unpack(records):
-            left = expiry - clock
-            if not (left > 0 and key and state <= ENDED):
-                continue
-            if table is None:
-                if len(self.tables) >= MOST_TABLES:
-                    return
-                table = self.open_table(pool)
-            hold = Hold(key, token, now + min(left, _LONGEST), born, generation, state)
+        added, others = table.merge_plain(records, now - clock, now, slack)
+        for hold in others:
             result = table.merge(hold, now, slack)
             if result is Merge.ADDED:
                 news.append(hold)
             elif result is Merge.FULL:
                 # Full tables would pass a new hold round for ever, each evicting another for it.
-                if self._displace(pool, hold, now) is Merge.ADDED and state != NEW:
+                if self._displace(pool, hold, now) is Merge.ADDED and hold.state != NEW:
                     news.append(hold)
-            elif result is not Merge.KNOWN and (merged := table.latest(key, now)):
+            elif result is not Merge.KNOWN and (merged := table.latest(hold.key, now)):
                 # Whoever sent a hold that lost may never have heard of the winner.
                 (corrections if result is Merge.LOST else news).append(merged)
         self.own.append(pool, records := pack(corrections))
         self.all.append(pool, records)
         for journal in journals:
-            journal.append(pool, pack(news))
+            journal.append(pool, b"".join(added) + pack(news))
 
     def _slack(self, pool: str) -> float:
         """A hold that comes back from a peer looks later by its time in transit."""

@@ -11,9 +11,10 @@ from collections import Counter
 from collections.abc import Iterator
 from enum import Enum
 from mmap import mmap
+from zlib import crc32
 
 from stickylb.holds import slots
-from stickylb.holds.hold import ENDED, NEW, RECORD, RETURNED, Hold
+from stickylb.holds.hold import ENDED, LONGEST, NEW, RECORD, RETURNED, Hold
 from stickylb.holds.slots import BUCKET, HEADER, KEY, KEYS_SIZE, PRIME, SLOTS, VALUE, HoldReader
 from stickylb.routing.layout import FIRST_LEARNED_KEY
 
@@ -50,6 +51,7 @@ class HoldTable(HoldReader):
         self._may_have = {ENDED: bytearray(), NEW: bytearray()}  # a hold in that state
         self._sweeps: list[int] = []  # a heap of ticks, each with a bucket in its low bits
         self._last_evicted = 0
+        self._in_small_levels: set[int] = set()  # keys
 
     def __len__(self) -> int:
         """The sessions that are held."""
@@ -76,6 +78,69 @@ class HoldTable(HoldReader):
         self._write(bucket, offset // KEY.size, new._replace(expiry=max(hold.expiry, old.expiry)))
         return result
 
+    def merge_plain(
+        self, records: bytes, later_by: float, now: float, slack: float
+    ) -> tuple[list[bytes], list[Hold]]:
+        """Merge the records that are plainly new to the last level, or plainly known there, with
+        their expiries made `later_by` so much. Returns the new ones' records, and the holds that
+        are left for `merge`.
+
+        Those two cases are nearly all that a starting balancer meets in a large table. To have
+        them in one loop, with no call of our own, takes a third off the time until it is ready.
+        """
+        memory, used, due, salt = self._memory, self._used, self._due, self._salt
+        find, pack, unpack = memory.find, RECORD.pack, VALUE.unpack_from
+        first, size, shift = self._choices[-1]
+        in_use, elsewhere, room = (
+            len(used) > first,
+            self._in_small_levels,
+            self.capacity - self.size,
+        )
+        added, tokens, others = list[bytes](), list[int](), list[Hold]()
+        base, value_size, latest = HEADER.size, VALUE.size, now + LONGEST
+        for key, token, expiry, born, generation, state in RECORD.iter_unpack(records):
+            expiry += later_by
+            if not (expiry > now and key and state <= ENDED):
+                continue
+            if in_use and expiry <= latest and key not in elsewhere:
+                record, mixed = (
+                    pack(key, token, expiry, born, generation, state),
+                    key * salt % PRIME,
+                )
+                bucket, other = first + mixed % size, first + (mixed >> shift) % size
+                needle, start = record[:8], base + bucket * BUCKET
+                if (at := find(needle, start, start + KEYS_SIZE)) < 0:
+                    start = base + other * BUCKET
+                    at = find(needle, start, start + KEYS_SIZE)
+                if at >= 0:
+                    old = unpack(memory, start + KEYS_SIZE + (at - start >> 3) * value_size)
+                    same = old[0] == token and old[2] == born and old[3] == generation
+                    if same and not at & 7 and state <= old[4] and now < old[1] >= expiry - slack:
+                        continue
+                elif room and state != ENDED and (taken := used[bucket]) != _ALL_USED:
+                    if used[other].bit_count() < taken.bit_count():
+                        bucket, taken = other, used[other]
+                    used[bucket] = with_it = taken | taken + 1
+                    slot, start = (with_it ^ taken).bit_length() - 1, base + bucket * BUCKET
+                    at = start + KEYS_SIZE + slot * value_size
+                    memory[at : at + value_size] = record[8:] + crc32(record).to_bytes(4, "little")
+                    at = start + slot * 8
+                    memory[at : at + 8] = needle
+                    if state == NEW:
+                        self._may_have[NEW][bucket] = 1
+                    if expiry * _TICKS + 1 < due[bucket]:
+                        self._schedule(bucket, expiry)
+                    self.learned += key >= FIRST_LEARNED_KEY
+                    room -= 1
+                    added.append(record)
+                    tokens.append(token)
+                    continue
+            others.append(Hold(key, token, min(expiry, latest), born, generation, state))
+        self.size += len(added)
+        self.held.update(tokens)
+        self.recounted.update(tokens)
+        return added, others
+
     def _add(self, hold: Hold) -> Merge:
         if self.size >= self.capacity or (bucket := self._bucket_with_room(hold.key)) < 0:
             return Merge.FULL
@@ -83,6 +148,8 @@ class HoldTable(HoldReader):
         free = ~used & used + 1
         self._used[bucket] = used | free
         self._write(bucket, free.bit_length() - 1, hold)
+        if bucket < self._choices[-1].first:
+            self._in_small_levels.add(hold.key)
         self.size += 1
         self.learned += hold.key >= FIRST_LEARNED_KEY
         return Merge.ADDED
@@ -118,7 +185,7 @@ class HoldTable(HoldReader):
         self._count(token, state, 1)
         if state != RETURNED:
             self._may_have[state][bucket] = 1
-        if (expiry + 1 / _TICKS) * _TICKS < self._due[bucket]:
+        if expiry * _TICKS + 1 < self._due[bucket]:
             self._schedule(bucket, expiry)
 
     def _count(self, token: int, state: int, change: int) -> None:
@@ -192,7 +259,9 @@ class HoldTable(HoldReader):
 
     def _free(self, bucket: int, slot: int, token: int, state: int) -> None:
         at = HEADER.size + bucket * BUCKET + slot * KEY.size
-        self.learned -= KEY.unpack_from(self._memory, at)[0] >= FIRST_LEARNED_KEY
+        (key,) = KEY.unpack_from(self._memory, at)
+        self._in_small_levels.discard(key)
+        self.learned -= key >= FIRST_LEARNED_KEY
         self._memory[at : at + KEY.size] = bytes(KEY.size)
         self._used[bucket] ^= 1 << slot
         self._count(token, state, -1)

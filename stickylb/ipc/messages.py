@@ -103,7 +103,7 @@ class Confirm(_Message, frozen=True):
 
 
 class CatchUp(_Message, frozen=True):
-    """Answer once the table has every hold that a peer has now."""
+    """Answer once the table has every hold that a peer has now, and the worker has the snapshot."""
 
     ticket: int
 

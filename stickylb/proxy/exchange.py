@@ -5,8 +5,9 @@
 Each step is called by one of the two connections, and runs to its end at once. Only dialling
 awaits, so a request on a kept-alive connection costs no task, future or timer.
 
-With learned keys there are two more waits, both for control: a request whose key is unknown waits
-for the peers' latest holds, and a response that issues a key waits until the peers have its hold.
+There are two more waits, both for control. A request whose key is unknown, or whose pin reaches no
+backend, waits for the peers' latest news. A response that issues a key waits until the peers have
+its hold.
 
 What may be tried again:
 - If nothing was sent, any request moves to the next backend on its preference list.
@@ -112,7 +113,7 @@ class Exchange:
     def _place(self, pool: LivePool, now: float) -> None:
         self._position, name, session = pool.place(self._request, self._address, self._https, now)
         if session is not None:
-            if session.unknown and not self._caught_up:
+            if session.pinned is None and session.in_doubt and not self._caught_up:
                 self._caught_up = True
                 if self._proxy.control.catching_up.join(self._place_again):
                     self._client.deadline = float("inf")  # the wait has its own

@@ -20,6 +20,12 @@ class Session:
         self.pin = pin  # the token in its hold or its cookie
         self.pinned = pinned  # the backend, if that token still reaches it
 
+    @property
+    def in_doubt(self) -> bool:
+        """Whether it may be only this worker that does not know where the session belongs."""
+        replaceable = bool(self.key or self.may_set_cookie)
+        return self.unknown or (self.pinned is None and (self.pin or 0) > 0 and replaceable)
+
     def stays(self, backend: str, tunnel: bool) -> bool:
         """Whether its pin holds good after `backend` has served it.
 

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from stickylb.holds import slots
-from stickylb.holds.hold import ENDED, NEW, RETURNED, Hold
+from stickylb.holds.hold import ENDED, NEW, RECORD, RETURNED, Hold, pack
 from stickylb.holds.slots import HoldReader, table_size
 from stickylb.holds.table import HoldTable, Merge
 
@@ -99,6 +99,30 @@ def test_a_table_and_its_reader_behave_as_a_dict(seed):
         assert ours.learned == sum(key >= 2**32 for key in model)
         found = live.get(key := rng.choice(keys))
         assert reader.get(key, now) == (found if found and found.expiry > now else None)
+
+
+@pytest.mark.parametrize(("capacity", "keys"), [(30, 40), (6_000, 5_000)])
+def test_merging_a_batch_ends_as_merging_its_holds_one_by_one(capacity, keys):
+    rng, batched, single = Random(capacity), table(capacity), table(capacity)
+    keys = KEYS + [rng.getrandbits(rng.choice([32, 64])) for _ in range(keys)]
+    for now in range(0, 40, 2):
+        batch = [
+            Hold(key, rng.randrange(2), now + rng.randint(1, 30), 0, 0, rng.randrange(3))
+            for key in rng.sample(keys, len(keys) // 3)
+        ][: capacity - single.size]
+        added, others = batched.merge_plain(pack(batch), 0.0, now, 1.0)
+        for hold in others:
+            batched.merge(hold, now, 1.0)
+        results = {hold: single.merge(hold, now, 1.0) for hold in batch}
+        assert {results[Hold(*RECORD.unpack(record))] for record in added} <= {Merge.ADDED}
+        for each in batched, single:
+            sweep(each, now + 1)
+        assert sorted(batched) == sorted(single)
+        assert all(batched.latest(hold.key, now) == hold for hold in single)
+        counts = [(each.held, each.size, each.learned) for each in (batched, single)]
+        assert counts[0] == counts[1]
+    evicted = [sum(each.evict(NEW) for _ in keys) for each in (batched, single)]
+    assert evicted[0] == evicted[1] > 0
 
 
 @pytest.mark.parametrize("capacity", [3_000, 20_000, 140_000])
