@@ -1,4 +1,5 @@
-"""Sealed frames over TCP. Nothing is read ahead, so the socket can go on as a plain tunnel."""
+"""Sealed frames over TCP. Unless told to, it reads nothing ahead, so that the socket can go on as a
+plain tunnel."""
 
 import asyncio
 import errno
@@ -21,6 +22,8 @@ class Stream:
     def __init__(self, sock: socket.socket, traffic: Counter[str]) -> None:
         self.socket, self._traffic = sock, traffic
         self._loop = asyncio.get_running_loop()
+        self._unread = bytearray()
+        self.read_ahead = 0  # bytes; many small frames then cost one turn of the loop, not two each
         sock.setblocking(False)
 
     def __enter__(self) -> Self:
@@ -73,13 +76,16 @@ class Stream:
         self._traffic["sent"] += len(data)
 
     async def _read(self, size: int, begun: bool = False) -> bytes:
-        data = bytearray()
+        data = self._unread
         while len(data) < size:
-            more = await self._loop.sock_recv(self.socket, min(size - len(data), 1 << 18))
+            wanted = max(size - len(data), self.read_ahead)
+            more = await self._loop.sock_recv(self.socket, min(wanted, 1 << 18))
             if not more and (data or begun):
                 raise wire.Rejected("truncated")
             if not more:
                 raise ConnectionError("connection closed")
             data += more
         self._traffic["received"] += size
-        return bytes(data)
+        taken = bytes(data[:size])
+        del data[:size]
+        return taken

@@ -9,6 +9,7 @@ from stickylb.cluster.stream import Stream
 from stickylb.cluster.wire import Rejected
 from stickylb.control.driver import Driver
 from stickylb.holds.following import Peer
+from stickylb.holds.journal import BATCH_BYTES
 from stickylb.holds.messages import Follow, Holds, Receipt
 from stickylb.holds.replication import Close, Open, Replication, Send
 from stickylb.holds.rounds import Done
@@ -80,6 +81,7 @@ class HoldStreams:
 
     async def _carry(self, link: int, stream: Stream) -> None:
         outgoing = self._outgoing[link] = _Outgoing()
+        stream.read_ahead = BATCH_BYTES
         writing = self._spawn(self._write(link, stream, outgoing))
         self.wake()
         try:

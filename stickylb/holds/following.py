@@ -75,6 +75,13 @@ class Following:
     def is_fetch(self, subscription: Subscription) -> bool:
         return subscription.source == self._fetching_from
 
+    def informants(self) -> list[Source]:
+        """The sources worth waiting for. One that is still sending its whole table is not."""
+        subscriptions = self.subscriptions.items()
+        return [
+            source for source, each in subscriptions if not (source.table and each.cursor is None)
+        ]
+
     def choose(self, peers: Sequence[Peer], filled: bool, now: float) -> list[Subscription]:
         """Bring the subscriptions in line with `peers`, which are in the order of succession.
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from stickylb.holds.hold import RECORD
 
-BATCH_BYTES = 2048 * RECORD.size  # a few milliseconds of work for whoever merges them
+BATCH_BYTES = 512 * RECORD.size  # so that to merge one delays no confirmation by much
 JOURNAL_BYTES = 2 << 20
 _OVERHEAD = 200  # about what a batch costs beside its records
 

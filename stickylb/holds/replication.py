@@ -22,6 +22,10 @@ from stickylb.holds.messages import Follow, Holds, Receipt
 from stickylb.holds.rounds import Done, Rounds
 from stickylb.holds.sessions import Sessions
 
+CONFIRM_WITHIN = 0.2  # a worker's own bound is 250 ms, and includes its way to control and back
+# Much longer, as it is what saves a session when a busy machine has missed the first bound.
+CATCH_UP_WITHIN = 1.0
+
 
 class Open(NamedTuple):
     link: int
@@ -50,8 +54,8 @@ class Replication:
         self._feeds: dict[int, Feed] = {}
         self._following = Following()
         self._subscriptions: dict[int, Subscription] = {}  # those that are open
-        self._confirming: Rounds[int] = Rounds()  # by the peer's boot
-        self._catching_up: Rounds[Source] = Rounds()
+        self._confirming: Rounds[int] = Rounds(CONFIRM_WITHIN)  # by the peer's boot
+        self._catching_up: Rounds[Source] = Rounds(CATCH_UP_WITHIN)
         self.filled = False  # the owner sets this once it has the holds that it starts with
         self.next_due = -math.inf
 
@@ -139,7 +143,7 @@ class Replication:
             if unwanted.link is not None:
                 commands.append(self._close(unwanted.link, now))
         commands += self._confirming.settle([peer.boot for peer in peers], now)
-        commands += self._catching_up.settle(self._following.subscriptions, now)
+        commands += self._catching_up.settle(self._following.informants(), now)
         self.next_due = min(now + HEARTBEAT, self._confirming.next_due, self._catching_up.next_due)
         for subscription in self._following.subscriptions.values():
             commands += self._follow(subscription, now)

@@ -10,7 +10,6 @@ from collections import deque
 from collections.abc import Collection, Hashable
 from typing import Generic, NamedTuple, TypeVar
 
-WITHIN = 0.2  # a worker's own bound is 250 ms, and includes its way to control and back
 _TRIALS_APART = 0.1
 MOST_WAITING = 10_000
 
@@ -36,7 +35,8 @@ class _Trial(NamedTuple):
 
 
 class Rounds(Generic[_Peer]):
-    def __init__(self) -> None:
+    def __init__(self, within: float) -> None:
+        self._within = within
         self._numbered = 0
         self.latest = 0  # the last question that somebody has waited for
         self._waiting: deque[_Waiting] = deque()
@@ -49,7 +49,7 @@ class Rounds(Generic[_Peer]):
 
     def wait(self, ticket: int, now: float) -> None:
         self.latest = self._numbered = self._numbered + 1
-        self._waiting.append(_Waiting(ticket, self.latest, now + WITHIN))
+        self._waiting.append(_Waiting(ticket, self.latest, now + self._within))
 
     def question_for(self, peer: _Peer, asked: int, now: float) -> int:
         """What to ask a peer now, or zero. `asked` is the last question on its stream."""
@@ -66,7 +66,7 @@ class Rounds(Generic[_Peer]):
         self._answered[peer] = question
         trial = self.lagging.get(peer)
         if trial is not None and 0 < trial.question <= question:
-            if now - trial.asked <= WITHIN:
+            if now - trial.asked <= self._within:
                 del self.lagging[peer]
             else:
                 self.lagging[peer] = _Trial(0, trial.asked)

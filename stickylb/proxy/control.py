@@ -12,7 +12,7 @@ from stickylb.proxy.waits import Waits
 
 VISITS_WITHIN = 0.01
 CONFIRMED_WITHIN = 0.235  # so that no response is held back for more than 250 ms
-CAUGHT_UP_WITHIN = 1.0  # longer, as to go on without it may cost the client its session
+CAUGHT_UP_WITHIN = 2.0  # longer, as to go on without it may cost the client its session
 TROUBLES_APART = 10.0  # between reports of one kind in one pool
 FAILURES_APART = 0.05  # between reports of one backend
 MOST_DETOURS = 256  # that are being set up

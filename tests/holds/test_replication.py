@@ -6,11 +6,11 @@ from random import Random
 
 import pytest
 
-from stickylb.holds import journal, rounds
+from stickylb.holds import journal
 from stickylb.holds.following import Peer
 from stickylb.holds.hold import from_version_1
 from stickylb.holds.messages import Follow, Holds
-from stickylb.holds.replication import Close, Open, Replication, Send
+from stickylb.holds.replication import CONFIRM_WITHIN, Close, Open, Replication, Send
 from stickylb.holds.sessions import Sessions
 from stickylb.holds.visits import Seen, Visit
 from stickylb.routing.layout import learned_key
@@ -57,7 +57,7 @@ def test_a_frozen_peer_is_waited_for_once_and_again_only_when_it_has_caught_up(c
     a, b, c = cluster
     c.pause(2)
     issue(a, "first")
-    assert wait(a, "confirm") == (pytest.approx(rounds.WITHIN, abs=0.005), False)
+    assert wait(a, "confirm") == (pytest.approx(CONFIRM_WITHIN, abs=0.005), False)
     issue(a, "second")
     took, by_all = wait(a, "confirm")
     assert (took < 0.012, by_all, has(b, "second")) == (True, False, True)
@@ -86,6 +86,16 @@ def test_catching_up_finds_a_hold_that_no_peer_had_yet_sent_us(cluster, cut):
         if cut:
             wait(a, "confirm")  # by the third balancer alone
         wait(b, "catch_up")
+        assert has(b, str(number))
+
+
+def test_peers_that_are_too_slow_to_confirm_are_still_caught_up_with(cluster):
+    a, b, _ = cluster
+    cluster.network.delay = 0.15, 0.2
+    for number in range(10):
+        issue(a, str(number))
+        assert not wait(a, "confirm")[1]
+        assert wait(b, "catch_up")[1]
         assert has(b, str(number))
 
 
