@@ -58,6 +58,7 @@ class HoldsFile:
                 os.fsync(file.fileno())
 
     def begin_rewrite(self) -> None:
+        self._state.claim()
         with self._writing():
             self._new.write_bytes(saving.HEADER)
         self._rewriting = True

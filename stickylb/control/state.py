@@ -105,6 +105,8 @@ class State:
             return self._claim()
 
     def _claim(self) -> int:
+        if self._lock is not None and not os.fstat(self._lock).st_nlink:  # it has been deleted
+            self.close()
         if self._lock is None:
             try:
                 self.directory.mkdir(0o700, parents=True, exist_ok=True)

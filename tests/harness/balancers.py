@@ -59,6 +59,7 @@ class Balancer:
         self.url = f"http://127.0.0.1:{self.port}"
         self.admin = f"http://127.0.0.1:{self.admin_port}"
         self.process = None
+        self.release = None  # where an earlier release is installed, to run that instead
         self.config = {
             "listen": f"127.0.0.1:{self.port}",
             "state_dir": str(directory / "state"),
@@ -76,9 +77,13 @@ class Balancer:
     def launch(self, prefix=(), **environment):
         """`prefix` is a command to run it under, such as `prlimit --nofile=64`."""
         self.write()
+        program = COMMAND
+        if self.release is not None:
+            program = sys.executable, self.release / "bin" / "stickylb"
+            environment["PYTHONPATH"] = str(self.release)
         with self._log.open("a") as log:
             self.process = subprocess.Popen(
-                [*prefix, *COMMAND, "run", "-c", self.file],
+                [*prefix, *program, "run", "-c", self.file],
                 stdin=subprocess.DEVNULL,
                 stderr=log,
                 env=ENVIRONMENT | environment,

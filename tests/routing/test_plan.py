@@ -135,3 +135,25 @@ def test_cookies_keep_sessions_for_as_long_as_they_keep_their_name():
     assert plan("p", present, pool("ABCDE", sticky=COOKIE)).sessions[:2] == ("cookie", 0)
     renamed = plan("p", present, pool(sticky=replace(COOKIE, cookie=Cookie("other"))))
     assert renamed.sessions[:2] == (None, pytest.approx(0.75, abs=0.01))
+
+
+def test_learned_sessions_stay_through_a_join_and_a_change_of_placement():
+    learning = Sticky(by="header:k", learn=True, hold=60)
+    present = now(pool("ABC", sticky=learning), held={"A": 10, "B": 10, "C": 10})
+    found = plan("p", present, pool(sticky=learning.placing("least_sessions")))
+    assert (found.exact, found.warnings, found.sessions[:2]) == (True, [], ("hold", 0))
+
+
+@pytest.mark.parametrize(
+    ("was", "will_be", "warning"),
+    [
+        ({"by": "header:k", "learn": True}, {"by": "header:k"}, "miss their sessions"),
+        ({"by": "cookie"}, {"by": "cookie:SID", "learn": True}, "sticky.by changes"),
+        ({"by": "path:/a/{key}"}, {"by": "path:/{key}"}, "sticky.by changes"),
+        ({"by": "ip"}, {"by": "none"}, "shares of requests"),
+    ],
+)
+def test_a_plan_warns_of_a_change_to_any_kind_of_key(was, will_be, warning):
+    old, new = (pool(sticky=Sticky(hold=60, **each)) for each in (was, will_be))
+    found = plan("p", now(old), new)
+    assert (found.exact, any(warning in each for each in found.warnings)) == (False, True)

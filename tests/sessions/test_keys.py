@@ -2,6 +2,8 @@
 
 from hashlib import sha256
 
+from yarl import URL
+
 from stickylb import Ring
 from tests.harness.balancers import QUICK_HEALTH
 from tests.harness.clients import addresses, fetch, session
@@ -69,3 +71,21 @@ async def test_a_cookie_spreads_an_office_and_is_honoured_by_a_balancer_that_nev
         headers = tunnel._response.headers
         assert headers["Set-Cookie"].startswith(cookie(headers["X-Backend"]))
         await tunnel.close()
+
+
+async def test_a_path_segment_or_an_apps_cookie_is_the_key_and_the_address_stands_in(rig):
+    apps = await rig.apps("ABCD")
+    pools = {"c": {"backends": [app.entry() for app in apps], "sticky": {"by": "cookie:SID"}}}
+    balancer = await rig.balancer(
+        apps, sticky={"by": "path:/rooms/{key}"}, pools=pools, routes=[{"path": "/c", "pool": "c"}]
+    )
+    for number, source in enumerate(addresses(10)):
+        for path in f"/rooms/r{number}", f"/rooms/r{number}/ws/1?x=/", f"/r%6Foms/%72{number}/":
+            reply = await fetch(URL(balancer.url + path, encoded=True), source)
+            assert reply.backend == RING.owner(f"r{number}")
+        for jar in f"SID=r{number}", f'a=1;xSID=no; sid=no; SID="r{number}"; SID=later':
+            reply = await fetch(f"{balancer.url}/c", source, headers={"Cookie": jar})
+            assert reply.backend == RING.owner(f"r{number}")
+        for path in "/rooms", "/rooms/", "/roomsx/1", "/x/rooms/1", "/c":
+            reply = await fetch(balancer.url + path, source, headers={"Cookie": "SID="})
+            assert reply.backend == RING.owner(source)

@@ -94,6 +94,22 @@ async def test_no_session_is_lost_through_a_join_a_drain_and_a_balancer_killed(r
     assert [(await each.status())["warnings"] for each in cluster] == [[]] * 3
 
 
+async def test_a_session_on_a_backend_that_a_peer_heard_of_first_is_not_moved(rig):
+    """Each balancer has a large ring to build, so its workers get the backend at another time."""
+    a, b = await rig.apps("AB")
+    one, two = await rig.cluster(
+        2, [a], sticky=MCP | {"place": "least_sessions"}, ring={"vnodes": 30_000}
+    )
+    users = Users([one.url, two.url])
+    await users.arrive(50)
+    joining = asyncio.create_task(one.change("PUT", "B", {"address": b.address}))
+    while not joining.done():
+        await users.arrive(10)
+    await users.arrive(10)
+    await users.come_back()
+    assert (users.lost, bool(b.sessions)) == ([], True)
+
+
 async def test_a_key_reaches_no_file_log_or_reply(rig):
     balancer = await rig.balancer(
         await rig.apps("AB"), sticky=MCP, log={"access": True, "level": "debug"}

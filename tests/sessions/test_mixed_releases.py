@@ -1,0 +1,112 @@
+"""This release in one cluster with a real install of the first."""
+
+import asyncio
+import subprocess
+import sys
+
+import pytest
+
+from stickylb import Ring
+from tests.harness.balancers import QUICK_HEALTH, ROOT, agreed
+from tests.harness.clients import addresses, fetch, placement
+from tests.harness.tools import tool, unavailable
+from tests.harness.waiting import until
+
+FIRST_RELEASE = "b86537c"
+HOLD = {"hold": "10m"}
+
+
+@pytest.fixture(scope="module")
+def first_release(tmp_path_factory):
+    directory = tmp_path_factory.mktemp("first-release")
+    source, target = directory / "source.tar", directory / "installed"
+    archive = [tool("git"), "archive", "--prefix=stickylb/", "-o", source, FIRST_RELEASE]
+    if subprocess.run(archive, cwd=ROOT).returncode:
+        unavailable(f"this checkout's history lacks {FIRST_RELEASE}")
+    offline = "--no-index", "--no-deps", "--no-build-isolation", "--disable-pip-version-check"
+    pip = sys.executable, "-m", "pip", "install", "--quiet"
+    subprocess.run([*pip, *offline, "--target", target, source], check=True)
+    return target
+
+
+async def start(cluster, first_release, old):
+    for balancer in old:
+        balancer.release = first_release
+    await asyncio.gather(*(balancer.start() for balancer in cluster))
+    await agreed(cluster)
+    assert [each for each in cluster if "warnings" not in await each.status()] == old
+
+
+async def upgrade(balancer):
+    assert await balancer.stop() == 0
+    balancer.release = None
+    await balancer.start()
+
+
+async def all_hold(cluster, count):
+    async def held():
+        counts = [(await each.status())["pools"]["default"]["sessions"] for each in cluster]
+        return counts == [count] * len(cluster)
+
+    await until(held)
+
+
+async def test_both_releases_share_address_holds_through_a_rolling_upgrade(rig, first_release):
+    a, b, c = await rig.apps("ABC")
+    one, two, three = cluster = rig.prepare_cluster(3, [a, b], sticky=HOLD, health=QUICK_HEALTH)
+    await start(cluster, first_release, old=[one, three])
+    homes = await placement(one.url, addresses(30)) | await placement(two.url, addresses(30, 2))
+    await all_hold(cluster, 60)
+    await two.change("PUT", "C", {"address": c.address})
+    for balancer in cluster:
+        await balancer.until_backend("C", usable=True)
+    assert homes != {client: Ring(list("ABC")).owner(client) for client in homes}
+
+    async def nobody_has_moved():
+        await agreed(cluster)
+        for balancer in cluster:
+            assert await placement(balancer.url, list(homes)) == homes
+
+    await nobody_has_moved()
+    await upgrade(one)
+    three.kill()  # so that it has no file, and takes the table from the new release
+    await three.start()
+    await nobody_has_moved()
+    for balancer in cluster:
+        assert await balancer.metric("gossip_rejected_total", reason="malformed") == 0
+
+
+async def test_the_holds_that_the_first_release_saved_are_kept(rig, first_release):
+    a, b, c = await rig.apps("ABC")
+    balancer = rig.prepare([a, b], sticky=HOLD)
+    await start([balancer], first_release, old=[balancer])
+    homes = await placement(balancer.url, addresses(40))
+    await all_hold([balancer], 40)
+    balancer.config["backends"].append(c.entry())
+    await upgrade(balancer)
+    assert await placement(balancer.url, list(homes)) == homes
+    assert not balancer.logged("", level="error")
+
+
+async def test_a_new_setting_waits_until_the_last_balancer_is_upgraded(rig, first_release):
+    new, old = cluster = rig.prepare_cluster(2, await rig.apps("ABC"), health=QUICK_HEALTH)
+    old.config["sticky"] = {"by": "header:X-User"} | HOLD
+    new.config["sticky"] = {"by": "cookie:SID", "learn": True} | HOLD
+    await start(cluster, first_release, old=[old])
+
+    async def warnings():
+        return (await new.status())["warnings"]
+
+    (warning,) = await until(warnings)
+    assert "lb-2" in warning["message"]
+    assert len(new.logged("learn are not in force")) == 1
+    for user in "abcdefgh":
+        replies = [await fetch(each.url, headers={"X-User": user}) for each in cluster]
+        assert {reply.backend for reply in replies} == {Ring(list("ABC")).owner(user)}
+
+    await upgrade(old)
+    await agreed(cluster)
+    assert await warnings() == []
+    for _ in range(12):
+        cookie = (await fetch(f"{old.url}/login")).headers["Set-Cookie"].partition(";")[0]
+        assert (await fetch(f"{new.url}/me", headers={"Cookie": cookie})).status == 200
