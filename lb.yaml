@@ -30,8 +30,9 @@ health:
   # rise: 3                   # passes in a row before it is up again
 
 # sticky:
-#   by: ip                    # or cookie, header:NAME, query:NAME
+#   by: ip                    # or cookie, cookie:NAME, header:NAME, query:NAME, path:/a/{key}, none
 #   hold: 30m                 # live sessions stay put when backends join, drain or recover
+#   learn: false              # true if the backends issue that cookie or header, as a session id
 
 # Behind a CDN or a cloud balancer, list it here. Otherwise all its clients look like one.
 # trusted_proxies: [10.0.0.0/8]
