@@ -66,6 +66,11 @@ class Cookie(Value, frozen=True):
     def name_in(self, pool: str) -> str:
         return self.name.replace("POOL", pool)
 
+    def second_name(self, pool: str) -> str:
+        """For clients that have a backend's cookie under the first."""
+        name = f"stickylb_{pool}_2"
+        return f"{name}_2" if name == self.name_in(pool) else name
+
 
 class Sticky(Value, frozen=True):
     # Or none, cookie, cookie:NAME, header:NAME (in lower case), query:NAME, path:TEMPLATE.

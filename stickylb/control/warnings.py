@@ -99,14 +99,14 @@ def _describe(trouble: Trouble, pool: str, sticky: Sticky) -> str | None:
         )
     if trouble == "clash" and sticky.by == "cookie":
         return (
-            f"a backend sets the cookie {cookie}, which is also the name of ours, so ours is not "
-            f"set; to follow the app's, write `by: cookie:{cookie}` with `learn: true` and a hold, "
+            f"a backend sets the cookie {cookie}, which is also the name of ours, so ours gives "
+            f"way; to follow the app's, write `by: cookie:{cookie}` with `learn: true` and a hold, "
             "or else change sticky.cookie.name"
         )
     if trouble == "nested" and sticky.by == "cookie":
         return (
             f"a backend sets the cookie {cookie} as another stickylb would, and the two clash, so "
-            "ours is not set; give one of the balancers its own sticky.cookie.name. If it is the "
+            "ours gives way; give one of the balancers its own sticky.cookie.name. If it is the "
             f"app's own cookie, write `by: cookie:{cookie}` with `learn: true` and a hold"
         )
     return None

@@ -3,8 +3,10 @@
 import re
 
 _CACHE_CONTROL = re.compile(rb"\r\n(?i:cache-control):([^\r]*)")
-# RFC 9213's headers and their forerunner overrule Cache-Control at a CDN.
-_FOR_CDNS = re.compile(rb"\r\n(?i:[\w-]*cdn-cache-control|surrogate-control):[^\r]*")
+# These overrule Cache-Control at a CDN (RFC 9213, and its forerunner), and in nginx.
+_FOR_CDNS = re.compile(
+    rb"\r\n(?i:[\w-]*cdn-cache-control|surrogate-control|x-accel-expires):[^\r]*"
+)
 _DIRECTIVE = re.compile(rb'[^\s,="]+(?:=(?:"[^"]*"|[^\s,]*))?')
 _FOR_SHARING = re.compile(rb"(?i)public$|s-maxage=|private=")
 _INVITES_CACHING = re.compile(

@@ -120,6 +120,8 @@ class Exchange:
                     return None
             if session.unknown:
                 pool.count_unknown(self._position, now)
+            if session.has_second_cookie and pool.cookie is not None:
+                self._outgoing = pool.cookie.without_second(self._outgoing)
             self._session, self.may_learn = session, pool.issues is not None
         if name is None:
             return self.fail(Refusal(503, "there is no backend"))

@@ -36,7 +36,7 @@ class LivePool:
         self._proxy, self.name, self.series = proxy, name, series
         self.row = proxy.rows.take(series)
         self.backends: dict[str, LiveBackend] = {}
-        self._cookie: OwnCookie | None = None
+        self.cookie: OwnCookie | None = None
         self._period_ends = 0.0
         self._keyed = self._unknown = 0  # requests in this period
         self._unknown_keys: set[int] = set()
@@ -62,9 +62,9 @@ class LivePool:
         self.holding = None if table is None else Holding(self.router, table, proxy.control)
         self._chooses = sticky.chooses
         if sticky.by != "cookie":
-            self._cookie = None
-        elif self._cookie is None or self._cookie.settings != sticky.cookie:
-            self._cookie = OwnCookie(self.name, sticky.cookie, proxy.secure_hosts, self._warn)
+            self.cookie = None
+        elif self.cookie is None or self.cookie.settings != sticky.cookie:
+            self.cookie = OwnCookie(self.name, sticky.cookie, proxy.secure_hosts, self._warn)
         self._least = None
         if sticky.placement in placing.LOADS and self.router.eligible:
             eligible = [self.backends[name] for name in self.router.eligible]
@@ -88,8 +88,8 @@ class LivePool:
             session = holding.find_learned(sent, now) if sent else None
         if session is not None:
             self._keyed += 1
-        elif self._cookie is not None:
-            session, unbound = self._cookie.find(request, https, self.router, now)
+        elif self.cookie is not None:
+            session, unbound = self.cookie.find(request, https, self.router)
         elif self._chooses and not texts:
             session, unbound = Session(), True
         elif holding is not None:
@@ -167,15 +167,15 @@ class LivePool:
         """
         if self.holding is not None and session.key:
             self.holding.served(session, backend, tunnel)
-        if self._cookie is None:
+        if self.cookie is None:
             return head
         address, https = client
-        token = self._cookie.token_due(session, backend.name, backend.token, tunnel, head, address)
+        token = self.cookie.token_due(session, backend.name, backend.token, tunnel, head, address)
         if token is None:
             return head
         if session.pin is not None and session.pin not in (MANGLED, token):
             self.row.count_move(self.router.cause(session.pin))
-        return self._cookie.set(head, token, request, https)
+        return self.cookie.set(session, token, head, request, https)
 
     def keep_alive(self, session: Session, backend: LiveBackend, now: float) -> None:
         if self.holding is not None:

@@ -12,7 +12,8 @@ class Session:
     unknown = False  # it is a learned key that has no hold
     reported = False  # control has been told of this request
     refresh_at = 0.0  # its hold needs no look before this
-    may_set_cookie = False
+    cookie: str | None = None  # the name under which ours may be set
+    has_second_cookie = False  # the request has ours under its second name
     placed_on: "LiveBackend | None" = None  # where it counts as a session that is about to begin
 
     def __init__(self, key: int = 0, pin: int | None = None, pinned: str | None = None) -> None:
@@ -23,7 +24,7 @@ class Session:
     @property
     def in_doubt(self) -> bool:
         """Whether it may be only this worker that does not know where the session belongs."""
-        replaceable = bool(self.key or self.may_set_cookie)
+        replaceable = bool(self.key or self.cookie)
         return self.unknown or (self.pinned is None and (self.pin or 0) > 0 and replaceable)
 
     def stays(self, backend: str, tunnel: bool) -> bool:

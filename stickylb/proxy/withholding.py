@@ -28,7 +28,30 @@ def _host(url: str) -> str:
         return ""
 
 
-def is_cross_site(request: RawRequestMessage) -> bool:
+def comes_from_a_page(request: RawRequestMessage) -> bool:
+    """Rather than from a typed address, a bookmark or a program."""
+    headers = request.headers
+    said = headers.get("Sec-Fetch-Site", "none").lower()
+    return said != "none" or "Referer" in headers or "Origin" in headers
+
+
+def by_same_site(same_site: str, request: RawRequestMessage) -> bool:
+    headers = request.headers
+    if same_site == "none":
+        return False
+    if same_site == "strict":
+        # A link on an HTTPS page to one in clear says nothing of where it was. It shows only as a
+        # browser that opens a page, and has the site's other cookies but not ours.
+        untold = "Sec-Fetch-Site" not in headers and not comes_from_a_page(request)
+        returning = "Cookie" in headers and "Upgrade-Insecure-Requests" in headers
+        return (untold and returning) or _is_cross_site(request)
+    # Lax lets a cookie go with a page that a link opens.
+    destination = headers.get("Sec-Fetch-Dest", "" if "Origin" in headers else "document")
+    opens_page = request.method in _SAFE and destination.lower() == "document"
+    return not opens_page and _is_cross_site(request)
+
+
+def _is_cross_site(request: RawRequestMessage) -> bool:
     """Browsers say so only over HTTPS and to localhost. Elsewhere we go by where they came from."""
     headers = request.headers
     if (said := headers.get("Sec-Fetch-Site")) is not None:
@@ -38,21 +61,12 @@ def is_cross_site(request: RawRequestMessage) -> bool:
         return False
     # A proxy in front may have replaced the Host that the client asked for.
     hosts = host_of(request), _host(f"//{headers.get('X-Forwarded-Host', '').partition(',')[0]}")
-    return origin == "null" or _site(_host(origin)) not in map(_site, hosts)
+    return _site(_host(origin)) not in map(_site, filter(None, hosts))
 
 
 def _site(host: str) -> str:
     """The last two labels. That takes two sites under co.uk for one, but never one for two."""
     return host if parse_ip(host) else ".".join(host.split(".")[-2:])
-
-
-def by_same_site(same_site: str, request: RawRequestMessage) -> bool:
-    """For a request that `is_cross_site`. Lax lets a cookie go with a page that a link opens."""
-    if same_site != "lax":
-        return same_site == "strict"
-    headers = request.headers
-    destination = headers.get("Sec-Fetch-Dest", "" if "Origin" in headers else "document")
-    return request.method not in _SAFE or destination.lower() != "document"
 
 
 class SecureHosts:

@@ -105,7 +105,10 @@ def _of_address(router: Router, address: bytes, running: Running) -> Explanation
 
 
 def _of_our_cookie(router: Router, text: str, running: Running) -> Explanation:
-    value = _key_in(text, f"cookie:{router.view.sticky.cookie.name_in(router.pool)}")
+    cookie = router.view.sticky.cookie
+    names = cookie.second_name(router.pool), cookie.name_in(router.pool)
+    pasted = (value for name in names for value in CookieSource(name).values([text]))
+    value = next(pasted, unquoted(text))
     if not _COOKIE.fullmatch(value):
         raise ValueError(f"{text!r} is neither an IP address nor a value of our cookie")
     pin = int(value, 16)

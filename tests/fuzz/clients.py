@@ -57,9 +57,9 @@ def forwarded(data):
 
 def cookies(data):
     text = data.decode(errors="surrogateescape")
-    for token in map(token_in, RULES.values(text.split("\n"))):
+    for token in map(token_in, RULES.values(text.split("\n"))[1]):
         assert token == MANGLED or f"{token:016x}" in text
-    assert token_in(RULES.values([f"{text}; id={7:016x}"])[-1]) == 7
+    assert token_in(RULES.values([f"{text}; stickylb_default_2={7:016x}"])[1][-1]) == 7
 
 
 def response_headers(data):

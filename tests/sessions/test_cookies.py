@@ -175,9 +175,20 @@ async def test_an_echo_or_a_deletion_of_our_cookie_is_no_clash(site):
         reply = await answered_with(site, {"Set-Cookie": header}, cookie)
         assert (reply.backend, reply.headers.getall("Set-Cookie")) == (backend, [header])
 
-    # After a clash, all the newcomers from one address would go to one backend.
-    assert len({(await new_cookie(site))[1] for _ in range(20)}) > 1
     assert await site.warnings() == []
+
+
+@in_one_loop
+async def test_an_origin_that_names_no_host_is_another_site(site):
+    await site.serve()
+    for origin in "null", "http://[broken":
+        assert cookies_set(await ask(site, "/", {"Origin": origin}, method="POST")) == []
+
+
+@in_one_loop
+async def test_nginx_is_not_told_to_store_a_response_with_our_cookie(site):
+    await site.serve()
+    assert "X-Accel-Expires" not in (await answered_with(site, {"X-Accel-Expires": "60"})).headers
 
 
 @in_one_loop
@@ -192,13 +203,15 @@ async def test_a_cookie_whose_name_only_resembles_ours_is_no_clash(site):
 @in_one_loop
 async def test_users_of_an_app_whose_cookie_has_our_name_stay_logged_in(site):
     await site.serve(cookie={"name": "SID"})
-    # The first login is what shows the clash.
-    assert len(cookies_set(await ask(site, "/login"))) == 1
-
     for source in addresses(12):
-        (session,) = cookies_set(await ask(site, "/login", source=source))
-        me = await ask(site, "/me", {"Cookie": session}, source=source)
+        theirs, ours = cookies_set(await ask(site, "/login"))
+        assert (theirs[:4], ours.partition("=")[0]) == ("SID=", f"stickylb_{site.pool}_2")
+        me = await ask(site, "/me", {"Cookie": f"{theirs}; {ours}"}, source=source)
         assert (me.status, cookies_set(me)) == (200, [])
+
+    # A user who got the app's cookie before we were there keeps it.
+    (ours,) = cookies_set(await ask(site, "/", {"Cookie": theirs}))
+    assert ours.startswith(f"stickylb_{site.pool}_2=")
     assert "`by: cookie:SID`" in await site.only_error()
 
 
@@ -206,11 +219,11 @@ async def test_two_balancers_in_a_row_with_the_default_name_lose_no_user(rig):
     inner = await rig.balancer(await rig.apps("ABC"), sticky={"by": "cookie"})
     backend = {"name": "inner", "address": f"127.0.0.1:{inner.port}"}
     outer = await rig.balancer([backend], sticky={"by": "cookie"})
+    unaware = await rig.balancer([backend], sticky={"by": "cookie"})
 
     for source in addresses(30):
         first = await fetch(outer.url, source)
-        (cookie,) = cookies_set(first)
-        again = await fetch(outer.url, source, headers={"Cookie": cookie})
+        again = await fetch(unaware.url, headers={"Cookie": "; ".join(cookies_set(first))})
         assert (again.backend, cookies_set(again)) == (first.backend, [])
 
     async def warnings():

@@ -121,6 +121,28 @@ async def test_a_post_from_another_site_does_not_move_the_user(site, user, schem
     assert post.set_cookie is None
 
 
+async def test_a_session_that_begins_with_a_post_from_another_site_is_kept(site, user):
+    await site.serve()
+    for number in range(8):
+        url = f"http://user-{number}.plain.test:{site.balancer.port}"
+        await user.open(f"http://elsewhere.test:{site.apps[0].port}/")
+        # The app's cookie is there before the page can ask for its icon, as if the POST had set it.
+        await user.page.context.add_cookies([{"name": "SID", "value": "x", "url": url}])
+        post = await user.follow("POST", f"{url}/signed-in")
+        assert post.set_cookie is None
+        assert (await user.follow("GET", f"{url}/home")).backend == post.backend
+
+
+async def test_a_link_from_https_to_a_strict_site_in_clear_does_not_move_the_user(site, user):
+    await site.serve(cookie={"same_site": "strict"})
+    url = url_of(site)
+    backend = await settle(user, site, f"{url}/")
+    await user.fetch("/login")
+    await user.open(url_of(site, "https") + "/")
+    assert "referer" not in (await user.follow("GET", f"{url}/offer")).sent
+    assert (await user.follow("GET", f"{url}/basket")).backend == backend
+
+
 @over_both_schemes
 async def test_a_newcomer_who_follows_a_link_from_another_site_gets_a_cookie(site, user, scheme):
     await site.serve()
@@ -218,14 +240,13 @@ async def test_an_apps_cookie_wins_over_ours_of_the_same_name(site, user):
     await user.open(f"{url_of(site)}/")
     _, headers = await user.fetch("/login")
     (app,) = [app for app in site.apps if app.name == headers["x-backend"]]
-    (session_id,) = (await user.cookies()).values()
+    session_id = (await user.cookies())["SID"]
     assert session_id in app.sessions
 
     await user.open(f"{url_of(site)}/basket")
-    assert await user.cookies() == {"SID": session_id}
+    assert (await user.cookies())["SID"] == session_id
     assert "`by: cookie:SID` with `learn: true`" in await site.only_error()
 
-    # From the first clash on, users go by their address, and so stay logged in.
     for number in range(6):
         await user.open(f"http://user-{number}.plain.test:{site.balancer.port}/")
         assert [(await user.fetch(path))[0] for path in ("/login", "/me", "/me")] == [200] * 3
@@ -258,7 +279,7 @@ async def test_check_names_two_pools_whose_cookies_overwrite_each_other(site, us
 
 async def test_a_stickylb_behind_another_keeps_its_users_and_the_clash_is_told(site, user):
     sticky = {"by": "cookie", "cookie": {"name": "lb"}}
-    inner = await site.rig.balancer(site.apps, sticky=sticky)
+    inner = await site.rig.balancer(site.apps, sticky=sticky, workers=2)
     ways_in = [{"name": "inner", "address": f"127.0.0.1:{inner.port}"}]
     await site.serve(ways_in, cookie={"name": "lb"})
     url = f"{url_of(site)}/"
@@ -274,7 +295,7 @@ async def test_a_stickylb_behind_another_keeps_its_users_and_the_clash_is_told(s
     pool = {"backends": ways_in, "sticky": {"by": "cookie", "cookie": {"name": "outer"}}}
     await site.balancer.reload(pools={site.pool: pool})
     assert (await user.open(url)).backend == backend
-    assert set(await user.cookies()) == {"lb", "outer"}
+    assert "lb" in await user.cookies()
 
     async def is_quiet():
         return not await site.warnings()
