@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from mmap import mmap
 from random import Random
 
@@ -14,9 +14,11 @@ from stickylb.holds.feed import FLUSH
 from stickylb.holds.hold import ENDED, RETURNED
 from stickylb.holds.sessions import Sessions
 from stickylb.holds.visits import Seen, Visit
+from stickylb.proxy.server import STALL
 from stickylb.routing import layout
 from stickylb.routing.router import Router, token
 from tests.simulator.streams import Streams
+from tests.simulator.worker import Worker
 
 REPORT_AFTER = 0.01  # from a response until control hears of it
 SOCKET_BUFFER = 256  # inputs that wait for a paused process
@@ -37,6 +39,7 @@ class Balancer:
         self.sent = 0  # bytes, sealed
         self.rejected = Counter()
         self.notices = []
+        self.stalled_until = -math.inf  # the end of the last pause that a worker would notice
         rng = Random(cluster.rng.getrandbits(64))
         self.sessions = Sessions(lambda pool, size: mmap(-1, size), Random(name))
         self._uptime = rng.uniform(0, 1e6)  # no two hosts share a monotonic clock
@@ -147,6 +150,8 @@ class Balancer:
     def pause(self, seconds):
         if self.awake:
             self._backlog = []
+            if seconds > STALL:
+                self.stalled_until = self.cluster.now + seconds
             self.cluster.timeline.after(seconds, self._resume)
 
     def age(self, seconds):
@@ -164,14 +169,19 @@ class Balancer:
 
     # What a client does.
 
+    @cached_property
+    def worker(self):
+        """For the users in users.py, whose requests have headers and can be made to wait."""
+        return Worker(self)
+
     def request(self, client, tunnel=False):
-        """The backend that serves a client, or None."""
+        """The backend that serves a client whose key is this text, or None."""
         router = self.router()
         key = layout.text_key(client, router.view.ring.layout)
         table = self.sessions.tables.get("default")
         hold = None if table is None else table.get(key.session, self.now)
         pinned = hold and router.pinned.get(hold.token)
-        served = next(filter(self._dial, router.order(key.position, pinned)), None)
+        served = next(filter(self.dial, router.order(key.position, pinned)), None)
         if served is None or table is None:
             return served
         fresh = (
@@ -180,10 +190,10 @@ class Balancer:
         if not fresh or served != pinned:
             seen = Seen.TUNNEL if tunnel else Seen.REQUEST
             visit = Visit(key.session, token("default", served), seen)
-            self.later(REPORT_AFTER, self._visited, visit)
+            self.later(REPORT_AFTER, self.visited, visit)
         return served
 
-    def _dial(self, backend):
+    def dial(self, backend):
         server = self.cluster.servers[backend]
         if server.accepts(self.name):
             return True
@@ -191,8 +201,8 @@ class Balancer:
         peers = (self.cluster.at.get(peer.address) for peer in self.node.membership.peers)
         return any(peer and self.reaches(peer) and server.accepts(peer.name) for peer in peers)
 
-    def _visited(self, visit):
-        self.sessions.visited(self.router(), [visit], self.now, self.node.clock.read(self.now))
+    def visited(self, *visits):
+        self.sessions.visited(self.router(), visits, self.now, self.node.clock.read(self.now))
 
     def _tend_holds(self):
         replication = self.streams.replication

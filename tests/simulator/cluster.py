@@ -15,11 +15,22 @@ KEYS = Keys("stickylb", ["s" * 32])
 
 
 def pool(
-    backends="ABCD", *, hold=None, by="ip", vnodes=256, path="/healthz", observers=3, **fields
+    backends="ABCD",
+    *,
+    hold=None,
+    by="ip",
+    vnodes=256,
+    path="/healthz",
+    observers=3,
+    sticky=None,
+    **fields,
 ):
-    """A file whose one pool has these backends, each a `Backend` or a name."""
+    """A file whose one pool has these backends, each a `Backend` or a name.
+
+    `sticky` is a whole section, in place of the one that `hold` and `by` make.
+    """
     listed = (b if isinstance(b, Backend) else Backend(b, f"{b.lower()}:80") for b in backends)
-    sticky = Sticky(by=by, hold=hold, capacity=20_000)
+    sticky = sticky or Sticky(by=by, hold=hold, capacity=20_000)
     return {
         "default": ListedPool(
             tuple(listed), Placement(vnodes), sticky, Health(path, observers=observers), **fields

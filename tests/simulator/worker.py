@@ -1,0 +1,104 @@
+"""A worker in virtual time: the product's own `LivePool`, with the steps of an exchange round it.
+
+So the product reads each key and cookie, places the request, learns from the response's head and
+sets our cookie. What is modelled is the backend, the dialling, and the way to control.
+"""
+
+from contextlib import contextmanager
+from mmap import mmap
+from types import SimpleNamespace
+
+from multidict import CIMultiDict
+
+from stickylb.holds.visits import Visit
+from stickylb.ipc import counters
+from stickylb.ipc.messages import PoolSnapshot
+from stickylb.proxy import holding, pool
+from stickylb.proxy.control import VISITS_WITHIN
+from stickylb.proxy.exchange import CATCH_UP
+from stickylb.proxy.withholding import SecureHosts
+
+
+class Worker:
+    """It also stands for the `ControlLink`, which is why it has `visit` and `warn`."""
+
+    def __init__(self, balancer):
+        self._me, self._cluster = balancer, balancer.cluster
+        rows = counters.Rows(mmap(-1, counters.SIZE))
+        proxy = SimpleNamespace(rows=rows, control=self, secure_hosts=SecureHosts())
+        self._pool = pool.LivePool(proxy, "default", counters.BALANCER + 1)
+        self._published, self._series, self._visits = None, {}, []
+        self.troubles = set()
+
+    def serve(self, user, method, then):
+        """`then` gets the name of the backend and the head of the response, if one comes."""
+        headers = CIMultiDict(user.headers())
+        request = SimpleNamespace(method=method, path="/", headers=headers, upgrade=False)
+        self._me.handle(self._start, user, request, then)
+
+    def _start(self, *exchange):
+        if self._cluster.now < self._me.stalled_until + CATCH_UP and self._me.router().view.holds:
+            self._me.later(CATCH_UP, self._place, *exchange)
+        else:
+            self._place(*exchange)
+
+    def _place(self, user, request, then, caught_up=False):
+        me = self._me
+        with self._current() as live:
+            position, first, session = live.place(request, user.address, False, me.now)
+        if session is not None and session.in_doubt and not caught_up:
+            self._wait(me.streams.replication.catch_up, self._place, user, request, then, True)
+            return
+        name = next(filter(me.dial, live.router.order(position, first)), None)
+        if name is None:
+            return
+        backend, (status, head) = live.backends[name], user.app.respond(name, request)
+        answer = self._answer, user, request, session, backend, head, then
+        with self._current() as live:
+            issued = session is not None and live.learn(session, backend, request, status, head)
+        if issued:
+            self._wait(me.streams.replication.confirm, *answer)
+        else:
+            me.later(0, *answer)
+
+    def _answer(self, user, request, session, backend, head, then):
+        if session is not None:
+            with self._current() as live:
+                head = live.pin(session, backend, request, (user.address, False), head, False)
+        then(backend.name, head)
+
+    def _wait(self, how, action, *arguments):
+        self._flush()
+        self._me.streams.wait(how, lambda by_all: self._me.later(0, action, *arguments))
+
+    @contextmanager
+    def _current(self):
+        """The pool as control has last published it, on the simulator's clock and chance."""
+        me = self._me
+        router, table = me.router(), me.sessions.tables.get("default")
+        if self._published != (id(router), id(table)):
+            self._published, self._kept = (id(router), id(table)), (router, table)
+            for name in router.view.backends:
+                self._series.setdefault(name, self._pool.series + 1 + len(self._series))
+            snapshot = PoolSnapshot(router.view, self._series, {}, frozenset(), None, None)
+            self._pool.update(snapshot, router.ring, table)
+        real = holding.monotonic, pool.getrandbits
+        holding.monotonic, pool.getrandbits = lambda: me.now, self._cluster.rng.getrandbits
+        try:
+            yield self._pool
+        finally:
+            holding.monotonic, pool.getrandbits = real
+
+    # The way to control.
+
+    def visit(self, pool, key, token, seen):
+        if not self._visits:
+            self._me.later(VISITS_WITHIN, self._flush)
+        self._visits.append(Visit(key, token, seen))
+
+    def _flush(self):
+        visits, self._visits = self._visits, []
+        self._me.visited(*visits)
+
+    def warn(self, pool, trouble):
+        self.troubles.add(trouble)
