@@ -12,6 +12,8 @@ from math import inf
 from pathlib import Path
 
 from tests.chaos.checks import breaches, seconds_to_agree
+from tests.chaos.cookies import explain_cookie_moves
+from tests.chaos.history import BY_ADDRESS, BY_OUR_COOKIE, LEARNING
 from tests.chaos.moves import explain_moves
 from tests.chaos.run import failure, run
 from tests.chaos.schedule import schedule
@@ -30,6 +32,21 @@ def _summary(counts, moves, agreement):
     causes = ", ".join(f"{cause} {count}" for cause, count in sorted(moves.items()))
     agreed = "never agreed" if agreement == inf else f"agreed within {agreement:.1f} s"
     return f"{figures}; moves: {causes or 0}; {agreed}"
+
+
+def _moves(history):
+    kinds = {
+        "address": explain_moves(history, [BY_ADDRESS]),
+        "learned": explain_moves(history, LEARNING),
+        "cookie": explain_cookie_moves(history),
+    }
+    return Counter(
+        {f"{kind}/{cause}": n for kind, (moves, _) in kinds.items() for cause, n in moves.items()}
+    )
+
+
+def _sessions(history, pools):
+    return len({each.client for each in history.requests if each.pool in pools and each.given})
 
 
 async def _until_signalled(coroutine):
@@ -74,9 +91,11 @@ def main():
                 "faults": len(history.faults),
                 "requests": len(history.requests),
                 "POSTs": sum(request.kind == "post" for request in history.requests),
+                "learned sessions": _sessions(history, LEARNING),
+                "cookie sessions": _sessions(history, [BY_OUR_COOKIE]),
                 "visible errors": sum(request.error is not None for request in history.requests),
             }
-            moves, agreement = explain_moves(history)[0], seconds_to_agree(history) or inf
+            moves, agreement = _moves(history), seconds_to_agree(history) or inf
             print(f"seed {seed}: {_summary(counts, moves, agreement)}", flush=True)
             totals.update(counts)
             all_moves, slowest = all_moves + moves, max(slowest, agreement)

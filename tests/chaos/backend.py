@@ -1,12 +1,14 @@
 """A backend that counts each client's requests in memory, and writes down each one that it gets.
 
 Every answer opens with a stamp: a line of JSON that says whose it is. Answers are slow on purpose,
-so that faults fall inside them.
+so that faults fall inside them. In the pools that learn, it issues a key to a request without one.
+It serves another backend's key like its own, as the checks go by where each request arrived.
 """
 
 import asyncio
 import json
 import os
+import secrets
 import socket
 import struct
 import sys
@@ -27,7 +29,8 @@ class Backend:
 
     def _stamp(self, request):
         """One unbuffered write, which the kernel keeps if we are killed."""
-        client, number = request.headers["X-Forwarded-For"], int(request.query["number"])
+        client = request.query.get("name") or request.headers["X-Forwarded-For"]
+        number = int(request.query["number"])
         self._counters[client] += 1
         stamp = {"backend": self._name, "client": client, "number": number}
         stamp["count"] = self._counters[client]
@@ -51,7 +54,17 @@ class Backend:
         if kind == "post":
             await request.read()
             await asyncio.sleep(POST_TAKES)
-        return web.Response(body=body)
+        return web.Response(body=body, headers=self._session_headers(request, kind == "end"))
+
+    def _session_headers(self, request, ends):
+        fresh = f"{self._name}-{secrets.token_hex(16)}"
+        if request.host == "header":
+            # An MCP server repeats the key in each response to a session that it has.
+            key = request.headers.get("Mcp-Session-Id", fresh)
+            return {"Mcp-Session-Id": key} if key.startswith(f"{self._name}-") else {}
+        if request.host == "app-cookie" and (ends or "SID" not in request.cookies):
+            return {"Set-Cookie": "SID=; Max-Age=0" if ends else f"SID={fresh}; Path=/"}
+        return {}
 
     async def _converse(self, request):
         self._stamp(request)

@@ -2,7 +2,8 @@
 
 from collections import defaultdict
 
-from tests.chaos.history import BALANCERS
+from tests.chaos.cookies import explain_cookie_moves, missing_cookies, wrong_cookies
+from tests.chaos.history import BALANCERS, BY_ADDRESS, LEARNING
 from tests.chaos.moves import explain_moves
 
 AGREE_WITHIN = 10.0
@@ -35,7 +36,29 @@ def whole_bodies(history):
 
 
 def explained_moves(history):
-    return explain_moves(history)[1]
+    return explain_moves(history, [BY_ADDRESS])[1]
+
+
+def kept_learned_sessions(history):
+    return explain_moves(history, LEARNING)[1]
+
+
+def honoured_cookies(history):
+    return explain_cookie_moves(history)[1]
+
+
+def secret_keys(history):
+    keys = [each.given for each in history.requests if each.pool in LEARNING and each.given]
+    logs = {f"the log of {name}": log.encode() for name, log in history.logs.items()}
+    for place, content in (logs | history.files).items():
+        yield from (f"{place} has {key}" for key in keys if key.encode() in content)
+
+
+def given_keys(history):
+    """Otherwise a balancer that drops keys would have no learned session to lose."""
+    for request in history.requests:
+        if request.pool in LEARNING and not (request.key or request.given or request.error):
+            yield f"{request} was answered without one"
 
 
 def disagreement(survey):
@@ -78,6 +101,12 @@ CHECKS = {
     "a POST was delivered twice": single_posts,
     "a body was silently cut": whole_bodies,
     "a session moved without a cause": explained_moves,
+    "a learned session was lost without a cause": kept_learned_sessions,
+    "our cookie was passed over or replaced without a cause": honoured_cookies,
+    "our cookie named a backend that had not served its client": wrong_cookies,
+    "a newcomer got no cookie": missing_cookies,
+    "a newcomer got no key": given_keys,
+    "a learned key was written down": secret_keys,
     "the balancers did not agree in time": agreement,
     "a request failed after the faults": service,
     "a log has a traceback": clean_logs,

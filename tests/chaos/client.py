@@ -1,4 +1,4 @@
-"""A client with an address of its own, which goes round the balancers and never retries.
+"""A client with one session, which goes round the balancers and never retries.
 
 It reads HTTP itself, since libraries retry, and some take a reset for the end of a body.
 """
@@ -12,17 +12,20 @@ from itertools import count, cycle
 
 import aiohttp
 
-from tests.chaos.history import Request
+from tests.chaos.history import BY_ADDRESS, BY_APP_COOKIE, BY_HEADER, BY_OUR_COOKIE, Request
 from tests.harness.clients import websocket
 
 KINDS = {"count": 4, "post": 4, "websocket": 1, "length": 1, "chunked": 1, "close": 1}
 PATIENCE = 15
-SPREAD_WITHIN = 1.0  # a newcomer's wait for its hold to reach every balancer
+SPREAD_WITHIN = 1.0  # a newcomer's wait for the hold on its address to reach every balancer
+_COOKIES = {BY_APP_COOKIE: "SID", BY_OUR_COOKIE: f"stickylb_{BY_OUR_COOKIE}"}
 
 
 class Client:
-    def __init__(self, address, ports, rng, clock, requests):
+    def __init__(self, address, ports, rng, clock, requests, pool=BY_ADDRESS, name=""):
+        """A client that shares its address has a `name`."""
         self.address, self._ports, self._rng = address, ports, rng
+        self.pool, self._name, self.key = pool, name, None
         self._clock, self._requests = clock, requests
         self._numbers, self._kept = count(1), {}
 
@@ -32,7 +35,7 @@ class Client:
         turns, pending = cycle(self._rng.sample(sorted(self._ports), len(self._ports))), {}
         while (await self.ask(next(turns), "count")).error and not stop.is_set():
             await asyncio.sleep(0.2)
-        await asyncio.sleep(SPREAD_WITHIN)
+        await asyncio.sleep(SPREAD_WITHIN if self.pool == BY_ADDRESS else 0)
         async with asyncio.TaskGroup() as tasks:
             while not stop.is_set():
                 (kind,) = self._rng.choices(list(KINDS), list(KINDS.values()))
@@ -44,8 +47,23 @@ class Client:
                 await asyncio.wait([wait], timeout=pause * self._rng.uniform(0.5, 1.5))
                 wait.cancel()
 
+    async def call_in(self):
+        """Begin a session, and use it at once at the other balancers. Says whether it lives on."""
+        first, *others = self._rng.sample(sorted(self._ports), len(self._ports))
+        try:
+            if (await self.ask(first, "count")).error:
+                return False
+            await asyncio.gather(*(self.ask(balancer, "count") for balancer in others))
+            if ends := self._rng.random() < 0.25:
+                await self.ask(first, "end")
+            return not ends
+        finally:
+            self.close()
+
     async def ask(self, balancer, kind, version="1.1"):
-        request = Request(self.address, next(self._numbers), kind, balancer, self._clock(), version)
+        client, number = self._name or self.address, next(self._numbers)
+        request = Request(client, number, kind, balancer, self._clock(), version)
+        request.pool, request.key = self.pool, self.key
         self._requests.append(request)
         try:
             async with asyncio.timeout(PATIENCE):
@@ -56,9 +74,28 @@ class Client:
             request.stamps.append({"garbled": repr(error)})
         return request
 
+    def _target(self, request):
+        return f"/{request.kind}?number={request.number}&name={self._name}"
+
+    def _headers(self, request):
+        if request.key is None:
+            return {"Host": self.pool}
+        if self.pool == BY_HEADER:
+            return {"Host": self.pool, "Mcp-Session-Id": request.key}
+        return {"Host": self.pool, "Cookie": f"{_COOKIES[self.pool]}={request.key}"}
+
+    def _take_key(self, request, headers):
+        name, _, value = headers.get("Set-Cookie", "").partition(";")[0].partition("=")
+        if self.pool == BY_HEADER and request.key is None:
+            request.given = headers.get("Mcp-Session-Id")
+        elif name == _COOKIES.get(self.pool):
+            request.given = value or None
+        self.key = request.given or self.key
+
     async def _converse(self, request):
-        url = f"http://127.0.0.1:{self._ports[request.balancer]}/websocket?number={request.number}"
-        async with websocket(url, self.address) as socket:
+        url = f"http://127.0.0.1:{self._ports[request.balancer]}{self._target(request)}"
+        async with websocket(url, self.address, headers=self._headers(request)) as socket:
+            self._take_key(request, socket._response.headers)
             for _ in range(4):
                 await socket.send_str("count")
                 request.stamps.append(await socket.receive_json())
@@ -67,9 +104,12 @@ class Client:
     async def _exchange(self, request):
         reader, writer = await self._connect(request.balancer)
         try:
-            method, sent = ("POST", "x" * 100) if request.kind == "post" else ("GET", "")
-            line = f"{method} /{request.kind}?number={request.number} HTTP/{request.version}"
-            writer.write(f"{line}\r\nHost: h\r\nContent-Length: {len(sent)}\r\n\r\n{sent}".encode())
+            method = {"post": "POST", "end": "DELETE"}.get(request.kind, "GET")
+            sent = "x" * 100 if method == "POST" else ""
+            fields = self._headers(request) | {"Content-Length": len(sent)}
+            lines = [f"{method} {self._target(request)} HTTP/{request.version}"]
+            lines += [f"{name}: {value}" for name, value in fields.items()]
+            writer.write("\r\n".join([*lines, "", sent]).encode())
             status = int((await reader.readuntil(b"\r\n"))[9:12])
             headers = parse_headers(BytesIO(await reader.readuntil(b"\r\n\r\n")))
             body = await _read_body(reader, headers)
@@ -83,6 +123,7 @@ class Client:
         if status != 200:
             request.error = str(status)
             return
+        self._take_key(request, headers)
         line, whole, payload = body.partition(b"\n")
         request.stamps = [json.loads(line)] if whole else []
         request.intact = bool(whole) and request.stamps[0]["sha256"] == sha256(payload).hexdigest()

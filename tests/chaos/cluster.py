@@ -12,7 +12,16 @@ from pathlib import Path
 
 import aiohttp
 
-from tests.chaos.history import BACKENDS, BALANCERS, GRACE, Delivery
+from tests.chaos.history import (
+    BACKENDS,
+    BALANCERS,
+    BY_APP_COOKIE,
+    BY_HEADER,
+    BY_OUR_COOKIE,
+    GRACE,
+    POOLS,
+    Delivery,
+)
 from tests.harness.balancers import agreed
 from tests.harness.namespaces import port_of
 from tests.harness.ports import free_port
@@ -22,6 +31,12 @@ from tests.harness.waiting import until
 _OUTAGES = "kill balancer", "restart balancer", "freeze balancer"
 # A balancer that has only just come back cannot be the one that is spared: it lacks some holds.
 _CATCHES_UP_IN = 2.0
+# Each pool also inherits the `sticky` section of the pool that goes by address.
+_STICKY = {
+    BY_HEADER: {"by": "header:Mcp-Session-Id", "learn": True},
+    BY_APP_COOKIE: {"by": "cookie:SID", "learn": True, "place": "least_sessions"},
+    BY_OUR_COOKIE: {"by": "cookie"},
+}
 
 
 @contextmanager
@@ -39,7 +54,8 @@ class Cluster:
         self._listed, self._backends, self._blocks = set(BACKENDS[:-1]), {}, []
         balancers = Rig(directory).prepare_cluster(
             len(BALANCERS),
-            self._entries(),
+            **self._pools(),
+            routes=[{"host": pool, "pool": pool} for pool in _STICKY],
             health={"path": "/healthz"},
             sticky={"hold": "10m", "grace": GRACE, "capacity": 1000},
         )
@@ -49,11 +65,20 @@ class Cluster:
         # A restart may take longer than the schedule allows for.
         self._turns, self._spare_one = defaultdict(asyncio.Lock), asyncio.Semaphore(2)
 
-    def _entries(self):
-        return [{"name": n, "address": f"127.0.0.1:{self._ports[n]}"} for n in sorted(self._listed)]
+    def _pools(self):
+        """The keys of a file that list backends."""
+        backends = [
+            {"name": name, "address": f"127.0.0.1:{self._ports[name]}"}
+            for name in sorted(self._listed)
+        ]
+        pools = {pool: {"backends": backends, "sticky": keys} for pool, keys in _STICKY.items()}
+        return {"backends": backends, "pools": pools}
 
     async def start(self):
         await asyncio.gather(*map(self._start_backend, BACKENDS))
+        await self._start_balancers()
+
+    async def _start_balancers(self):
         await asyncio.gather(*map(self._network.start, self.balancers.values()))
         await agreed(self.balancers.values())
 
@@ -82,6 +107,10 @@ class Cluster:
     def logs(self):
         logs = {path.stem: path.read_text() for path in self._directory.glob("*.log")}
         return logs | {name: balancer.log_text() for name, balancer in self.balancers.items()}
+
+    def files(self):
+        paths = self._directory.glob("*/state/*/*")
+        return {str(path.relative_to(self._directory)): path.read_bytes() for path in paths}
 
     def deliveries(self, epoch):
         records = (path.read_text().splitlines() for path in self._directory.glob("*.record"))
@@ -128,9 +157,9 @@ class Cluster:
             case "cut path", balancer, backend:
                 await self._block([[(self.balancers[balancer], self._ports[backend])]], seconds)
             case "drain", name:
-                await self._set_draining(name, True)
+                await asyncio.gather(*(self._set_draining(pool, name, True) for pool in POOLS))
                 await asyncio.sleep(seconds)
-                await self._set_draining(name, False)
+                await asyncio.gather(*(self._set_draining(pool, name, False) for pool in POOLS))
             case (("reload" | "add backend" | "remove backend"), *names):
                 self._listed ^= set(names)
                 for name in BALANCERS:
@@ -138,6 +167,14 @@ class Cluster:
                     await asyncio.sleep(seconds / len(BALANCERS))
             case _:
                 raise ValueError(f"no such fault: {fault}")
+
+    async def black_out(self):
+        """Kill every balancer, and start them again with only what is on their disks."""
+        for balancer in self.balancers.values():
+            balancer.signal_all(signal.SIGKILL)
+        for balancer in self.balancers.values():
+            balancer.kill()
+        await self._start_balancers()
 
     async def _restart(self, name, seconds, gracefully):
         balancer = self.balancers[name]
@@ -153,7 +190,7 @@ class Cluster:
             self._reload(name)
 
     def _reload(self, name):
-        self.balancers[name].write(backends=self._entries())
+        self.balancers[name].write(**self._pools())
         if name not in self._absent:
             self.balancers[name].process.send_signal(signal.SIGHUP)
 
@@ -173,11 +210,11 @@ class Cluster:
         for block in self._blocks:
             self._network.block(*block)
 
-    async def _set_draining(self, backend, draining):
+    async def _set_draining(self, pool, backend, draining):
         """At the first balancer that is running and still has this backend."""
         for name, balancer in self.balancers.items():
             if not self._turns[name,].locked():
-                url = f"{balancer.admin}/api/pools/default/backends/{backend}"
+                url = f"{balancer.admin}/api/pools/{pool}/backends/{backend}"
                 with suppress(aiohttp.ClientError):
                     async with aiohttp.request("PATCH", url, json={"draining": draining}) as reply:
                         assert reply.status in (200, 404), await reply.text()

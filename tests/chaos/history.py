@@ -6,6 +6,10 @@ from typing import NamedTuple
 BALANCERS = ("lb-1", "lb-2", "lb-3")
 BACKENDS = ("A", "B", "C", "D", "E")  # the last is in no file at first
 GRACE = 4.0  # `sticky.grace`, so that some faults outlast it and some do not
+# The pools. All have the same backends, and a request's Host is the name of its pool.
+BY_ADDRESS, BY_HEADER, BY_APP_COOKIE, BY_OUR_COOKIE = "default", "header", "app-cookie", "cookie"
+LEARNING = BY_HEADER, BY_APP_COOKIE
+POOLS = BY_ADDRESS, *LEARNING, BY_OUR_COOKIE
 
 
 class Fault(NamedTuple):
@@ -22,15 +26,18 @@ class Fault(NamedTuple):
 class Request:
     """As its client saw it."""
 
-    client: str
+    client: str  # its address or, in a pool where that decides nothing, its name
     number: int
-    kind: str  # count, post, websocket, or a download's framing: length, chunked, close
+    kind: str  # count, post, websocket, end, or a download's framing: length, chunked, close
     balancer: str
     began: float
     version: str = "1.1"
     stamps: list[dict] = field(default_factory=list)  # of the response, or of each message
     intact: bool = True  # false if the body does not match its checksum
     error: str | None = None  # any sign of failure that a client can see
+    pool: str = BY_ADDRESS
+    key: str | None = None  # the learned key, or the value of our cookie, that it carried
+    given: str | None = None  # the one that its response set
 
     def __str__(self):
         what = f"{self.client} #{self.number} ({self.kind}, HTTP/{self.version})"
@@ -63,7 +70,9 @@ class History:
     deliveries: list[Delivery] = field(default_factory=list)
     surveys: list[Survey] = field(default_factory=list)
     last_round: list[Request] = field(default_factory=list)  # each client at each balancer
+    blackout: Fault | None = None  # at the end, all balancers are killed at once and started again
     logs: dict[str, str] = field(default_factory=dict)
+    files: dict[str, bytes] = field(default_factory=dict)  # the balancers' state, at the end
 
     def faults_of(self, *kinds, on=None):
         return [f for f in self.faults if f.kind in kinds and on in (None, *f.subjects)]

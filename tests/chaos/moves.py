@@ -6,11 +6,16 @@ A session's *home* is the backend that it is held on. A request may reach anothe
   no path    the same, where its balancer was cut from its home and had no peer to dial through.
   down       its home had been dead, frozen or without a path for `grace`, and was not up again.
   left       its home was out of the files, and then failed.
-  partition  the balancers were split, and it began meanwhile, or its balancer started meanwhile,
-             or its home was down as they parted.
+  partition  the balancers were split, and its balancer had not yet had the chance to get its hold
+             and keep it, or its home was down as they parted, or its balancer started meanwhile
+             and had been away when its home left the files.
+  unsaved    every balancer was killed, within 2 s of the making of its hold.
 
 After a move the old home and the new both count, until a request that no cause touches shows
 which it is. A drain, a reload, and a balancer's death or freeze are no cause.
+
+This is for the pools that have holds. A learned session's first home is the backend that issued its
+key. Our cookie says where its home is, so cookies.py needs only the causes.
 """
 
 import heapq
@@ -18,9 +23,10 @@ from collections import Counter, defaultdict
 from itertools import combinations, pairwise
 from math import inf
 
-from tests.chaos.history import BALANCERS, GRACE
+from tests.chaos.history import BALANCERS, BY_ADDRESS, GRACE, LEARNING
 
 NEWS = 1.0  # for a hold or a verdict to reach every balancer
+SAVED_WITHIN = 2.0  # for a hold to reach a balancer's disk
 REJOIN = 4.0  # for balancers that were apart to find each other, and swap holds
 REPROBE = 2.0  # for a balancer to find that its own path works again
 RISE, HOLD_DOWN, UNNOTICED_FREEZE = 3.0, 5.0, 2.0  # docs/health.md
@@ -95,14 +101,14 @@ class Causes:
         for flaps, (start, end) in enumerate(failures):
             yield start, end + RISE + (flaps and HOLD_DOWN * 2 ** (flaps - 1)) + NEWS
 
-    def _unlisted(self, backend):
+    def unlisted(self, backend):
         returns = [fault.end + NEWS for fault in self._history.faults_of("add backend", on=backend)]
         for fault in self._history.faults_of("remove backend", on=backend):
             yield fault.start, min((t for t in returns if t > fault.end + NEWS), default=inf)
 
     def of_backend(self, home, balancer, start, end):
         downs = list(self._downs(home, balancer))
-        for removed, back in self._unlisted(home):
+        for removed, back in self.unlisted(home):
             gone = [(max(a, removed), max(b, back)) for a, b in downs if a < back and removed < b]
             if _touches(gone, start, end):
                 return "left"
@@ -120,13 +126,53 @@ class Causes:
                 return "failover"
         return "no path" if _touches(self._pathless.get((balancer, home), []), start, end) else None
 
-    def of_partition(self, first_seen, balancer, start, end):
-        restarts = self._history.faults_of("kill balancer", "restart balancer", on=balancer)
-        for split in self.splits:
-            ignorant = any(split[0] <= f.end <= min(split[1], end + NEWS) for f in restarts)
-            if _touches([split], start, end) and (ignorant or _touches([split], *first_seen)):
-                return "partition"
+    def of_missing_hold(self, made, balancer, start, end):
+        """`made` is when the session's hold was made, or last moved."""
+        blackout = self._history.blackout
+        if blackout and blackout.start - SAVED_WITHIN < made < blackout.end < end:
+            return "unsaved"
+        if _touches(self.splits, start, end) and self._out_of_touch(balancer, made, start):
+            return "partition"
         return None
+
+    def _out_of_touch(self, balancer, start, end):
+        """Whether there was no moment in this time at which it would get news and keep it."""
+        spans = list(self.splits)
+        for fault in self._history.faults_of(*_OUTAGES, on=balancer):
+            before = SAVED_WITHIN if fault.kind == "kill balancer" else NEWS
+            spans.append((fault.start - before, fault.end + NEWS))
+        reached = -inf
+        for since, until in sorted(spans):
+            if since <= max(start, reached) <= until:
+                reached = until
+        return reached >= end
+
+    def of_forgetting(self, home, balancer, start, end):
+        """A backend that is in no file is known only from peers, and from the disk."""
+        for removed, back in self.unlisted(home):
+            for fault in self._history.faults_of("kill balancer", "restart balancer", on=balancer):
+                # If the backend returns to its file as it starts, it reloads once it is ready.
+                known = max(back, fault.end + NEWS) if fault.start < back else back
+                unknown = removed <= fault.end and start <= known
+                if unknown and self._starts_alone(fault, start, end):
+                    yield removed, fault
+
+    def has_not_heard_of(self, backend, balancer, start, end):
+        """Every file gains a backend in the same fault, but only a running balancer reloads."""
+        outages = self._history.faults_of(*_OUTAGES, on=balancer)
+        for join in self._history.faults_of("add backend", on=backend):
+            late = [f.end for f in outages if f.start <= join.end and join.start <= f.end]
+            if late or _touches(self.splits, join.start, join.end):
+                reloaded = max([join.end, *late]) + NEWS
+                if _touches([(join.start, reloaded)], start, end):
+                    return True
+        return False
+
+    def _starts_alone(self, restart, start, end):
+        return any(
+            apart <= restart.end <= min(together, end + NEWS) and start <= together
+            for apart, together in self.splits
+        )
 
     def are_absent(self, homes, start, end):
         return not _touches(self.splits, start, end) and not any(
@@ -136,12 +182,13 @@ class Causes:
         )
 
 
-def explain_moves(history):
+def explain_moves(history, pools=(BY_ADDRESS, *LEARNING)):
     """A count of moves by cause, and a sentence for each move that has none."""
-    requests = {(request.client, request.number): request for request in history.requests}
+    requests = {(r.client, r.number): r for r in history.requests if r.pool in pools}
     visits, causes = defaultdict(dict), Causes(history)
     for delivery in sorted(history.deliveries):
-        if request := requests.get((delivery.client, delivery.number)):
+        request = requests.get((delivery.client, delivery.number))
+        if request and _is_of_session(request, delivery):
             visit = request.began, delivery, request
             visits[delivery.client].setdefault((delivery.number, delivery.backend), visit)
     moves, unexplained = Counter(), []
@@ -152,10 +199,17 @@ def explain_moves(history):
     return moves, unexplained
 
 
+def _is_of_session(request, delivery):
+    """A learned session begins with the key that its client gets, whatever was tried before."""
+    if request.pool not in LEARNING or request.key:
+        return True
+    return bool(request.given) and request.given.startswith(f"{delivery.backend}-")
+
+
 def _follow(visits, causes):
     """A request was routed at some time between its sending and its delivery, so try both."""
-    began, first, _ = visits[0]
-    first_seen = began, first.time
+    _, first, _ = visits[0]
+    made = first.time
     homes = {first.backend: inf}  # each with when it was shown to be a home no longer
     while visits:
         when, delivery, request = heapq.heappop(visits)
@@ -167,17 +221,23 @@ def _follow(visits, causes):
                 homes[delivery.backend] = inf
             continue
         reasons = [causes.of_backend(home, request.balancer, *span) for home in current]
-        reasons.append(causes.of_partition(first_seen, request.balancer, *span))
-        cause = min(filter(None, reasons), key=_passes, default=None)
+        reasons.append(causes.of_missing_hold(made, request.balancer, *span))
+        reasons += [
+            "partition"
+            for home in current
+            for removed, restart in causes.of_forgetting(home, request.balancer, *span)
+            if removed > restart.start - SAVED_WITHIN
+        ]
+        cause = min(filter(None, reasons), key=passes, default=None)
         if cause is None and when < delivery.time:
             heapq.heappush(visits, (delivery.time, delivery, request))
             continue
-        if not _passes(cause) or request.kind == "websocket":
-            homes[delivery.backend] = inf
+        if not passes(cause) or request.kind == "websocket":
+            homes[delivery.backend], made = inf, max(made, delivery.time)
         reached = f"reached {delivery.backend} at {delivery.time:.2f}"
         yield cause, f"{request} {reached}, but its session was on {' or '.join(current)}"
 
 
-def _passes(cause):
+def passes(cause):
     """Whether this cause leaves a session's home as it was."""
     return cause in ("failover", "no path")

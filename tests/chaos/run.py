@@ -1,6 +1,7 @@
 """One seed from start to end, and the report of it."""
 
 import asyncio
+from itertools import count, cycle
 from random import Random
 from time import monotonic
 
@@ -9,13 +10,18 @@ import aiohttp
 from tests.chaos.checks import AGREE_WITHIN, disagreement
 from tests.chaos.client import Client
 from tests.chaos.cluster import Cluster
-from tests.chaos.history import History, Survey
+from tests.chaos.history import BALANCERS, BY_ADDRESS, POOLS, Fault, History, Survey
+from tests.chaos.moves import SAVED_WITHIN
 from tests.chaos.schedule import schedule
 from tests.harness.clients import addresses
 
-CLIENTS = 36  # half are there from the start, and the rest arrive among the faults
+# Of the clients that stay, half are there from the start, and the rest arrive among the faults.
+CLIENTS = 36  # in the pool that goes by address
+KEYED_CLIENTS = 4  # in each other pool; these and the callers all share one address
+CALLERS_APART = 0.1  # seconds; a caller makes three or four requests, and comes back at the end
+AT_ONCE = 30  # requests of a last round
 BUSY, IDLE = 0.4, 4.0  # seconds between a client's requests; one in six is idle
-AFTERMATH = 2.0  # that clients go on for, once the balancers agree
+AFTERMATH = SAVED_WITHIN  # that clients go on for, once the balancers agree
 MOST_SHOWN = 5
 
 
@@ -28,13 +34,34 @@ async def run(seed, seconds, directory, network):
     finally:
         cluster.close()
     history.deliveries, history.logs = cluster.deliveries(epoch), cluster.logs()
+    history.files = cluster.files()
     return history
 
 
 async def _play(seed, seconds, cluster, history, clock):
     ports = {name: balancer.port for name, balancer in cluster.balancers.items()}
-    sources, stop = addresses(CLIENTS), asyncio.Event()
-    clients = [Client(a, ports, Random(f"{seed} {a}"), clock, history.requests) for a in sources]
+    (shared, *sources), numbers = addresses(1 + CLIENTS), count(1)
+    calm, stop = asyncio.Event(), asyncio.Event()
+    callers = []  # those whose sessions have not ended
+
+    def new_client(address, pool):
+        name = "" if pool == BY_ADDRESS else f"{pool}-{next(numbers)}"
+        rng = Random(f"{seed} {name or address}")
+        return Client(address, ports, rng, clock, history.requests, pool, name)
+
+    groups = [[new_client(source, BY_ADDRESS) for source in sources]]
+    groups += [[new_client(shared, pool) for _ in range(KEYED_CLIENTS)] for pool in POOLS[1:]]
+    clients = [client for group in groups for client in group]
+
+    async def call_in(caller):
+        if await caller.call_in():
+            callers.append(caller)
+
+    async def send_callers(tasks):
+        pools = cycle(POOLS[1:])
+        while not calm.is_set():
+            tasks.create_task(call_in(new_client(shared, next(pools))))
+            await asyncio.sleep(CALLERS_APART)
 
     async def inflict(fault):
         await asyncio.sleep(fault.start - clock())
@@ -46,26 +73,42 @@ async def _play(seed, seconds, cluster, history, clock):
                 history.faults.append(fault._replace(start=start, end=clock()))
 
     async with asyncio.TaskGroup() as tasks:
-        for i, client in enumerate(clients):
-            arrives = max(0, 2 * i / CLIENTS - 1) * (seconds - 1)
-            tasks.create_task(client.run(arrives, BUSY if i % 6 else IDLE, stop))
+        for group in groups:
+            for i, client in enumerate(group):
+                arrives = max(0, 2 * i / len(group) - 1) * (seconds - 1)
+                tasks.create_task(client.run(arrives, BUSY if i % 6 else IDLE, stop))
+        tasks.create_task(send_callers(tasks))
         await asyncio.gather(*(tasks.create_task(inflict(f)) for f in schedule(seed, seconds)))
         give_up = clock() + AGREE_WITHIN
         async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(AGREE_WITHIN)) as http:
             while True:
-                history.surveys.append(await _survey(http, cluster.balancers, sources, clock))
+                history.surveys.append(await _survey(http, cluster.balancers, clients, clock))
                 if not disagreement(history.surveys[-1]) or clock() > give_up:
                     break
                 await asyncio.sleep(0.1)
+        calm.set()
         await asyncio.sleep(AFTERMATH)
         stop.set()
-    for name in ports:
-        history.last_round += await asyncio.gather(*(each.ask(name, "count") for each in clients))
-    for client in clients:
-        client.close()
+    history.last_round += await _ask_everywhere(clients + callers)
+    start = clock()
+    await cluster.black_out()
+    history.blackout = Fault(start, clock(), "kill every balancer", ())
+    history.last_round += await _ask_everywhere(clients + callers)
 
 
-async def _survey(http, balancers, sources, clock):
+async def _ask_everywhere(clients):
+    turn = asyncio.Semaphore(AT_ONCE)
+
+    async def ask(client):
+        async with turn:
+            requests = [await client.ask(balancer, "count") for balancer in BALANCERS]
+            client.close()
+            return requests
+
+    return [each for requests in await asyncio.gather(*map(ask, clients)) for each in requests]
+
+
+async def _survey(http, balancers, clients, clock):
     async def ask_all(path):
         async def ask(balancer):
             async with http.get(f"{balancer.admin}/api/{path}", raise_for_status=True) as reply:
@@ -77,9 +120,10 @@ async def _survey(http, balancers, sources, clock):
     for name, status in await ask_all("status"):
         survey.digests[name] = status["routing_digest"]
         survey.members[name] = {member["name"]: member["state"] for member in status["members"]}
-    for source in () if disagreement(survey) else sources:
-        routes = await ask_all(f"route?key={source}")
-        survey.routes[source] = {name: route["backend"] for name, route in routes}
+    for client in () if disagreement(survey) else clients:
+        if key := client.address if client.pool == BY_ADDRESS else client.key:
+            routes = await ask_all(f"route?pool={client.pool}&key={key}")
+            survey.routes[key] = {name: route["backend"] for name, route in routes}
     return survey._replace(time=clock())
 
 

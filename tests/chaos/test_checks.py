@@ -3,7 +3,19 @@
 import pytest
 
 from tests.chaos.checks import CHECKS, breaches
-from tests.chaos.history import BALANCERS, GRACE, Delivery, Fault, History, Request, Survey
+from tests.chaos.cookies import NAMED, explain_cookie_moves
+from tests.chaos.history import (
+    BALANCERS,
+    BY_HEADER,
+    BY_OUR_COOKIE,
+    GRACE,
+    LEARNING,
+    Delivery,
+    Fault,
+    History,
+    Request,
+    Survey,
+)
 from tests.chaos.moves import explain_moves
 from tests.chaos.schedule import DURATIONS, schedule
 
@@ -95,6 +107,7 @@ def test_a_traceback(history):
 
 KILLED, FROZEN = "10 20 kill backend: A", "10 20 freeze backend: A"
 ISOLATED, CUT = "10 20 isolate: lb-1", "10 20 cut path: lb-1 A"
+AWAY_AS_A_LEFT = "5 15 restart balancer: lb-1", "6 7 remove backend: A", "12 13 add backend: A"
 GRACE_OVER = 10.5 + GRACE
 
 
@@ -108,7 +121,9 @@ GRACE_OVER = 10.5 + GRACE
         ("1 A, 11 B, 12 A lb-2", [CUT, ISOLATED], {"no path": 1}),
         ("1 A, 15 B, 30 B", [ISOLATED, "4 9 freeze backend: A"], {"partition": 1}),
         ("11 A, 13 B lb-2, 30 A", [ISOLATED], {"partition": 1}),
-        ("1 A, 16 B, 30 A", [ISOLATED, "11 15 kill balancer: lb-1"], {"partition": 1}),
+        ("8 A, 16 B, 30 A", [ISOLATED, "9.5 15 kill balancer: lb-1"], {"partition": 1}),
+        ("1 A, 15.5 B", [ISOLATED, *AWAY_AS_A_LEFT], {"partition": 1}),
+        ("6 A lb-2, 16 B, 30 A", [ISOLATED, "5 12 freeze balancer: lb-1"], {"partition": 1}),
     ],
 )
 def test_a_move_with_a_cause(visits, faults, moves):
@@ -135,6 +150,8 @@ def test_a_move_with_a_cause(visits, faults, moves):
         ("11 A, 13 B lb-2", ["10 20 cut link: lb-1 lb-2"]),  # the third carries holds
         ("1 A, 15 B", [ISOLATED, "2 5 freeze backend: A"]),  # up again before they parted
         ("11 A, 30 B lb-2", [ISOLATED]),  # long healed
+        ("1 A, 17 B", [ISOLATED, *AWAY_AS_A_LEFT]),  # it has reloaded by now
+        ("1 A, 16 B", [ISOLATED, "11 15 kill balancer: lb-1"]),  # the hold was on its disk
     ],
 )
 def test_a_move_without_one(visits, faults):
@@ -147,6 +164,108 @@ def test_a_request_that_waited_at_a_frozen_backend_is_no_move_back():
     history = history_of("1 A, 11 A, 15 B, 30 B", FROZEN)
     history.deliveries[1] = history.deliveries[1]._replace(time=20.0)
     assert explain_moves(history) == ({"down": 1}, [])
+
+
+def learned(visits, *faults, pool=BY_HEADER):
+    """The first visit's backend issues a key, which the others carry."""
+    history = history_of(visits, *faults)
+    first, *others = history.requests
+    first.pool, first.given = pool, f"{history.deliveries[0].backend}-0123456789abcdef"
+    for request in others:
+        request.pool, request.key = pool, first.given
+    return history
+
+
+@pytest.mark.parametrize("pool", LEARNING)
+@pytest.mark.parametrize(
+    ("visits", "faults", "lost"),
+    [
+        ("1 A, 1.02 A lb-2", [], False),
+        ("1 A, 1.02 B lb-2", [], True),
+        ("11 A, 11.02 B lb-2", [ISOLATED], False),
+        ("1 A, 11 B lb-2", [ISOLATED], True),
+        ("11 A, 11.02 B lb-2", ["10 20 cut link: lb-1 lb-2"], True),
+        ("11 A, 11.02 B lb-2", ["10 20 freeze balancer: lb-3"], True),
+        ("11 A, 11.2 B lb-2", ["11.1 20 kill balancer: lb-1"], True),
+        ("11 E, 11.02 B lb-2", ["10.9 11.5 add backend: E"], True),
+    ],
+)
+def test_a_learned_session_that_goes_elsewhere(pool, visits, faults, lost):
+    assert broken(learned(visits, *faults, pool=pool)) == ["kept_learned_sessions"] * lost
+
+
+def test_a_learned_session_begins_where_its_key_was_issued_and_not_where_it_was_first_tried():
+    history = learned("1 A lb-1 count, 2 B")
+    history.deliveries.append(history.deliveries[0]._replace(time=1.005, backend="B"))
+    assert broken(history) == ["kept_learned_sessions"]
+
+
+@pytest.mark.parametrize(("began", "lost"), [(27.5, True), (28.5, False)])
+def test_a_hold_that_is_two_seconds_old_must_outlast_every_balancer(began, lost):
+    visits = f"{began} A, 34 B"
+    for history, check in (
+        (history_of(visits), "explained_moves"),
+        (learned(visits), "kept_learned_sessions"),
+    ):
+        history.blackout = Fault(30, 33, "kill every balancer", ())
+        assert broken(history) == [check] * lost
+
+
+def test_a_key_that_never_reaches_its_client():
+    history = learned("1 A")
+    history.requests[0].given = None
+    assert broken(history) == ["given_keys"]
+
+
+def test_a_key_in_a_log_or_in_a_file():
+    in_log, in_file = learned("1 A"), learned("1 A")
+    key = in_log.requests[0].given
+    in_log.logs["lb-1"], in_file.files["holds.bin"] = f"unknown key {key}", b"\0" + key.encode()
+    assert broken(in_log) == broken(in_file) == ["secret_keys"]
+
+
+COOKIE_FOR = {name: value for value, name in NAMED.items()}
+
+
+def with_cookie(visit, *faults, sent="A", given=None):
+    history = history_of(visit, *faults)
+    (request,) = history.requests
+    request.pool, request.key = BY_OUR_COOKIE, COOKIE_FOR.get(sent)
+    request.given = COOKIE_FOR.get(given)
+    return history
+
+
+LEFT, JOINED = "2 3 remove backend: A", "12 12.6 add backend: A"
+
+
+@pytest.mark.parametrize(
+    ("visit", "faults", "given", "cause"),
+    [
+        ("11 B", [KILLED], None, "failover"),
+        ("11 B lb-1 websocket", [KILLED], "B", "failover"),
+        (f"{GRACE_OVER} B", [KILLED], "B", "down"),
+        ("16 B", [LEFT, ISOLATED, "11 15 kill balancer: lb-1"], "B", "forgotten"),
+        ("15 B", [JOINED, "11 15 freeze balancer: lb-1"], "B", "unheard"),
+        ("11 B", [], None, "none"),
+        ("11 B", [KILLED], "B", "none"),  # a failover must leave the cookie alone
+        ("15 B", [ISOLATED], None, "none"),
+        ("16 B", [ISOLATED, "11 15 kill balancer: lb-1"], "B", "none"),
+        ("16 B", [LEFT, "11 15 kill balancer: lb-1"], "B", "none"),  # its peers knew of A
+        ("12.3 B", [JOINED], "B", "none"),
+        ("17 B", [JOINED, "11 15 freeze balancer: lb-1"], "B", "none"),
+    ],
+)
+def test_a_request_that_does_not_follow_our_cookie(visit, faults, given, cause):
+    history = with_cookie(visit, *faults, given=given)
+    assert explain_cookie_moves(history)[0] == {cause: 1}
+    assert broken(history) == ["honoured_cookies"] * (cause == "none")
+
+
+@pytest.mark.parametrize(
+    ("given", "checks"), [("A", []), ("B", ["wrong_cookies"]), (None, ["missing_cookies"])]
+)
+def test_a_newcomer_must_get_the_cookie_of_the_backend_that_served_it(given, checks):
+    assert broken(with_cookie("1 A", sent=None, given=given)) == checks
 
 
 def test_a_seed_fixes_its_schedule_and_every_kind_of_fault_occurs():

@@ -2,6 +2,7 @@
 
 from tests.chaos.checks import breaches
 from tests.chaos.client import KINDS
+from tests.chaos.history import POOLS
 from tests.chaos.run import failure, run
 from tests.harness.namespaces import own_network
 
@@ -13,5 +14,7 @@ async def test_the_guarantees_hold_through_a_short_run_of_faults(tmp_path):
         history = await run(SEED, SECONDS, tmp_path, network)
     found = breaches(history)
     assert not found, failure(SEED, SECONDS, history.faults, found)
-    assert {request.kind for request in history.requests if not request.error} == KINDS.keys()
+    assert {request.kind for request in history.requests if not request.error} == {*KINDS, "end"}
+    afterwards = [each for each in history.last_round if each.began > history.blackout.end]
+    assert {request.pool for request in afterwards} == set(POOLS)
     assert any(request.error for request in history.requests), "the faults touched nobody"
