@@ -68,12 +68,9 @@ def rule(listings: Mapping[str, ListedPool], members: Members) -> Ruling:
 def _keeping_sessions(stickies: list[Sticky]) -> Sticky:
     """The first file rules, but it cannot turn off what keeps sessions in another."""
     ruling = stickies[0]
-    holding = next((each for each in stickies if each.hold), None)
-    if holding is None:
-        return ruling
     if ruling == Sticky():  # a file that says nothing of sessions
-        ruling = holding
-    elif not ruling.hold:
+        ruling = next((each for each in stickies if each.hold or each.by == "cookie"), ruling)
+    if not ruling.hold and (holding := next((each for each in stickies if each.hold), None)):
         ruling = replace(ruling, hold=holding.hold, grace=holding.grace)
     learns = any(each.learn and each.by == ruling.by for each in stickies)
     return replace(ruling, learn=True) if learns else ruling

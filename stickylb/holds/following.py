@@ -46,6 +46,11 @@ class Subscription:
         self.asked = 0  # our last question
         self.unanswered = 0  # the source's
 
+    @property
+    def can_answer(self) -> bool:
+        """A source cannot while it sends its whole table, nor ever if it speaks version 1."""
+        return not self.source.table if self.cursor is None else self.takes_receipts
+
     def open(self, link: int, boot: int, now: float) -> Follow:
         self.link, self.due = link, now + BROKEN_AFTER
         self.takes_receipts = self.sending = False
@@ -76,11 +81,7 @@ class Following:
         return subscription.source == self._fetching_from
 
     def informants(self) -> list[Source]:
-        """The sources worth waiting for. One that is still sending its whole table is not."""
-        subscriptions = self.subscriptions.items()
-        return [
-            source for source, each in subscriptions if not (source.table and each.cursor is None)
-        ]
+        return [source for source, each in self.subscriptions.items() if each.can_answer]
 
     def choose(self, peers: Sequence[Peer], filled: bool, now: float) -> list[Subscription]:
         """Bring the subscriptions in line with `peers`, which are in the order of succession.

@@ -138,7 +138,7 @@ class Replication:
         for link, subscription in list(self._subscriptions.items()):
             if now >= subscription.due:
                 commands.append(self._close(link, now))
-        followed = peers if self._sessions.tables else ()
+        followed = peers if self._sessions.needs_peers else ()
         for unwanted in self._following.choose(followed, self.filled, now):
             if unwanted.link is not None:
                 commands.append(self._close(unwanted.link, now))

@@ -29,6 +29,7 @@ class Sessions:
         self._allocate, self._rng = allocate, rng
         self._views: Mapping[str, View] = {}
         self._capacities: Mapping[str, int] = {}
+        self._has_cookies = False
         self._refused_once: OrderedDict[tuple[str, int], None] = OrderedDict()
         self.tables: dict[str, HoldTable] = {}
         self.learned_by: dict[str, str] = {}  # the `sticky.by` of a table's learned keys
@@ -42,6 +43,7 @@ class Sessions:
     def configure(self, views: Mapping[str, View], capacities: Mapping[str, int]) -> None:
         """Keep a table for each pool that holds sessions. Only an empty one changes its size."""
         self._views, self._capacities = views, capacities
+        self._has_cookies = any(view.sticky.by == "cookie" for view in views.values())
         for name, view in views.items():
             table = self.tables.get(name)
             resized = table is not None and not table.size and table.capacity != self._room(name)
@@ -72,6 +74,11 @@ class Sessions:
                 learning = table.learned or (view and view.sticky.learn)
                 found[pool] = self.learned_by.get(pool) if learning else None
         return found
+
+    @property
+    def needs_peers(self) -> bool:
+        """Our cookie needs no table, but a round trip to the peers before it is called stale."""
+        return bool(self.tables) or self._has_cookies
 
     # Changes.
 

@@ -89,14 +89,14 @@ class Exchange:
             return self.fail(refusal)
         self._outgoing = head  # and, while it may be needed again, the body so far
         self._replayable = self.method in IDEMPOTENT
-        if self._started > proxy.informed_until and pool.router.view.holds:
+        if self._started > proxy.informed_until and pool.router.view.pins:
             client.deadline = float("inf")
             self._dialling = proxy.loop.create_task(self._place_later())
             return None
         return self._place(pool, self._started)
 
     async def _place_later(self) -> None:
-        """We have not been running, and peers may have made holds that we have yet to hear of."""
+        """We have not been running, and peers may know of holds or backends that we do not."""
         await asyncio.sleep(CATCH_UP)
         self._dialling = None
         self._place_again()
@@ -181,12 +181,12 @@ class Exchange:
         if backend is None:
             reason = _CLOSED if self._failed_after_sending else "no backend could be reached"
             return self.fail(Refusal(502, reason), blameless=True)
-        if failed.unreachable and self._session is not None:
+        session = self._session
+        if failed.unreachable and session is not None and (session.key or session.pin):
             # The others can reach it and would not send this client here, so nothing is pinned.
             # A key that the next backend issues is still learned.
-            self._settle_placement()
-            text, self._session = self._session.text, Session(pinned=failed.name)
-            self._session.text = text
+            self._session = Session(pinned=failed.name)
+            self._session.text = session.text
         failed.row.words[FAILOVERS] += 1
         failed.row.words[IN_FLIGHT] -= 1
         return self._try(backend, monotonic())

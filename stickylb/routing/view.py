@@ -40,5 +40,10 @@ class View(Value, frozen=True):
         return None if self.sticky.by in ("cookie", "none") else self.sticky.hold
 
     @property
+    def pins(self) -> bool:
+        """Whether sessions are tied to backends, by holds or by our cookie."""
+        return bool(self.holds) or self.sticky.by == "cookie"
+
+    @property
     def on_ring(self) -> list[Backend]:
         return [each.backend for each in self.backends.values() if not each.leaving]

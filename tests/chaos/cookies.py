@@ -4,7 +4,7 @@ The causes are those of moves.py, but a cookie needs no hold, so a partition tha
 excuses nothing. It does need its balancer to know the backend, which gives two more causes:
 
   forgotten  its home was out of the files, and its balancer then started with no peer to ask.
-  unheard    its home had just joined, and its balancer was frozen, starting or cut off.
+  unheard    its home had just joined, and its balancer was starting or cut off.
 """
 
 from collections import Counter, defaultdict
@@ -33,13 +33,9 @@ def wrong_cookies(history):
 
 
 def missing_cookies(history):
-    """A balancer sets none where it fails over from a backend that its peers say is up."""
-    causes = Causes(history)
     for request, deliveries in _delivered(history):
         if deliveries and not (request.key or request.given or request.error):
-            span = request.began, max(deliveries).time
-            if not any(causes.of_backend(name, request.balancer, *span) for name in BACKENDS):
-                yield f"{request} was answered without one"
+            yield f"{request} was answered without one"
 
 
 def explain_cookie_moves(history):

@@ -159,7 +159,8 @@ class Causes:
 
     def has_not_heard_of(self, backend, balancer, start, end):
         """Every file gains a backend in the same fault, but only a running balancer reloads."""
-        outages = self._history.faults_of(*_OUTAGES, on=balancer)
+        restarts = (kind for kind in _OUTAGES if kind != "freeze balancer")  # a thawed one waits
+        outages = self._history.faults_of(*restarts, on=balancer)
         for join in self._history.faults_of("add backend", on=backend):
             late = [f.end for f in outages if f.start <= join.end and join.start <= f.end]
             if late or _touches(self.splits, join.start, join.end):

@@ -245,14 +245,14 @@ LEFT, JOINED = "2 3 remove backend: A", "12 12.6 add backend: A"
         ("11 B lb-1 websocket", [KILLED], "B", "failover"),
         (f"{GRACE_OVER} B", [KILLED], "B", "down"),
         ("16 B", [LEFT, ISOLATED, "11 15 kill balancer: lb-1"], "B", "forgotten"),
-        ("15 B", [JOINED, "11 15 freeze balancer: lb-1"], "B", "unheard"),
+        ("15 B", [JOINED, "11 15 kill balancer: lb-1"], "B", "unheard"),
         ("11 B", [], None, "none"),
         ("11 B", [KILLED], "B", "none"),  # a failover must leave the cookie alone
         ("15 B", [ISOLATED], None, "none"),
         ("16 B", [ISOLATED, "11 15 kill balancer: lb-1"], "B", "none"),
         ("16 B", [LEFT, "11 15 kill balancer: lb-1"], "B", "none"),  # its peers knew of A
         ("12.3 B", [JOINED], "B", "none"),
-        ("17 B", [JOINED, "11 15 freeze balancer: lb-1"], "B", "none"),
+        ("15 B", [JOINED, "11 15 freeze balancer: lb-1"], "B", "none"),
     ],
 )
 def test_a_request_that_does_not_follow_our_cookie(visit, faults, given, cause):

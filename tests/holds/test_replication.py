@@ -11,6 +11,7 @@ from stickylb.holds.following import Peer
 from stickylb.holds.hold import from_version_1
 from stickylb.holds.messages import Follow, Holds
 from stickylb.holds.replication import CONFIRM_WITHIN, Close, Open, Replication, Send
+from stickylb.holds.rounds import Done
 from stickylb.holds.sessions import Sessions
 from stickylb.holds.visits import Seen, Visit
 from stickylb.routing.layout import learned_key
@@ -136,7 +137,7 @@ def test_a_peer_of_version_1_is_sent_only_what_it_can_read():
     sessions.merge(journal.Batch("p", learned), 0.0, 0.0, [])
     link = replication.accepted(Follow(None, table=True))
     replication.catch_up(1, 0.0)
-    assert replication.advance(peers, 0.0) == [Send(link, [Holds("p", packed)])]
+    assert replication.advance(peers, 0.0) == [Done(1, True), Send(link, [Holds("p", packed)])]
     assert len(sessions.tables["p"]) == 2
 
 

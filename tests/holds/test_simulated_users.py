@@ -207,3 +207,22 @@ def test_a_health_path_that_fails_three_times_turns_away_only_newcomers(sticky):
     assert longest >= sticky.grace
     assert all("A" in each.usable for each in cluster)
     assert site.moved == 0
+
+
+def test_our_cookie_without_hold_outlasts_a_first_file_with_no_sticky_section():
+    site = after_a_join(Sticky("cookie"))
+    site.cluster.balancers[0].configure(pool("ABCD", sticky=Sticky()))
+    site.browse(3)
+    assert site.moved == 0
+
+
+def test_our_cookie_for_a_backend_that_is_back_waits_for_a_peer_to_hear_of_it():
+    site = Site(BY_OUR_COOKIE)
+    cluster = site.cluster
+    cluster.servers["A"].state = "refusing"
+    cluster.run(BY_OUR_COOKIE.grace + 3)
+    cluster.servers["A"].state = "up"
+    cluster.until(lambda: any("A" in each.usable for each in cluster), within=5, step=0.0005)
+    site.arrive(40, seconds=0.004, order=sorted(cluster, key=lambda each: "A" not in each.usable))
+    cluster.run(2)
+    assert site.moved == 0

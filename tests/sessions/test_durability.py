@@ -15,6 +15,8 @@ from tests.harness.balancers import QUICK_HEALTH, agreed
 from tests.harness.clients import addresses, fetch, placement
 from tests.harness.waiting import until
 
+OF_THREE = Ring(list("ABC"))
+OF_TWO = Ring(list("AB"))
 HOLD = {"hold": "10m"}
 
 
@@ -42,7 +44,7 @@ async def settle(cluster, joiner):
         await until_saved(balancer, homes)
         await balancer.reload(backends=[*balancer.config["backends"], joiner.entry()])
         await balancer.until_backend(joiner.name, usable=True)
-    assert homes != {client: Ring(list("ABC")).owner(client) for client in homes}
+    assert homes != {client: OF_THREE.owner(client) for client in homes}
     return homes
 
 
@@ -128,7 +130,7 @@ async def test_a_backend_that_is_held_down_for_flapping_keeps_its_sessions(rig):
         await balancer.until_backend("A", state="down")
         a.healthy = True
     await balancer.until_backend("A", state="down", damped=True)
-    newcomer = next(x for x in addresses(50, block=2) if Ring(["A", "B"]).owner(x) == "A")
+    newcomer = next(x for x in addresses(50, block=2) if OF_TWO.owner(x) == "A")
     assert (await fetch(balancer.url, newcomer)).backend == "B"
     while (await balancer.backends())["A"]["state"] == "down":
         assert await placement(balancer.url, list(homes)) == homes

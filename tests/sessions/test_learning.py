@@ -11,6 +11,7 @@ from tests.harness.balancers import QUICK_HEALTH, agreed
 from tests.harness.clients import fetch, session
 from tests.harness.waiting import until
 
+OF_THREE = Ring(list("ABC"))
 MCP = {"by": "header:Mcp-Session-Id", "learn": True, "hold": "10m"}
 SID = {"by": "cookie:SID", "learn": True, "hold": "10m"}
 
@@ -135,7 +136,7 @@ async def test_without_learn_one_warning_names_it_and_goes_when_it_is_set(rig):
     assert "`sticky.learn: true`" in warning["message"]
     assert len(balancer.logged("sticky.learn", level="warning", pool="default")) == 1
 
-    lucky = {key: b for key, b in users.keys.items() if Ring(list("ABC")).owner(key) == b}
+    lucky = {key: b for key, b in users.keys.items() if OF_THREE.owner(key) == b}
     await balancer.reload(
         sticky=MCP, backends=[app.entry(weight=i) for i, app in enumerate(apps, 1)]
     )
@@ -153,7 +154,7 @@ async def test_a_key_that_nobody_issued_follows_the_ring_and_makes_no_hold(rig):
     one, _ = await rig.cluster(2, await rig.apps("ABC"), sticky=MCP)
     for number in range(12):
         reply = await resume(one.url, f"made-up-{number}")
-        assert (reply.status, reply.backend) == (404, Ring(list("ABC")).owner(f"made-up-{number}"))
+        assert (reply.status, reply.backend) == (404, OF_THREE.owner(f"made-up-{number}"))
     assert (await one.metric("sessions_unknown_total"), await held(one)) == (12, 0)
     (warning,) = await until(lambda: warnings(one))
     assert (warning["kind"], len(one.logged("unknown key"))) == ("unknown", 1)

@@ -12,6 +12,7 @@ from tests.harness.clients import addresses, fetch, placement
 from tests.harness.tools import tool, unavailable
 from tests.harness.waiting import until
 
+OF_THREE = Ring(list("ABC"))
 FIRST_RELEASE = "b86537c"
 HOLD = {"hold": "10m"}
 
@@ -60,7 +61,7 @@ async def test_both_releases_share_address_holds_through_a_rolling_upgrade(rig, 
     await two.change("PUT", "C", {"address": c.address})
     for balancer in cluster:
         await balancer.until_backend("C", usable=True)
-    assert homes != {client: Ring(list("ABC")).owner(client) for client in homes}
+    assert homes != {client: OF_THREE.owner(client) for client in homes}
 
     async def nobody_has_moved():
         await agreed(cluster)
@@ -102,7 +103,7 @@ async def test_a_new_setting_waits_until_the_last_balancer_is_upgraded(rig, firs
     assert len(new.logged("learn are not in force")) == 1
     for user in "abcdefgh":
         replies = [await fetch(each.url, headers={"X-User": user}) for each in cluster]
-        assert {reply.backend for reply in replies} == {Ring(list("ABC")).owner(user)}
+        assert {reply.backend for reply in replies} == {OF_THREE.owner(user)}
 
     await upgrade(old)
     await agreed(cluster)

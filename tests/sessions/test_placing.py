@@ -9,6 +9,7 @@ from stickylb import Ring
 from tests.harness.clients import addresses, fetch, placement, websocket
 from tests.harness.waiting import until
 
+OF_TWO = Ring(list("AB"))
 LEAST = {"by": "none", "place": "least_requests"}
 
 
@@ -49,7 +50,7 @@ async def test_with_no_key_one_client_reaches_every_usable_backend_unless_placed
     assert {(r.backend, "Set-Cookie" in r.headers) for r in replies} == {("A", False), ("B", False)}
     await balancer.reload(sticky={"by": "none", "place": "ip"})
     clients = addresses(20)
-    assert await placement(balancer.url, clients) == {x: Ring(["A", "B"]).owner(x) for x in clients}
+    assert await placement(balancer.url, clients) == {x: OF_TWO.owner(x) for x in clients}
 
 
 async def test_least_sessions_spreads_a_burst_and_then_fills_a_newcomer(rig):

@@ -37,7 +37,7 @@ class Worker:
         self._me.handle(self._start, user, request, then)
 
     def _start(self, *exchange):
-        if self._cluster.now < self._me.stalled_until + CATCH_UP and self._me.router().view.holds:
+        if self._cluster.now < self._me.stalled_until + CATCH_UP and self._me.router().view.pins:
             self._me.later(CATCH_UP, self._place, *exchange)
         else:
             self._place(*exchange)
