@@ -70,6 +70,8 @@ def _keeping_sessions(stickies: list[Sticky]) -> Sticky:
     ruling = stickies[0]
     if ruling == Sticky():  # a file that says nothing of sessions
         ruling = next((each for each in stickies if each.hold or each.by == "cookie"), ruling)
+    elif ruling.by == "ip":  # or one that may have been cut off before its `by`
+        ruling = next((each for each in stickies if each.learn), ruling)
     if not ruling.hold and (holding := next((each for each in stickies if each.hold), None)):
         ruling = replace(ruling, hold=holding.hold, grace=holding.grace)
     learns = any(each.learn and each.by == ruling.by for each in stickies)

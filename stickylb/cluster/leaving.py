@@ -1,6 +1,6 @@
 """Backends that have vanished from the files or from DNS, but may still have sessions.
 
-Each balancer keeps such a backend in its own listing until it is idle here, or down. So it stays
+Each balancer keeps such a backend in its own listing until it is idle here, or dead. So it stays
 in the pool, off the ring, until it is idle everywhere.
 """
 
@@ -69,7 +69,11 @@ class Leaving:
         pool = self._agreement.pools.get(key[0])
         if pool is None or key[1] not in pool.leaving:
             return False
-        return idle < (_quiet(pool) or 0) and self._agreement.verdicts[key].state != "down"
+        verdict = self._agreement.verdicts[key]
+        # One that is down and can still be dialled keeps its sessions for `grace`, as any does.
+        released = self._agreement.views[key[0]].backends[key[1]].released
+        gone = verdict.unreachable or (verdict.state == "down" and released)
+        return idle < (_quiet(pool) or 0) and not gone
 
 
 def _quiet(pool: UnitedPool) -> float | None:

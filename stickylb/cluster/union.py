@@ -1,7 +1,8 @@
 """One set of pools from the live balancers' files and the operators' overrides.
 
 A pool has every backend that any file lists. Where files conflict, the lowest node name wins,
-except that `draining: true`, `hold` and `learn` always do. Overrides beat files.
+except that `draining: true` always does, and that capabilities.py has rules for `sticky`. Overrides
+beat files.
 """
 
 from collections.abc import Iterator, Mapping

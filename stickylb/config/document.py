@@ -28,6 +28,7 @@ _SYNTAX_MENDS = {  # by what the offending line looks like
     r"^\s*\t|[:-] *\t": "use spaces, not tabs",
     r"\[[0-9a-fA-F.]*:[0-9a-fA-F:.]*\]:": 'put an IPv6 address in quotes: "[::]:8080"',
     r"[\[{,].*\$\{": 'inside [ ] or { }, put a variable in quotes: "${NAME}"',
+    r"(?i)[\[{,].*\{key\}": 'inside [ ] or { }, put the path in quotes: "path:/rooms/{key}"',
     r"[:,\[-] *[*@%`]": "put a value that begins with * @ % or ` in quotes",
     r"": "check the indentation, brackets and quotes here and just above",
 }

@@ -7,6 +7,7 @@ from stickylb.settings import Cookie, Route, Settings
 
 
 def about(settings: Settings) -> Iterator[str]:
+    yield from _learning_apart(settings)
     cookies = {
         name: pool.sticky.cookie
         for name, pool in settings.pools.items()
@@ -34,6 +35,21 @@ def about(settings: Settings) -> Iterator[str]:
                 f"pool {pool}: a cookie that is set over HTTPS is not sent over HTTP, where "
                 "clients are placed by their address instead; give the plain listener "
                 "`redirect: https`, or set `sticky.cookie.secure: false`"
+            )
+
+
+def _learning_apart(settings: Settings) -> Iterator[str]:
+    learning = {name: pool for name, pool in settings.pools.items() if pool.sticky.learn}
+    for (one, first), (other, second) in combinations(learning.items(), 2):
+        servers = (
+            {b.address for b in pool.backends} | {d.dns for d in pool.discoveries}
+            for pool in (first, second)
+        )
+        if first.sticky.by == second.sticky.by and set.intersection(*servers):
+            yield (
+                f"pools {one} and {other} both learn {first.sticky.by} from the same backends, but "
+                "a key that is issued in one is unknown in the other; if they serve one app, "
+                "route both paths to one pool"
             )
 
 

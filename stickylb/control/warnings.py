@@ -40,6 +40,8 @@ class Warnings:
         return [PoolWarning(*key, raised.message) for key, raised in sorted(self._raised.items())]
 
     def troubled(self, pool: str, trouble: Trouble) -> None:
+        if trouble == "unknown" and (pool, "full") in self._raised:
+            return  # which is their cause, and has the opposite mend
         if view := self._node.agreement.views.get(pool):
             level = "error" if trouble in ("clash", "nested") else "warning"
             if message := _describe(trouble, pool, view.sticky):
@@ -72,6 +74,7 @@ class Warnings:
                 "that have not come back give way or get no hold; raise sticky.capacity and "
                 "restart, or shorten sticky.hold"
             )
+            self._raised.pop((name, "unknown"), None)
             self._raise(name, "full", "warning", message)
         self._crowded = crowded
 

@@ -10,7 +10,9 @@ from stickylb.settings import MAX_HOLD
 # The states of a hold, in the order in which it passes through them.
 NEW: Final = 0  # its client has not come back, so it gives way when the table is full
 RETURNED: Final = 1
-ENDED: Final = 2  # it is kept only so that a peer's older copy cannot bring the session back
+# The last two are not counted as sessions.
+REPLACED: Final = 2  # its client has been given another key, but may have requests on their way
+ENDED: Final = 3  # it is kept only so that a peer's older copy cannot bring the session back
 
 REFRESHES = 4  # how often per `hold` an active session's expiry is pushed back
 LONGEST = MAX_HOLD + MAX_HOLD / REFRESHES  # that any hold can have left

@@ -63,11 +63,6 @@ class Replication:
     def fetching(self) -> bool:
         return self._following.fetching
 
-    @property
-    def lagging(self) -> set[int]:
-        """The boots of the peers that `confirm` does not wait for."""
-        return set(self._confirming.lagging)
-
     # What can be asked.
 
     def fetch(self, peers: Sequence[Peer], now: float) -> None:

@@ -9,7 +9,17 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from mmap import mmap
 from random import Random
 
-from stickylb.holds.hold import ENDED, NEW, RECORD, REFRESHES, RETURNED, Hold, lifetime, pack
+from stickylb.holds.hold import (
+    ENDED,
+    NEW,
+    RECORD,
+    REFRESHES,
+    REPLACED,
+    RETURNED,
+    Hold,
+    lifetime,
+    pack,
+)
 from stickylb.holds.journal import BATCH_BYTES, Batch, Journal
 from stickylb.holds.slots import table_size
 from stickylb.holds.table import HoldTable, Merge
@@ -120,12 +130,13 @@ class Sessions:
         return hold
 
     def _displace(self, pool: str, hold: Hold, now: float) -> Merge:
-        """Make room in a full table: ended sessions give way first, and then those that never
-        came back. A newcomer that the ring can place has no better claim than those."""
+        """Make room in a full table: ended and replaced keys give way first, and then those
+        that never came back. A newcomer that the ring can place has no better claim than those."""
         table = self.tables[pool]
-        if hold.state == ENDED:
+        if hold.state > RETURNED:
             return Merge.FULL
-        if not table.evict(ENDED) and (hold.state != NEW or hold.key >= FIRST_LEARNED_KEY):
+        freed = table.evict(ENDED) or table.evict(REPLACED)
+        if not freed and (hold.state != NEW or hold.key >= FIRST_LEARNED_KEY):
             self.evicted[pool] += table.evict(NEW)
         result = table.merge(hold, now)
         self.refused[pool] += result is Merge.FULL

@@ -14,7 +14,7 @@ from mmap import mmap
 from zlib import crc32
 
 from stickylb.holds import slots
-from stickylb.holds.hold import ENDED, LONGEST, NEW, RECORD, RETURNED, Hold
+from stickylb.holds.hold import ENDED, LONGEST, NEW, RECORD, REPLACED, RETURNED, Hold
 from stickylb.holds.slots import BUCKET, HEADER, KEY, KEYS_SIZE, PRIME, SLOTS, VALUE, HoldReader
 from stickylb.routing.layout import FIRST_LEARNED_KEY
 
@@ -41,14 +41,14 @@ class HoldTable(HoldReader):
         HEADER.pack_into(memory, 0, salt % (PRIME - 1) + 1, capacity, 0)
         super().__init__(memory)
         self.capacity = capacity
-        self.held: Counter[int] = Counter()  # by token, without the sessions that have ended
+        self.held: Counter[int] = Counter()  # by token, without those that are replaced or ended
         self.recounted: set[int] = set()  # the tokens whose count has changed; the owner clears it
         self.size = 0  # slots in use
         self.learned = 0  # slots with a learned key
         # For each bucket of the levels in use:
         self._used = array("I")  # a bit for each slot
         self._due = array("q")  # the tick before which nothing in it expires
-        self._may_have = {ENDED: bytearray(), NEW: bytearray()}  # a hold in that state
+        self._may_have = {state: bytearray() for state in (NEW, REPLACED, ENDED)}  # such a hold
         self._sweeps: list[int] = []  # a heap of ticks, each with a bucket in its low bits
         self._last_evicted = 0
         self._in_small_levels: set[int] = set()  # keys
@@ -117,7 +117,7 @@ class HoldTable(HoldReader):
                     same = old[0] == token and old[2] == born and old[3] == generation
                     if same and not at & 7 and state <= old[4] and now < old[1] >= expiry - slack:
                         continue
-                elif room and state != ENDED and (taken := used[bucket]) != _ALL_USED:
+                elif room and state <= RETURNED and (taken := used[bucket]) != _ALL_USED:
                     if used[other].bit_count() < taken.bit_count():
                         bucket, taken = other, used[other]
                     used[bucket] = with_it = taken | taken + 1
@@ -189,7 +189,7 @@ class HoldTable(HoldReader):
             self._schedule(bucket, expiry)
 
     def _count(self, token: int, state: int, change: int) -> None:
-        if state != ENDED:
+        if state <= RETURNED:
             self.recounted.add(token)
             if count := self.held[token] + change:
                 self.held[token] = count
@@ -224,7 +224,7 @@ class HoldTable(HoldReader):
             self._schedule(bucket, earliest)
 
     def evict(self, state: int) -> bool:
-        """Free the slot of a hold that is NEW, or of one that is ENDED. Says whether there was any.
+        """Free the slot of a hold in this state, which is not RETURNED. Says whether there was any.
 
         The buckets take turns, and each gives up its oldest.
         """

@@ -4,7 +4,7 @@ from collections.abc import Container
 from enum import IntEnum
 from typing import NamedTuple
 
-from stickylb.holds.hold import ENDED, NEW, RETURNED, Hold
+from stickylb.holds.hold import ENDED, NEW, REPLACED, RETURNED, Hold
 from stickylb.routing.layout import FIRST_LEARNED_KEY
 
 
@@ -35,7 +35,7 @@ def hold_after(
     if seen is Seen.ISSUED:
         if old is None:
             return Hold(key, token, expiry, born)
-        if old.token == token and old.state != ENDED:
+        if old.token == token and old.state <= RETURNED:
             return old._replace(expiry=expiry)
         return old.succeeded_by(token, expiry, NEW)
     came_back = seen is Seen.REQUESTS or seen is Seen.TUNNEL
@@ -49,12 +49,13 @@ def hold_after(
     if seen is Seen.ENDED:
         return old.succeeded_by(token, old.expiry, ENDED) if old.token == token else None
     if seen is Seen.REPLACED:
-        # Requests with the old key may be on their way, so it only becomes the first to give way.
-        return old.succeeded_by(old.token, old.expiry, NEW) if old.state != NEW else None
-    state = old.state if seen is Seen.ACTIVE else RETURNED
+        return old._replace(state=REPLACED)
+    state = old.state if seen is Seen.ACTIVE and old.state == NEW else RETURNED
     # A request that failed over leaves the hold alone, as its backend may be merely busy. But a
     # tunnel stays where it opens, so its session must follow it.
     moves = seen is Seen.TUNNEL or old.token not in reachable
     if moves and token != old.token and token in reachable:
         return old.succeeded_by(token, expiry, state)
+    if old.state == REPLACED:  # it is still in use, and a merge would keep the later state
+        return old.succeeded_by(old.token, expiry, state)
     return old._replace(expiry=expiry, state=state)

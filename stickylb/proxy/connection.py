@@ -66,7 +66,7 @@ class BackendConnection(asyncio.Protocol):
         Zero lifts the limit, as an upload needs: a full window counts against it too.
         """
         if hasattr(socket, "TCP_USER_TIMEOUT") and not self.backend.address.path:
-            with suppress(OSError, AttributeError):  # it has just closed
+            with suppress(OSError, AttributeError, ValueError):  # it has just closed
                 self.transport.get_extra_info("socket").setsockopt(
                     socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, min(int(seconds * 1000), _INT_MAX)
                 )
@@ -128,6 +128,10 @@ class BackendConnection(asyncio.Protocol):
             self._chunks = ChunkReader(rules.head_limit) if length == CHUNKED else None
         self._left = length
         return exchange.response_began(status, head, length, *self._unframe(data))
+
+    @property
+    def ended_while_held(self) -> bool:
+        return bool(self._end)
 
     def resume(self) -> None:
         """Read the response that was held back again, from the start of its head."""

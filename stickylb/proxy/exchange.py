@@ -113,12 +113,12 @@ class Exchange:
     def _place(self, pool: LivePool, now: float) -> None:
         self._position, name, session = pool.place(self._request, self._address, self._https, now)
         if session is not None:
-            if session.pinned is None and session.in_doubt and not self._caught_up:
+            if session.in_doubt and not self._caught_up:
                 self._caught_up = True
                 if self._proxy.control.catching_up.join(self._place_again):
                     self._client.deadline = float("inf")  # the wait has its own
                     return None
-            if session.unknown:
+            if session.unknown and session.pinned is None:
                 pool.count_unknown(self._position, now)
             if session.has_second_cookie and pool.cookie is not None:
                 self._outgoing = pool.cookie.without_second(self._outgoing)
@@ -255,7 +255,11 @@ class Exchange:
         assert self.pool is not None
         self.pool.row.words[UNCONFIRMED] += not by_all
         if self._connection is not None:
-            self._connection.resume()
+            try:
+                self._connection.resume()
+            except Exception:  # no transport is calling, to close on an error
+                self._client.abort(reset=True)
+                raise
 
     def response_began(
         self, status: int, head: bytes, length: int, body: bytes, trailers: bytes | None
@@ -300,10 +304,15 @@ class Exchange:
         # A tunnel would never hear of a loss that is already being reported.
         if self._client.is_lost():
             return self._client.abort()
-        if connection.transport.is_closing():
+        if connection.transport.is_closing() and not connection.ended_while_held:
             return self.backend_failed("reset", "connection closed")
         head = head if session is None else self._pin(session, head, tunnel=True)
         head += b"\r\nConnection: Upgrade\r\nUpgrade: websocket\r\n\r\n"
+        self._status = 101
+        if connection.ended_while_held:
+            self._client.write(head + rest)
+            self.abandon()
+            return self._client.hang_up()
         connection.limit_unacknowledged(0)
         self._connection = connection.exchange = None
         behind = self._client.writing_paused
@@ -313,7 +322,6 @@ class Exchange:
         tunnel.begin(to_client=head + rest, to_backend=early)
         if behind:  # since before the tunnel, which will not be told
             connection.transport.pause_reading()
-        self._status = 101
         return self._account(monotonic())
 
     def _pin(self, session: Session, head: bytes, tunnel: bool) -> bytes:

@@ -49,6 +49,9 @@ class Holding:
         """An open tunnel or a long request counts as activity."""
         if now < session.refresh_at or not (self._hold and session.key):
             return
+        if session.issued:  # on a tunnel or a stream that is still open, and so not to a crawler
+            session.issued = False
+            self._tell(session.key, backend, Seen.REQUESTS)
         hold = self._table.get(session.key, now)
         session.refresh_at = hold.expiry - self._hold if hold else now
         if now >= session.refresh_at:
@@ -74,11 +77,10 @@ class Holding:
             self._tell(old, backend, Seen.ENDED)
             session.key = 0
         # Many servers repeat the key in every response, also in one that says it is unknown.
-        new = [
-            text
-            for text in issued.keys
-            if text != sent or (session.pinned is None and status < 400)
-        ]
+        unheld = status < 400 and (session.pinned is None or session.unknown)
+        new = [text for text in issued.keys if text != sent or unheld]
+        if unheld and sent and session.pinned == backend.name and not (new or issued.ended):
+            new = [sent]  # from before `learn` was turned on
         if not new:
             return False
         if old and sent not in issued.keys:
@@ -86,6 +88,6 @@ class Holding:
         for text in new:
             session.key = learned_key(text)
             self._tell(session.key, backend, Seen.ISSUED)
-        session.pinned, session.reported = backend.name, True
+        session.pinned, session.reported, session.issued = backend.name, True, True
         session.refresh_at = monotonic() + min(_LOOK_AGAIN, (self._hold or 0) / 8)
         return True

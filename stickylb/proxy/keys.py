@@ -11,6 +11,8 @@ from stickylb.proxy.request import authority_and_target
 from stickylb.proxy.set_cookie import SetCookies, path_matches
 from stickylb.routing.sources import MOST_COOKIES, CookieSource, PathSource
 
+_MOST_SCOPES = 1024
+_USUAL_SCOPE = {hash(("", "/"))}  # until this worker has seen the cookie issued
 KeyReader = Callable[[RawRequestMessage], list[str]]
 
 
@@ -59,15 +61,22 @@ class HeaderIssues:
 
 
 class CookieIssues:
+    """Apps delete stray cookies of the same name, as after a change of path or domain. So a
+    deletion ends a session only if it is for a scope in which we have seen the cookie issued."""
+
     def __init__(self, name: str) -> None:
         self._cookies = SetCookies(name)
+        self._scopes: set[int] = set()  # hashes, as a client chooses the length of a path
 
     def read(self, request: RawRequestMessage, status: int, head: bytes) -> Issued:
         cookies = self._cookies.of(head)
-        if not cookies or (live := [each.value for each in cookies if not each.deletes]):
-            return Issued(live[:MOST_COOKIES] if cookies else [])
-        # A deletion for another path is of another cookie, which this request did not carry.
-        return Issued([], any(not c.path or path_matches(c.path, request) for c in cookies))
+        if live := [each for each in cookies if not each.deletes][:MOST_COOKIES]:
+            if len(self._scopes) < _MOST_SCOPES:
+                self._scopes.update(hash(each.scope(request)) for each in live)
+            return Issued([each.value for each in live])
+        known = self._scopes or _USUAL_SCOPE
+        deleted = (each.scope(request) for each in cookies)
+        return Issued([], any(hash(s) in known and path_matches(s[1], request) for s in deleted))
 
 
 def issues(by: str) -> HeaderIssues | CookieIssues | None:

@@ -10,12 +10,13 @@ from stickylb.ipc.counters import PLACED, UNKNOWN
 from stickylb.ipc.messages import PoolSnapshot, Trouble
 from stickylb.proxy import keys, placing
 from stickylb.proxy.backend import LiveBackend
-from stickylb.proxy.cookies import MANGLED, OwnCookie
+from stickylb.proxy.cookies import MANGLED, OwnCookie, token_in
 from stickylb.proxy.holding import Holding
 from stickylb.proxy.session import Session
 from stickylb.routing.layout import address_key, text_key
 from stickylb.routing.ring import Ring
 from stickylb.routing.router import Router
+from stickylb.settings import Sticky
 
 if TYPE_CHECKING:
     from stickylb.proxy.server import Proxy
@@ -36,7 +37,9 @@ class LivePool:
         self._proxy, self.name, self.series = proxy, name, series
         self.row = proxy.rows.take(series)
         self.backends: dict[str, LiveBackend] = {}
-        self.cookie: OwnCookie | None = None
+        self._ours: OwnCookie | None = None  # also where clients only still have it
+        self._sticky = Sticky()
+        self._keys, self.issues = keys.reader(self._sticky.by), keys.issues(self._sticky.by)
         self._period_ends = 0.0
         self._keyed = self._unknown = 0  # requests in this period
         self._unknown_keys: set[int] = set()
@@ -55,16 +58,17 @@ class LivePool:
             backend.update(standing, snapshot.ips.get(name, ()), name in snapshot.unreachable)
             self.backends[name] = backend
 
-        sticky = self._sticky = view.sticky
+        sticky = view.sticky
+        if sticky.by != self._sticky.by:
+            self._keys, self.issues = keys.reader(sticky.by), keys.issues(sticky.by)
+        self._sticky = sticky
         self.router = Router(self.name, view, ring)
         self._prefixes = sticky.ipv4_prefix, sticky.ipv6_prefix, view.ring.layout
-        self._keys, self.issues = keys.reader(sticky.by), keys.issues(sticky.by)
         self.holding = None if table is None else Holding(self.router, table, proxy.control)
         self._chooses = sticky.chooses
-        if sticky.by != "cookie":
-            self.cookie = None
-        elif self.cookie is None or self.cookie.settings != sticky.cookie:
-            self.cookie = OwnCookie(self.name, sticky.cookie, proxy.secure_hosts, self._warn)
+        if self._ours is None or self._ours.settings != sticky.cookie:
+            self._ours = OwnCookie(self.name, sticky.cookie, proxy.secure_hosts, self._warn)
+        self.cookie = self._ours if sticky.by == "cookie" else None
         self._least = None
         if sticky.placement in placing.LOADS and self.router.eligible:
             eligible = [self.backends[name] for name in self.router.eligible]
@@ -86,17 +90,19 @@ class LivePool:
         if holding is not None and holding.learned_keys is not None:
             sent = texts if self._sticky.learn else holding.learned_keys(request)
             session = holding.find_learned(sent, now) if sent else None
-        if session is not None:
+        if self.cookie is not None:
+            learned, (session, unbound) = session, self.cookie.find(request, https, self.router)
+            if learned and learned.pinned and not session.pinned:  # before our cookie was in use
+                return position, learned.pinned, session
+        elif session is not None:
             self._keyed += 1
-        elif self.cookie is not None:
-            session, unbound = self.cookie.find(request, https, self.router)
         elif self._chooses and not texts:
             session, unbound = Session(), True
         elif holding is not None:
             session = holding.find(number, now)
             # A hold from before `learn` was turned on still counts, but no such hold is made.
             if self._chooses and session.pin is None:
-                session.key, session.unknown = 0, True
+                session = self._unknown_session(request, address, now)
         elif request.upgrade or self.issues:  # a tunnel may be open when `hold` is turned on
             session = Session(number)
         if session is None:
@@ -106,6 +112,16 @@ class LivePool:
         if unbound:
             return self._choose(position, session)
         return position, session.pinned or self.router.first(position), session
+
+    def _unknown_session(self, request: RawRequestMessage, address: bytes, now: float) -> Session:
+        """It may have begun before `learn`, and be pinned by its address's hold or our cookie."""
+        assert self.holding is not None and self._ours is not None
+        cookies = map(token_in, self._ours.values(request.headers.getall("Cookie", ()))[1])
+        by_address = self.holding.find(address_key(address, *self._prefixes).session, now).pin
+        pin = next((each for each in (*cookies, by_address) if each in self.router.pinned), None)
+        session = Session(0, pin, None if pin is None else self.router.pinned[pin])
+        session.unknown = True
+        return session
 
     def _choose(self, by_address: int, session: Session) -> Placement:
         position = by_address if self._sticky.placement == "ip" else getrandbits(32)
@@ -144,11 +160,12 @@ class LivePool:
     ) -> bool:
         """Says whether the response must wait until the hold for a key in it is confirmed."""
         issued = self.issues.read(request, status, head) if self.issues else None
-        if issued is None or not (issued.keys or issued.ended):
+        if issued is None or not (issued.keys or issued.ended or session.unknown):
             return False
         if self._sticky.learn and self.holding is not None:
             return self.holding.learn(session, backend, status, issued)
-        if issued.keys and session.text not in issued.keys and len(self.backends) > 1:
+        repeats = (session.text or "").lower() in map(str.lower, issued.keys)
+        if issued.keys and not repeats and len(self.backends) > 1:
             self._warn("unlearned")
         return False
 

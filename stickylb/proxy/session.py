@@ -10,6 +10,7 @@ class Session:
     # What few requests need stays on the class, where it costs nothing to set up.
     text: str | None = None  # the key as the client sent it, where a backend may issue another
     unknown = False  # it is a learned key that has no hold
+    issued = False  # its response has issued a key, which has yet to count as having come back
     reported = False  # control has been told of this request
     refresh_at = 0.0  # its hold needs no look before this
     cookie: str | None = None  # the name under which ours may be set
@@ -24,8 +25,9 @@ class Session:
     @property
     def in_doubt(self) -> bool:
         """Whether it may be only this worker that does not know where the session belongs."""
-        replaceable = bool(self.key or self.cookie)
-        return self.unknown or (self.pinned is None and (self.pin or 0) > 0 and replaceable)
+        if self.pinned is not None or self.pin is None or self.pin < 0:
+            return self.unknown
+        return bool(self.key or self.cookie)
 
     def stays(self, backend: str, tunnel: bool) -> bool:
         """Whether its pin holds good after `backend` has served it.

@@ -13,8 +13,14 @@ from stickylb.routing.sources import unquoted
 
 class SetCookie(NamedTuple):
     value: str
+    domain: str  # empty if the cookie is for the request's host alone
     path: str  # empty if the cookie takes the request's
     deletes: bool
+
+    def scope(self, request: RawRequestMessage) -> tuple[str, str]:
+        """With its name, this is what makes it one cookie and not another (RFC 6265 5.3)."""
+        directory = authority_and_target(request)[1].partition("?")[0].rpartition("/")[0]
+        return self.domain, self.path or directory or "/"
 
 
 class SetCookies:
@@ -37,8 +43,8 @@ def _parse(text: str) -> SetCookie:
         expired = max_age[0] == "-" or not max_age.strip("0")
     else:
         expired = "expires" in attributes and _is_past(attributes["expires"])
-    value = unquoted(value)
-    return SetCookie(value, path if path.startswith("/") else "", expired or not value)
+    value, domain = unquoted(value), attributes.get("domain", "").lower().removeprefix(".")
+    return SetCookie(value, domain, path if path.startswith("/") else "", expired or not value)
 
 
 def _is_past(date: str) -> bool:

@@ -9,7 +9,7 @@ from stickylb.routing.keys import parse_ip
 from stickylb.routing.layout import Key, address_key, learned_key, text_key
 from stickylb.routing.router import Router
 from stickylb.routing.sources import CookieSource, PathSource, unquoted
-from stickylb.settings import Sticky
+from stickylb.routing.view import View
 
 Meaning = Literal["address", "key"]
 _COOKIE = re.compile(r"[0-9a-f]{16}")
@@ -44,17 +44,21 @@ def explain(
     router: Router, text: str, meaning: Meaning | None = None, running: Running | None = None
 ) -> Explanation:
     """`text` is a client's address or a key. Raises ValueError if it cannot be what is meant."""
-    sticky, address = router.view.sticky, parse_ip(text)
+    view, sticky, address = router.view, router.view.sticky, parse_ip(text)
+    if running and view.learned_by and meaning != "address":  # also after `learn` has gone
+        value = _key_in(text, view.learned_by)
+        if (pin := running.held(learned_key(value))) is not None:
+            return _follow(router, _concealed(value, view), "key", pin, running)
     # A value that clients choose may well look like an address. One that a backend issues does not.
     is_chosen = ":" in sticky.by and not sticky.learn
     if meaning == "address" or (meaning is None and address is not None and not is_chosen):
         if address is None:
-            raise ValueError(_not_an_address(text, sticky))
+            raise ValueError(_not_an_address(text, view))
         return _of_address(router, address, running or _FILE)
     if meaning == "key" and sticky.by in ("ip", "none"):
         raise ValueError(f"pool {router.pool} is sticky by {sticky.by}, and has no other key")
     if sticky.by in ("ip", "none") or not text:
-        raise ValueError(_not_an_address(text, sticky))
+        raise ValueError(_not_an_address(text, view))
     if sticky.by == "cookie":
         return _of_our_cookie(router, text, running or _FILE)
     found = _of_key(router, _key_in(text, sticky.by), running)
@@ -66,12 +70,20 @@ def explain(
     return found
 
 
-def _not_an_address(text: str, sticky: Sticky) -> str:
-    return f"{'this' if text and _is_secret(sticky) else repr(text)} is not an IP address"
+def _not_an_address(text: str, view: View) -> str:
+    return f"{_shown(text, view)} is not an IP address"
 
 
-def _is_secret(sticky: Sticky) -> bool:
-    return sticky.learn or sticky.by.startswith("cookie:")
+def _shown(text: str, view: View) -> str:
+    return "this" if text and _is_secret(view) else repr(text)
+
+
+def _is_secret(view: View) -> bool:
+    return view.sticky.learn or view.sticky.by.startswith("cookie:") or bool(view.learned_by)
+
+
+def _concealed(text: str, view: View) -> Key:
+    return text_key(text, view.ring.layout)._replace(text=f"sha256:{learned_key(text):016x}")
 
 
 def _key_in(text: str, by: str) -> str:
@@ -110,7 +122,9 @@ def _of_our_cookie(router: Router, text: str, running: Running) -> Explanation:
     pasted = (value for name in names for value in CookieSource(name).values([text]))
     value = next(pasted, unquoted(text))
     if not _COOKIE.fullmatch(value):
-        raise ValueError(f"{text!r} is neither an IP address nor a value of our cookie")
+        raise ValueError(
+            f"{_shown(text, router.view)} is neither an IP address nor a value of our cookie"
+        )
     pin = int(value, 16)
     backend = router.pinned.get(pin)
     reason = f"this cookie names {backend}"
@@ -126,14 +140,13 @@ def _of_our_cookie(router: Router, text: str, running: Running) -> Explanation:
 
 def _of_key(router: Router, text: str, running: Running | None) -> Explanation:
     view, known = router.view, running or _FILE
-    key, learned = text_key(text, view.ring.layout), learned_key(text)
-    pin = known.held(learned) if view.learned_by == view.sticky.by else None
-    if pin is not None or _is_secret(view.sticky):
-        key = key._replace(text=f"sha256:{learned:016x}")
+    key = _concealed(text, view) if _is_secret(view) else text_key(text, view.ring.layout)
+    # A path may be percent-encoded bytes that are no text, and so no JSON.
+    key = key._replace(text=key.text.encode(errors="backslashreplace").decode())
     if view.sticky.learn and running is None:
         reason = "this key goes to the backend that issued it, which only a running balancer knows"
         return Explanation(key.text, key.position, None, [], reason)
-    pin = known.held(key.session) if pin is None else pin
+    pin = known.held(key.session)
     found = _follow(router, key, "key", pin, known)
     if view.sticky.learn and pin is None:
         unknown = "this key is unknown: no backend issued it, or its session has ended"

@@ -117,7 +117,8 @@ def plan(pool: str, present: Present, new: Pool | None, dead: Collection[str] = 
     stranded = bool(found.before) and not found.after
     moved, least = (1.0, 1.0) if stranded else (min(found.moved, 1.0), found.least)
 
-    warnings = [f"{cause}, so every client is placed afresh" for cause in rekeyed]
+    unless = f" unless its {pin} keeps it" if (pin := pinned_by(old, view)) else ""
+    warnings = [f"{cause}, so every client is placed afresh{unless}" for cause in rekeyed]
     warnings += reshuffling(old, intended, found)
     if not warnings and not stranded:
         warnings += excess(old, view, moved, least)

@@ -9,7 +9,8 @@ A session's *home* is the backend that it is held on. A request may reach anothe
   partition  the balancers were split, and its balancer had not yet had the chance to get its hold
              and keep it, or its home was down as they parted, or its balancer started meanwhile
              and had been away when its home left the files.
-  unsaved    every balancer was killed, within 2 s of the making of its hold.
+  unsaved    within 2 s of the making of its hold, every balancer was killed, or the one that made it
+             was, having no peer to tell.
 
 After a move the old home and the new both count, until a request that no cause touches shows
 which it is. A drain, a reload, and a balancer's death or freeze are no cause.
@@ -126,11 +127,14 @@ class Causes:
                 return "failover"
         return "no path" if _touches(self._pathless.get((balancer, home), []), start, end) else None
 
-    def of_missing_hold(self, made, balancer, start, end):
-        """`made` is when the session's hold was made, or last moved."""
+    def of_missing_hold(self, made, maker, balancer, start, end):
+        """`made` is when the session's hold was made or last moved, by the balancer `maker`."""
         blackout = self._history.blackout
         if blackout and blackout.start - SAVED_WITHIN < made < blackout.end < end:
             return "unsaved"
+        for kill in self._history.faults_of("kill balancer", on=maker):
+            if kill.start - SAVED_WITHIN < made < kill.start < end and self._is_alone(maker, made):
+                return "unsaved"
         if _touches(self.splits, start, end) and self._out_of_touch(balancer, made, start):
             return "partition"
         return None
@@ -209,8 +213,8 @@ def _is_of_session(request, delivery):
 
 def _follow(visits, causes):
     """A request was routed at some time between its sending and its delivery, so try both."""
-    _, first, _ = visits[0]
-    made = first.time
+    _, first, opening = visits[0]
+    made, maker = first.time, opening.balancer
     homes = {first.backend: inf}  # each with when it was shown to be a home no longer
     while visits:
         when, delivery, request = heapq.heappop(visits)
@@ -222,7 +226,7 @@ def _follow(visits, causes):
                 homes[delivery.backend] = inf
             continue
         reasons = [causes.of_backend(home, request.balancer, *span) for home in current]
-        reasons.append(causes.of_missing_hold(made, request.balancer, *span))
+        reasons.append(causes.of_missing_hold(made, maker, request.balancer, *span))
         reasons += [
             "partition"
             for home in current
@@ -234,7 +238,8 @@ def _follow(visits, causes):
             heapq.heappush(visits, (delivery.time, delivery, request))
             continue
         if not passes(cause) or request.kind == "websocket":
-            homes[delivery.backend], made = inf, max(made, delivery.time)
+            homes[delivery.backend] = inf
+            made, maker = max((made, maker), (delivery.time, request.balancer))
         reached = f"reached {delivery.backend} at {delivery.time:.2f}"
         yield cause, f"{request} {reached}, but its session was on {' or '.join(current)}"
 

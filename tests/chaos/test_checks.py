@@ -211,6 +211,18 @@ def test_a_hold_that_is_two_seconds_old_must_outlast_every_balancer(began, lost)
         assert broken(history) == [check] * lost
 
 
+@pytest.mark.parametrize(
+    ("faults", "cause"),
+    [
+        (["9 12 isolate: lb-1", "10.5 13 kill balancer: lb-1"], "unsaved"),
+        (["9 14 isolate: lb-1", "13 15 kill balancer: lb-1"], "none"),  # it was on its disk
+        (["10.5 13 kill balancer: lb-1"], "none"),  # its peers had it
+    ],
+)
+def test_a_hold_whose_balancer_is_killed_with_no_peer_to_tell(faults, cause):
+    assert explain_moves(history_of("10 A, 30 B", *faults))[0] == {cause: 1}
+
+
 def test_a_key_that_never_reaches_its_client():
     history = learned("1 A")
     history.requests[0].given = None

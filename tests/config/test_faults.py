@@ -82,6 +82,7 @@ sticky: {hold: 0}                        | sticky.hold: must be from 1s to 30d, 
 sticky: {hold: true}                     | sticky.hold: not a duration
 sticky: {by: "header:a b"}               | sticky.by: must be ip, cookie, cookie:NAME, header:NAME
 sticky: {by: "cookie:a=b"}               | sticky.by: must be ip, cookie, cookie:NAME, header:NAME
+sticky: {by: path:/rooms/{key}}          | not valid YAML; inside [ ] or { }, put the path in quotes
 sticky: {by: path:/rooms}                | sticky.by: must be a path with {key} as one whole segment
 sticky: {by: "path:/room-{key}"}         | sticky.by: must be a path with {key} as one whole segment
 sticky: {by: "path:/{key}/{key}"}        | sticky.by: must be a path with {key} as one whole segment

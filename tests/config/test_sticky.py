@@ -1,5 +1,6 @@
 """The keys of `sticky` that go together, and what pools inherit of them."""
 
+from stickylb.config import warnings
 from stickylb.settings import Cookie, Sticky
 
 
@@ -41,3 +42,13 @@ def test_the_kind_of_key_has_no_letter_case_but_a_cookies_name_and_a_path_do(loa
         "path:/Rooms/{key}",
         "none",
     ]
+
+
+def test_two_pools_that_learn_one_key_from_the_same_backends_are_doubted(load):
+    def doubts(address):
+        top = "backends: [a:80]\nsticky: {by: cookie:SID, learn: true, hold: 1m}\n"
+        ws = f"pools: {{ws: {{backends: [{address}]}}}}\nroutes: [{{path: /ws, pool: ws}}]"
+        return list(warnings.about(load(top + ws)))
+
+    (doubt,) = doubts("a:80")
+    assert (doubt.startswith("pools default and ws both learn"), doubts("b:80")) == (True, [])

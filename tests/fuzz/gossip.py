@@ -13,7 +13,7 @@ from stickylb.cluster.messages import Ack, Envelope, Ping, Rumor
 from stickylb.cluster.node import Node
 from stickylb.cluster.records import ListedPool, Listing, Member, Override, Vote
 from stickylb.health.opinion import CLOSED
-from stickylb.holds.hold import ENDED
+from stickylb.holds.hold import RETURNED
 from stickylb.holds.journal import Batch
 from stickylb.holds.sessions import Sessions
 from stickylb.routing.layout import footprints
@@ -112,7 +112,7 @@ def holds(data):
         sessions.sweep(now)
         held = list(table)
         assert len({hold.key for hold in held}) == len(held) == table.size <= 8
-        assert table.held == Counter(hold.token for hold in held if hold.state != ENDED)
+        assert table.held == Counter(hold.token for hold in held if hold.state <= RETURNED)
         assert all(table.latest(hold.key, now) == hold for hold in held if hold.expiry > now)
         list(sessions.dump())
     sessions.sweep(now + 2 * MAX_HOLD)

@@ -62,9 +62,8 @@ def test_a_frozen_peer_is_waited_for_once_and_again_only_when_it_has_caught_up(c
     issue(a, "second")
     took, by_all = wait(a, "confirm")
     assert (took < 0.012, by_all, has(b, "second")) == (True, False, True)
-    cluster.until(lambda: not a.streams.replication.lagging, within=3)
+    cluster.until(lambda: wait(a, "confirm")[1], within=3)
     assert has(c, "second")
-    assert wait(a, "confirm")[1]
 
 
 def test_a_peer_that_was_killed_is_not_waited_for(cluster):

@@ -5,7 +5,16 @@ import pytest
 
 from stickylb import Ring
 from stickylb.holds import journal as journals
-from stickylb.holds.hold import ENDED, NEW, RETURNED, Hold, from_version_1, pack, to_version_1
+from stickylb.holds.hold import (
+    ENDED,
+    NEW,
+    REPLACED,
+    RETURNED,
+    Hold,
+    from_version_1,
+    pack,
+    to_version_1,
+)
 from stickylb.holds.journal import Batch, Journal
 from stickylb.holds.sessions import MOST_TABLES, Sessions
 from stickylb.holds.visits import Seen, Visit
@@ -181,10 +190,13 @@ def test_a_new_learned_key_takes_the_place_of_an_ended_one_and_then_of_one_never
     assert {hold.key for hold in here.tables["p"]} == {used, first, second}
 
 
-def test_a_key_that_was_replaced_still_routes_but_gives_way_first():
+def test_a_key_that_was_replaced_still_routes_but_counts_only_if_it_is_used_again():
     here = fresh()
     visit(here, (LEARNED, A, Seen.ISSUED), (LEARNED, A), (LEARNED, A, Seen.REPLACED))
-    assert here.tables["p"].get(LEARNED, 0.0) == Hold(LEARNED, A, 50.0, 0, 1, NEW)
+    table = here.tables["p"]
+    assert (table.get(LEARNED, 0.0), len(table)) == (Hold(LEARNED, A, 50.0, 0, 0, REPLACED), 0)
+    visit(here, (LEARNED, A))
+    assert (table.get(LEARNED, 0.0), len(table)) == (Hold(LEARNED, A, 50.0, 0, 1, RETURNED), 1)
 
 
 def test_a_dump_of_several_batches_restores_the_table():

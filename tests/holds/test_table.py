@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from stickylb.holds import slots
-from stickylb.holds.hold import ENDED, NEW, RECORD, RETURNED, Hold, pack
+from stickylb.holds.hold import ENDED, NEW, RECORD, REPLACED, RETURNED, Hold, pack
 from stickylb.holds.slots import HoldReader, table_size
 from stickylb.holds.table import HoldTable, Merge
 
@@ -80,7 +80,7 @@ def test_a_table_and_its_reader_behave_as_a_dict(seed):
     reader, keys = HoldReader(memory), KEYS + [rng.getrandbits(64) for _ in range(60)]
     for _ in range(600):
         now += rng.randrange(2) / 4
-        numbers = (rng.randrange(n) for n in (3, 2, 3))
+        numbers = (rng.randrange(n) for n in (3, 2, 4))
         new = Hold(rng.choice(keys), rng.randrange(3), now + rng.randint(4, 90) / 4, *numbers)
         old = model.get(new.key)
         full = old is None and len(model) == 40
@@ -94,8 +94,9 @@ def test_a_table_and_its_reader_behave_as_a_dict(seed):
             sweep(ours, now)
             model = {key: hold for key, hold in model.items() if hold.expiry > now}
         live = {key: hold for key, hold in model.items() if hold.state != ENDED}
-        assert (sorted(ours), len(ours)) == (sorted(model.values()), len(live))
-        assert ours.held == Counter(hold.token for hold in live.values())
+        counted = Counter(hold.token for hold in live.values() if hold.state != REPLACED)
+        assert (sorted(ours), len(ours)) == (sorted(model.values()), counted.total())
+        assert ours.held == counted
         assert ours.learned == sum(key >= 2**32 for key in model)
         found = live.get(key := rng.choice(keys))
         assert reader.get(key, now) == (found if found and found.expiry > now else None)
@@ -107,7 +108,7 @@ def test_merging_a_batch_ends_as_merging_its_holds_one_by_one(capacity, keys):
     keys = KEYS + [rng.getrandbits(rng.choice([32, 64])) for _ in range(keys)]
     for now in range(0, 40, 2):
         batch = [
-            Hold(key, rng.randrange(2), now + rng.randint(1, 30), 0, 0, rng.randrange(3))
+            Hold(key, rng.randrange(2), now + rng.randint(1, 30), 0, 0, rng.randrange(4))
             for key in rng.sample(keys, len(keys) // 3)
         ][: capacity - single.size]
         added, others = batched.merge_plain(pack(batch), 0.0, now, 1.0)
@@ -184,7 +185,7 @@ def test_a_sweep_reads_only_the_buckets_in_which_something_is_due(monkeypatch):
 def test_eviction_takes_only_the_state_that_is_asked_for():
     ours = table(30)
     for key in range(1, 31):
-        ours.merge(Hold(key, 1, 10.0 + key, 0, 0, key % 3), 0.0)
+        ours.merge(Hold(key, 1, 10.0 + key, 0, 0, (NEW, RETURNED, ENDED)[key % 3]), 0.0)
     assert [ours.evict(ENDED) for _ in range(11)] == [True] * 10 + [False]
     assert [ours.evict(NEW) for _ in range(11)] == [True] * 10 + [False]
     assert [hold.state for hold in ours] == [RETURNED] * 10

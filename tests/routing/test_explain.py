@@ -140,5 +140,6 @@ def test_a_learned_key_is_found_by_its_hold_and_is_never_repeated():
 def test_a_path_stands_for_the_key_in_it():
     rooms = pool(by="path:/rooms/{key}")
     assert explain(rooms, "/rooms/zo%C3%AB/ws?x=1") == explain(rooms, "zoë")
+    assert explain(rooms, "/rooms/%ff").key.isascii()
     with pytest.raises(ValueError, match="address decides"):
         explain(rooms, "/lobby")

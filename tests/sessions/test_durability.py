@@ -77,10 +77,12 @@ async def test_sessions_that_a_forced_drain_moved_do_not_go_back_after_a_kill(ri
 
 async def test_a_half_written_file_that_is_reloaded_moves_nobody(rig):
     a, b, c = await rig.apps("ABC")
-    balancer = await rig.balancer([a, b], sticky=HOLD)
+    balancer = await rig.balancer([a, b], sticky=HOLD, health=QUICK_HEALTH)
     homes, whole = await settle([balancer], c), dict(balancer.config)
     await balancer.reload(backends=[a.entry()], sticky=None)
     assert await placement(balancer.url, list(homes)) == homes
+    b.healthy = False  # and a backend that is in no file still has its `grace`
+    await balancer.until_backend("B", state="down", leaving=True)
     await balancer.reload(**whole)
     assert await placement(balancer.url, list(homes)) == homes
 

@@ -4,8 +4,11 @@ import asyncio
 import os
 import signal
 import socket
+import ssl
+from contextlib import suppress
 
 import pytest
+import trustme
 
 from tests.harness.ports import free_port
 from tests.harness.waiting import until
@@ -82,3 +85,32 @@ async def test_a_client_that_leaves_during_the_wait_leaves_nothing_open(rig, ori
 
     await until(idle)
     await balancer.until_backend(origin.address, in_flight=0, sessions=1)
+
+
+async def test_a_tls_backend_that_closes_during_the_wait_still_has_its_answers_passed_on(rig):
+    authority, context = trustme.CA(), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    authority.issue_cert("127.0.0.1").configure_cert(context)
+    authority.cert_pem.write_to_path(ca := str(rig.directory / "ca.pem"))
+
+    async def answer(reader, writer):
+        with suppress(OSError, asyncio.IncompleteReadError):
+            head = await reader.readuntil(b"\r\n\r\n")
+            name = "an upgrade" if b"Upgrade" in head else "a length"
+            if head.startswith(b"POST"):
+                await reader.readexactly(200_000)
+            writer.write(CASES[name][1][0].replace(b"key", os.urandom(8).hex().encode()))
+        writer.close()
+
+    upload = b"POST / HTTP/1.1\r\nHost: h\r\nContent-Length: 200000\r\n\r\n" + bytes(200_000)
+    async with await asyncio.start_server(answer, "127.0.0.1", port := free_port(), ssl=context):
+        backend = {"address": f"https://127.0.0.1:{port}", "ca": ca}
+        balancer = await rig.balancer([backend], sticky=STICKY)
+        for requests, ending in (UPGRADE, b"hello"), (upload + GET, b"ok"):
+            os.kill(balancer.process.pid, signal.SIGSTOP)  # so that the wait is a long one
+            reader, writer = await asyncio.open_connection("127.0.0.1", balancer.port)
+            writer.write(requests)
+            response = await reader.read()
+            writer.close()
+            os.kill(balancer.process.pid, signal.SIGCONT)
+            assert (response.endswith(ending), b" 502 " in response) == (True, False)
+            await balancer.reload()

@@ -6,9 +6,11 @@ import signal
 from collections import Counter
 from itertools import count
 
+import pytest
+
 from stickylb import Ring
 from tests.harness.balancers import QUICK_HEALTH, agreed
-from tests.harness.clients import fetch, session
+from tests.harness.clients import addresses, fetch, session
 from tests.harness.waiting import until
 
 OF_THREE = Ring(list("ABC"))
@@ -180,7 +182,9 @@ async def test_a_successful_delete_ends_an_mcp_session_everywhere(rig):
 async def test_an_apps_cookie_is_learned_again_at_each_login_and_ends_at_logout(rig):
     one, two = await rig.cluster(2, await rig.apps("ABC"), sticky=SID)
     firsts = [await log_in(one.url) for _ in range(12)]
+    renewed = None
     for cookie, backend in firsts:
+        kept = renewed
         name, value = cookie.split("=")
         jar = f'theme=dark; X{name}=1; {name}=stale; {name}="{value}"'
         assert (await fetch(f"{two.url}/me", headers={"Cookie": jar})).backend == backend
@@ -188,15 +192,16 @@ async def test_an_apps_cookie_is_learned_again_at_each_login_and_ends_at_logout(
         assert again == backend
         assert (await fetch(f"{one.url}/me", headers={"Cookie": renewed})).status == 200
 
-    before, elsewhere = await held(one), {"Set-Cookie": "SID=; Path=/other; Max-Age=0"}
-    await fetch(f"{one.url}/reply", params=elsewhere, headers={"Cookie": firsts[0][0]})
+    for scope in "Path=/other", "Path=/app", "Domain=old.test; Path=/", "":
+        another = {"Set-Cookie": f"SID=; {scope}; Max-Age=0"}
+        await fetch(f"{one.url}/app/reply", params=another, headers={"Cookie": kept})
     await fetch(f"{one.url}/logout", headers={"Cookie": renewed})
 
     async def ended():
-        return await held(two) == before - 1
+        return await held(two) == 11  # and the keys that were replaced do not count
 
     await until(ended)
-    assert "hold" in (await two.api("GET", f"/route?key={firsts[0][0]}"))["reason"]
+    assert "hold" in (await two.api("GET", f"/route?key={kept}"))["reason"]
     assert "unknown" in (await two.api("GET", f"/route?key={renewed}"))["reason"]
 
 
@@ -238,12 +243,54 @@ async def test_learned_sessions_outlast_a_file_that_was_reloaded_half_written(ri
     users = Users([balancer.url])
     await users.arrive(60)
     await balancer.reload(backends=[a.entry()], sticky=None)
+    key, backend = next(iter(users.keys.items()))
+    assert (await balancer.api("GET", f"/route?key={key}"))["backend"] == backend
+    assert "secret" not in str(await balancer.api("GET", "/route?key=secret", expect=400))
     await users.come_back()
     assert await balancer.stop() == 0
     await balancer.start()
     await users.come_back()
     await balancer.reload(backends=[each.entry() for each in (a, b, c)], sticky=MCP)
     await users.come_back()
+    assert users.lost == []
+
+
+@pytest.mark.parametrize("before", [{"hold": "10m"}, {"by": "cookie"}], ids=["address", "cookie"])
+async def test_sessions_are_kept_as_a_pool_takes_up_learning_and_then_our_cookie(rig, before):
+    balancer, jars = await rig.balancer(await rig.apps("ABC"), sticky=before), []
+    sources = addresses(20)
+
+    async def browse(path, sources):
+        for source, jar in zip(sources, jars, strict=True):
+            reply = await fetch(balancer.url + path, source, cookies=jar)
+            assert reply.status == 200
+            jar |= (c.partition(";")[0].split("=") for c in reply.headers.getall("Set-Cookie", ()))
+
+    jars += [{} for _ in sources]
+    await browse("/login", sources)
+    await until(lambda: "by" in before or all_held(balancer, 20))
+    await balancer.reload(sticky=SID)
+    await browse("/me", sources)
+    for jar in jars:
+        jar.pop("stickylb_default", None)
+    await browse("/me", addresses(20, block=2))
+    assert await balancer.metric("sessions_unknown_total") == 0
+
+    await balancer.reload(sticky={"by": "cookie"})
+    await browse("/me", sources)
+    assert all("stickylb_default" in jar for jar in jars)
+
+
+async def all_held(balancer, count):
+    return await held(balancer) == count
+
+
+async def test_a_file_cut_off_within_its_sticky_section_does_not_stop_the_learning(rig):
+    one, two = cluster = await rig.cluster(2, await rig.apps("ABC"), sticky=MCP)
+    await one.reload(sticky={"hold": "30m"})
+    await agreed(cluster)
+    users = Users([one.url, two.url])
+    await users.arrive(30)
     assert users.lost == []
 
 
