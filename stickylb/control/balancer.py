@@ -119,6 +119,7 @@ class Balancer:
         await self.supervisor.applied()
         await self.history.caught_up.wait()
         self.ready = True
+        self._spawn(self._holds.keep())
 
     def _log_doubts(self) -> None:
         for doubt in warnings.about(self.settings):

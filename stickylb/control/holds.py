@@ -23,7 +23,6 @@ from stickylb.routing.router import Router
 from stickylb.settings import Settings
 
 SWEEP_EVERY = 0.5
-FILE_WITHIN = 1.0
 SNAPSHOT_WITHIN = 0.7  # with the round trip before it, less than a worker waits
 
 
@@ -71,18 +70,21 @@ class HoldKeeper:
     # Starting and stopping.
 
     async def gather(self) -> None:
-        """Take the holds of a peer, and then those on disk, and begin to keep them."""
+        """Take the holds that the balancer must have to be ready: a peer's, and those on disk."""
         self._replication.fetch(self.streams.peers() * bool(self.sessions.tables), monotonic())
         self._spawn(self.streams.run(self._stepped))
-        await self._fetched.wait()
-        # A peer that has been running has nearly all that our file has, so a long file is not
-        # worth the wait.
-        patience = FILE_WITHIN if self._saver.is_mostly_known() else None
-        await asyncio.wait([self._spawn(self._saver.load())], timeout=patience)
-        self._replication.filled = True
-        self._driver.step()
-        self._spawn(self._saver.run())
         self._spawn(self._sweep())
+        await self._fetched.wait()
+        if not self._saver.can_load_later():
+            await self._saver.load()
+        self._driver.step()
+
+    async def keep(self) -> None:
+        """Once the balancer is ready: the bulk work that would have delayed it, and then saving."""
+        await self._saver.load()
+        self._replication.filled = True
+        self.streams.wake()
+        await self._saver.run()
 
     async def flush(self) -> None:
         """Give the last holds time to reach the peers."""

@@ -25,6 +25,7 @@ SAVE_EVERY = 0.25
 _RETRY = 5.0
 # A longer file would slow the next start.
 _GROWTH, _LEEWAY = 1.25, 1 << 20
+_QUICKLY_READ = 4 << 20
 _T = TypeVar("_T")
 
 
@@ -33,7 +34,7 @@ class Saver:
         self._sessions, self._node, self._file = sessions, node, HoldsFile(state)
         self._thread = ThreadPoolExecutor(1, "holds")
         self._turn = asyncio.Lock()
-        self._loaded = self._closed = False
+        self._tried = self._loaded = self._closed = False
         self._whole = False  # the file has every hold up to the cursor
         self._cursor = 0
         self._saved_pools = SavedPools({})
@@ -44,9 +45,9 @@ class Saver:
 
     # Reading.
 
-    def is_mostly_known(self) -> bool:
-        """Whether the tables already have about as many holds as the file."""
-        return self._file.length() <= self._longest() * 1.05
+    def can_load_later(self) -> bool:
+        """Whether the file is slow to read, and a peer has already given about as many holds."""
+        return _QUICKLY_READ < self._file.length() <= self._longest() * 1.05
 
     def _longest(self) -> float:
         """That the file may grow to."""
@@ -54,7 +55,8 @@ class Saver:
         return holds * RECORD.size * _GROWTH + _LEEWAY
 
     async def load(self) -> None:
-        if self._file.exists():
+        if not self._tried and self._file.exists():
+            self._tried = True
             try:
                 async with self._turn:
                     await self._load()

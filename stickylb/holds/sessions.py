@@ -100,17 +100,18 @@ class Sessions:
         expiry, born, slack = now + lifetime(seconds), clock // 1000 % 2**32, self._slack(pool)
         changes = []
         for visit in visits:
-            old = table.latest(visit.key, now)
+            stored = table.stored(visit.key)
+            old = stored if stored is not None and stored.expiry > now else None
             hold = hold_after(visit, old, router.pinned, expiry, born)
             if hold is None:
                 continue
-            result = table.merge(hold, now, slack)
+            result = table.add(hold) if stored is None else table.merge(hold, now, slack)
             if result is Merge.FULL:
                 hold = self._second_attempt(pool, hold, visit.seen)
                 result = self._displace(pool, hold, now)
             if result is Merge.FULL or result is Merge.KNOWN:
                 continue
-            changes.append(hold if old is None else table.latest(hold.key, now) or hold)
+            changes.append(hold if old is None else table.stored(hold.key) or hold)
             if visit.seen is Seen.ISSUED:
                 self.learned[pool] += result is not Merge.REFRESHED
             elif old is not None and old.token != hold.token:
@@ -163,7 +164,7 @@ class Sessions:
                 # Full tables would pass a new hold round for ever, each evicting another for it.
                 if self._displace(pool, hold, now) is Merge.ADDED and hold.state != NEW:
                     news.append(hold)
-            elif result is not Merge.KNOWN and (merged := table.latest(hold.key, now)):
+            elif result is not Merge.KNOWN and (merged := table.stored(hold.key)):
                 # Whoever sent a hold that lost may never have heard of the winner.
                 (corrections if result is Merge.LOST else news).append(merged)
         self.own.append(pool, records := pack(corrections))

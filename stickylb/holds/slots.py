@@ -75,10 +75,9 @@ class HoldReader:
         hold = self._find(key)[1]
         return hold if hold is not None and hold.expiry > now and hold.state != ENDED else None
 
-    def latest(self, key: int, now: float) -> Hold | None:
-        """The same, but also if its session has ended."""
-        hold = self._find(key)[1]
-        return hold if hold is not None and hold.expiry > now else None
+    def stored(self, key: int) -> Hold | None:
+        """The key's hold, also if it has expired or its session has ended."""
+        return self._find(key)[1]
 
     def _find(self, key: int) -> tuple[int, Hold | None]:
         """The offset of the key's slot, and its hold in whatever state."""

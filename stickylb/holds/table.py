@@ -64,7 +64,7 @@ class HoldTable(HoldReader):
         """
         at, old = self._find(hold.key)
         if old is None:
-            return self._add(hold)
+            return self.add(hold)
         if old.expiry <= now:
             result, new = Merge.ADDED, hold
         elif hold.rank == old.rank:
@@ -141,7 +141,8 @@ class HoldTable(HoldReader):
         self.recounted.update(tokens)
         return added, others
 
-    def _add(self, hold: Hold) -> Merge:
+    def add(self, hold: Hold) -> Merge:
+        """For a key that is known not to be stored."""
         if self.size >= self.capacity or (bucket := self._bucket_with_room(hold.key)) < 0:
             return Merge.FULL
         used = self._used[bucket]

@@ -87,7 +87,8 @@ class Rows:
                 starts = {words[start]: start for start in rows}
                 self._indexes[seat] = edition, starts
             if (start := starts.get(series)) and words[start] == series:
-                total += sum([words[start + count] for count in counts])
+                for count in counts:
+                    total += words[start + count]
         return total
 
     def take(self, series: int) -> Row:

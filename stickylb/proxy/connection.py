@@ -78,7 +78,7 @@ class BackendConnection(asyncio.Protocol):
         self.answered = True
         if self._held is not None:
             self._held += data
-            return None
+            return self.transport.pause_reading()  # not before, as most responses are one read
         try:
             if self._left is None:
                 return self._read_head(exchange, data)
@@ -106,7 +106,7 @@ class BackendConnection(asyncio.Protocol):
             status = parser.get_status_code()
             if exchange.may_learn and exchange.must_wait(status, head):
                 self._parser, self._held = None, data
-                return self.transport.pause_reading()
+                return None
             data = data[end + 4 :]
             if status >= 200:
                 break

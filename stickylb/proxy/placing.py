@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import accumulate
-from random import choices, expovariate
+from random import choices
 
 from stickylb.ipc import counters
 from stickylb.proxy.backend import LiveBackend
@@ -27,9 +27,10 @@ class LeastLoaded:
         backends = self._backends
         if len(backends) > MOST_COMPARED:
             backends = choices(backends, cum_weights=self._weights, k=MOST_COMPARED)
-        return min(backends, key=self._load)
-
-    def _load(self, backend: LiveBackend) -> tuple[float, float]:
-        """Ties go by chance, in proportion to weight: that is how exponential draws compare."""
-        weight = backend.standing.backend.weight
-        return self._rows.total(backend.series, self._words) / weight, expovariate(weight)
+        total, words = self._rows.total, self._words
+        loads = [total(each.series, words) / each.standing.backend.weight for each in backends]
+        least = min(loads)
+        if loads.count(least) == 1:
+            return backends[loads.index(least)]
+        tied = [each for each, load in zip(backends, loads, strict=True) if load == least]
+        return choices(tied, [each.standing.backend.weight for each in tied])[0]

@@ -5,10 +5,12 @@ from collections.abc import Callable, Iterator
 
 Waiter = Callable[[bool], None]  # told whether every peer took part
 MOST_WAITING = 2048
+_GATHER_FOR = 0.002
 
 
 class Waits:
-    """All that begin in one turn of the loop share one ticket."""
+    """All that begin in one turn of the loop share one ticket. While an earlier ticket is out they
+    gather for a little longer, as a ticket costs control far more than a hold does."""
 
     def __init__(self, bound: float, tickets: Iterator[int], ask: Callable[[int], bool]) -> None:
         """`ask` sends control a ticket, and says whether it could."""
@@ -23,7 +25,7 @@ class Waits:
         """False if control is overloaded, and the caller is to go on without waiting."""
         if self._gathering is None:
             self._gathering = []
-            self._loop.call_soon(self._send)
+            self._loop.call_later(_GATHER_FOR if self._asked else 0, self._send)
         if self._overdue is not None or self._waiting >= MOST_WAITING:
             return False
         self._gathering.append(waiter)

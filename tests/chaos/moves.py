@@ -9,8 +9,8 @@ A session's *home* is the backend that it is held on. A request may reach anothe
   partition  the balancers were split, and its balancer had not yet had the chance to get its hold
              and keep it, or its home was down as they parted, or its balancer started meanwhile
              and had been away when its home left the files.
-  unsaved    within 2 s of the making of its hold, every balancer was killed, or the one that made it
-             was, having no peer to tell.
+  unsaved    within 2 s of the making of its hold, every balancer was killed, or the one that made
+             it was, having no peer to tell.
 
 After a move the old home and the new both count, until a request that no cause touches shows
 which it is. A drain, a reload, and a balancer's death or freeze are no cause.

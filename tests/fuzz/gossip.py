@@ -113,7 +113,7 @@ def holds(data):
         held = list(table)
         assert len({hold.key for hold in held}) == len(held) == table.size <= 8
         assert table.held == Counter(hold.token for hold in held if hold.state <= RETURNED)
-        assert all(table.latest(hold.key, now) == hold for hold in held if hold.expiry > now)
+        assert all(table.stored(hold.key) == hold for hold in held)
         list(sessions.dump())
     sessions.sweep(now + 2 * MAX_HOLD)
     assert table.size == 0

@@ -119,7 +119,7 @@ def test_merging_a_batch_ends_as_merging_its_holds_one_by_one(capacity, keys):
         for each in batched, single:
             sweep(each, now + 1)
         assert sorted(batched) == sorted(single)
-        assert all(batched.latest(hold.key, now) == hold for hold in single)
+        assert all(batched.stored(hold.key) == hold for hold in single)
         counts = [(each.held, each.size, each.learned) for each in (batched, single)]
         assert counts[0] == counts[1]
     evicted = [sum(each.evict(NEW) for _ in keys) for each in (batched, single)]
