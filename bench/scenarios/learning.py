@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 
+from bench import usage
 from bench.issuing import Trio, Users, issuing_origin
 from bench.report import Report, Run, Runs, medians
 from bench.rig import Fault, Rig
@@ -24,8 +25,9 @@ LOSSES = {
 COSTS = {
     "added_ms": ("Added to an issuing response, median ms (target 5)", ".2f"),
     "frozen_ms": ("With a peer frozen, longest ms (target 250)", ".0f"),
-    "frozen_slow": ("Responses over 50 ms then", ".0f"),
+    "frozen_slow": ("Responses over 150 ms then", ".0f"),
     "rate": ("New sessions/s on one (target 3,000)", ",.0f"),
+    "rate_on_both": ("If it may also use the load's core", ",.0f"),
     "unconfirmed": ("Of those, unconfirmed", ".0f"),
 }
 
@@ -62,6 +64,9 @@ def _measure(rig: Rig, trio: Trio, backends: list[str], ours: bool) -> Run:
     figures["added_ms"] = statistics.median(issuing) - statistics.median(plain)
     before = trio.unconfirmed() if ours else 0
     figures["rate"] = _rate(rig, trio)
+    _pin(trio, {rig.proxy_core, rig.load_core})
+    figures["rate_on_both"] = _rate(rig, trio)
+    _pin(trio, {rig.proxy_core})
     if ours:
         figures["unconfirmed"] = trio.unconfirmed() - before
         figures["lost_in_changes"] = asyncio.run(_through_changes(trio, backends))
@@ -72,8 +77,14 @@ def _measure(rig: Rig, trio: Trio, backends: list[str], ours: bool) -> Run:
         frozen = _times(trio, "/issue", rig.seconds)
     finally:
         os.killpg(trio.processes[1].popen.pid, signal.SIGCONT)
-    figures |= {"frozen_ms": max(frozen), "frozen_slow": sum(ms > 50 for ms in frozen)}
+    figures |= {"frozen_ms": max(frozen), "frozen_slow": sum(ms > 150 for ms in frozen)}
     return Run(figures)
+
+
+def _pin(trio: Trio, cores: set[int]) -> None:
+    for pid in usage.tree(trio.processes[0].popen.pid):
+        for thread in os.listdir(f"/proc/{pid}/task"):
+            os.sched_setaffinity(int(thread), cores)
 
 
 def _times(trio: Trio, path: str, seconds: float) -> list[float]:

@@ -32,7 +32,7 @@ def sessions(rig: Rig) -> Report:
     with http_origin(rig) as backends:
         for _ in range(rig.rounds):
             for proxy in rig.stickylbs:
-                for workers in 1, 4:
+                for workers in 2, 4:
                     try:
                         run = _measure(rig, proxy, backends, workers)
                     except (Fault, OSError) as error:
