@@ -15,7 +15,6 @@ REPLACED: Final = 2  # its client has been given another key, but may have reque
 ENDED: Final = 3  # it is kept only so that a peer's older copy cannot bring the session back
 
 REFRESHES = 4  # how often per `hold` an active session's expiry is pushed back
-LONGEST = MAX_HOLD + MAX_HOLD / REFRESHES  # that any hold can have left
 RECORD = Struct("!QQdIIB")  # the fields of a Hold
 _VERSION_1 = Struct("!IQfII")  # key, token, seconds left, born, generation
 
@@ -40,6 +39,9 @@ class Hold(NamedTuple):
 def lifetime(hold: float) -> float:
     """How long a hold lasts from a refresh, given that requests until the next go unrecorded."""
     return hold + hold / REFRESHES
+
+
+LONGEST = lifetime(MAX_HOLD)  # that any hold can have left
 
 
 def pack(holds: Iterable[Hold]) -> bytes:

@@ -2,12 +2,22 @@
 
 import asyncio
 import socket
+from functools import partial
 from itertools import count
 from time import monotonic
 
 from stickylb.holds.visits import Seen
 from stickylb.ipc.channel import Channel
-from stickylb.ipc.messages import CatchUp, Confirm, Detour, Failed, Trouble, Troubled, Visits
+from stickylb.ipc.messages import (
+    CatchUp,
+    Confirm,
+    Detour,
+    Failed,
+    Message,
+    Trouble,
+    Troubled,
+    Visits,
+)
 from stickylb.proxy.waits import Waits
 
 VISITS_WITHIN = 0.01
@@ -18,19 +28,31 @@ FAILURES_APART = 0.05  # between reports of one backend
 MOST_DETOURS = 256  # that are being set up
 
 
+class _Reported:
+    """What has been reported lately, so that each thing is reported once in a period."""
+
+    def __init__(self, period: float) -> None:
+        self._period, self._since = period, 0.0
+        self._messages: set[Message] = set()
+
+    def is_new(self, message: Message) -> bool:
+        if monotonic() - self._since > self._period:
+            self._messages, self._since = set(), monotonic()
+        new = message not in self._messages
+        self._messages.add(message)
+        return new
+
+
 class ControlLink:
     def __init__(self, channel: Channel) -> None:
         self._channel = channel
         self._loop = asyncio.get_running_loop()
         self._visits: dict[str, dict[tuple[int, Seen], int]] = {}  # tokens, by key and event
-        self._troubles: set[tuple[str, Trouble]] = set()
-        self._troubles_since = 0.0
-        self._failed: set[tuple[str, str]] = set()
-        self._failed_since = 0.0
+        self._troubles, self._failures = _Reported(TROUBLES_APART), _Reported(FAILURES_APART)
         self._tickets = count()
         self._detours: dict[int, asyncio.Future[socket.socket]] = {}
-        self.confirmation = Waits(CONFIRMED_WITHIN, self._tickets, self._confirm)
-        self.catching_up = Waits(CAUGHT_UP_WITHIN, self._tickets, self._catch_up)
+        self.confirmation = Waits(CONFIRMED_WITHIN, self._tickets, partial(self._ask, Confirm))
+        self.catching_up = Waits(CAUGHT_UP_WITHIN, self._tickets, partial(self._ask, CatchUp))
 
     def visit(self, pool: str, key: int, token: int, seen: Seen) -> None:
         if not self._visits:
@@ -48,31 +70,21 @@ class ControlLink:
             listed = [(key, token, seen) for (key, seen), token in visits.items()]
             self._channel.send(Visits(pool, listed))
 
-    def _confirm(self, ticket: int) -> bool:
+    def _ask(self, question: type[Confirm | CatchUp], ticket: int) -> bool:
         self.flush()
-        return self._channel.send(Confirm(ticket))
-
-    def _catch_up(self, ticket: int) -> bool:
-        self.flush()
-        return self._channel.send(CatchUp(ticket))
+        return self._channel.send(question(ticket))
 
     def waited(self, ticket: int, by_all: bool) -> None:
         self.confirmation.answered(ticket, by_all)
         self.catching_up.answered(ticket, by_all)
 
     def warn(self, pool: str, trouble: Trouble) -> None:
-        if monotonic() - self._troubles_since > TROUBLES_APART:
-            self._troubles, self._troubles_since = set(), monotonic()
-        if (pool, trouble) not in self._troubles:
-            self._troubles.add((pool, trouble))
-            self._channel.send(Troubled(pool, trouble))
+        if self._troubles.is_new(message := Troubled(pool, trouble)):
+            self._channel.send(message)
 
     def connection_failed(self, pool: str, backend: str) -> None:
-        if monotonic() - self._failed_since > FAILURES_APART:
-            self._failed, self._failed_since = set(), monotonic()
-        if (pool, backend) not in self._failed:
-            self._failed.add((pool, backend))
-            self._channel.send(Failed(pool, backend))
+        if self._failures.is_new(message := Failed(pool, backend)):
+            self._channel.send(message)
 
     async def detour(self, pool: str, backend: str) -> socket.socket:
         """A socket to a peer that has been asked to join it to the backend."""

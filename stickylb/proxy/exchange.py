@@ -26,7 +26,7 @@ from aiohttp import EMPTY_PAYLOAD, StreamReader
 from aiohttp.http import RawRequestMessage
 
 from stickylb import dialling, logs
-from stickylb.ipc.counters import FAILOVERS, IN_FLIGHT, PLACED, UNCONFIRMED
+from stickylb.ipc.counters import FAILOVERS, IN_FLIGHT, UNCONFIRMED
 from stickylb.proxy import routes
 from stickylb.proxy.backend import LiveBackend
 from stickylb.proxy.connection import BackendConnection
@@ -326,15 +326,9 @@ class Exchange:
 
     def _pin(self, session: Session, head: bytes, tunnel: bool) -> bytes:
         assert self.pool is not None and self.backend is not None
-        self._settle_placement()
+        session.end_placement()
         client = self._address, self._https
         return self.pool.pin(session, self.backend, self._request, client, head, tunnel)
-
-    def _settle_placement(self) -> None:
-        """Whatever session this request began is now counted by its hold."""
-        if self._session is not None and (backend := self._session.placed_on):
-            self._session.placed_on = None
-            backend.row.words[PLACED] -= 1
 
     def _finish(self) -> None:
         connection, now = self._connection, monotonic()
@@ -429,7 +423,8 @@ class Exchange:
         if self._connection is not None:
             self._connection.close()
         self._dialling = self._connection = None
-        self._settle_placement()
+        if self._session is not None:
+            self._session.end_placement()
         if blameless and self.backend is not None:
             self.backend.row.words[IN_FLIGHT] -= 1
             self.backend = None

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from aiohttp.http import RawRequestMessage
 
 from stickylb.holds.slots import HoldReader
-from stickylb.ipc.counters import PLACED, UNKNOWN
+from stickylb.ipc.counters import UNKNOWN
 from stickylb.ipc.messages import PoolSnapshot, Trouble
 from stickylb.proxy import keys, placing
 from stickylb.proxy.backend import LiveBackend
@@ -129,9 +129,7 @@ class LivePool:
             return position, self.router.first(position), session
         backend = self._least.choose()
         if self._least.counts_sessions:
-            # Until its hold is counted, or else a burst would all go to the same backend.
-            session.placed_on = backend
-            backend.row.words[PLACED] += 1
+            session.place_on(backend)
         return position, backend.name, session
 
     def count_unknown(self, position: int, now: float) -> None:

@@ -2,6 +2,8 @@
 
 from typing import TYPE_CHECKING
 
+from stickylb.ipc.counters import PLACED
+
 if TYPE_CHECKING:
     from stickylb.proxy.backend import LiveBackend
 
@@ -15,7 +17,7 @@ class Session:
     refresh_at = 0.0  # its hold needs no look before this
     cookie: str | None = None  # the name under which ours may be set
     has_second_cookie = False  # the request has ours under its second name
-    placed_on: "LiveBackend | None" = None  # where it counts as a session that is about to begin
+    _placed_on: "LiveBackend | None" = None
 
     def __init__(self, key: int = 0, pin: int | None = None, pinned: str | None = None) -> None:
         self.key = key  # what its hold is filed under; zero if it can have none
@@ -28,6 +30,16 @@ class Session:
         if self.pinned is not None or self.pin is None or self.pin < 0:
             return self.unknown
         return bool(self.key or self.cookie)
+
+    def place_on(self, backend: "LiveBackend") -> None:
+        """Count it there until its hold is counted, or else a burst would all go to one backend."""
+        self._placed_on = backend
+        backend.row.words[PLACED] += 1
+
+    def end_placement(self) -> None:
+        if self._placed_on is not None:
+            self._placed_on.row.words[PLACED] -= 1
+            self._placed_on = None
 
     def stays(self, backend: str, tunnel: bool) -> bool:
         """Whether its pin holds good after `backend` has served it.

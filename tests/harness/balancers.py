@@ -190,3 +190,13 @@ async def agreed(balancers):
         )
 
     await until(alike, every=0.05)
+
+
+async def all_hold(balancers, count):
+    """Wait until each of these balancers has so many sessions in its default pool."""
+
+    async def held():
+        counts = [(await b.status())["pools"]["default"]["sessions"] for b in balancers]
+        return counts == [count] * len(balancers)
+
+    await until(held)

@@ -3,18 +3,10 @@
 import asyncio
 
 from stickylb import Ring
-from tests.harness.balancers import QUICK_HEALTH, agreed
+from tests.harness.balancers import QUICK_HEALTH, agreed, all_hold
 from tests.harness.clients import addresses, fetch, placement, websocket
 from tests.harness.load import Load
 from tests.harness.waiting import until
-
-
-async def all_hold(balancers, count):
-    async def held():
-        counts = [(await b.status())["pools"]["default"]["sessions"] for b in balancers]
-        return counts == [count] * len(balancers)
-
-    await until(held)
 
 
 async def all_see(balancers, name, **fields):

@@ -9,7 +9,7 @@ from itertools import count
 import pytest
 
 from stickylb import Ring
-from tests.harness.balancers import QUICK_HEALTH, agreed
+from tests.harness.balancers import QUICK_HEALTH, agreed, all_hold
 from tests.harness.clients import addresses, fetch, session
 from tests.harness.waiting import until
 
@@ -170,11 +170,7 @@ async def test_a_successful_delete_ends_an_mcp_session_everywhere(rig):
         f"{two.url}/reply?status=405", method="DELETE", headers={"Mcp-Session-Id": other}
     )
     assert (failed.status, (await resume(two.url, key, "DELETE")).status) == (405, 200)
-
-    async def one_is_left():
-        return [await held(one), await held(two)] == [1, 1]
-
-    await until(one_is_left)
+    await all_hold([one, two], 1)
     assert (await resume(one.url, other)).status == 200
     assert "unknown" in (await one.api("GET", f"/route?key={key}"))["reason"]
 
@@ -196,11 +192,7 @@ async def test_an_apps_cookie_is_learned_again_at_each_login_and_ends_at_logout(
         another = {"Set-Cookie": f"SID=; {scope}; Max-Age=0"}
         await fetch(f"{one.url}/app/reply", params=another, headers={"Cookie": kept})
     await fetch(f"{one.url}/logout", headers={"Cookie": renewed})
-
-    async def ended():
-        return await held(two) == 11  # and the keys that were replaced do not count
-
-    await until(ended)
+    await all_hold([two], 11)  # and the keys that were replaced do not count
     assert "hold" in (await two.api("GET", f"/route?key={kept}"))["reason"]
     assert "unknown" in (await two.api("GET", f"/route?key={renewed}"))["reason"]
 
@@ -268,7 +260,8 @@ async def test_sessions_are_kept_as_a_pool_takes_up_learning_and_then_our_cookie
 
     jars += [{} for _ in sources]
     await browse("/login", sources)
-    await until(lambda: "by" in before or all_held(balancer, 20))
+    if "hold" in before:
+        await all_hold([balancer], 20)
     await balancer.reload(sticky=SID)
     await browse("/me", sources)
     for jar in jars:
@@ -279,10 +272,6 @@ async def test_sessions_are_kept_as_a_pool_takes_up_learning_and_then_our_cookie
     await balancer.reload(sticky={"by": "cookie"})
     await browse("/me", sources)
     assert all("stickylb_default" in jar for jar in jars)
-
-
-async def all_held(balancer, count):
-    return await held(balancer) == count
 
 
 async def test_a_file_cut_off_within_its_sticky_section_does_not_stop_the_learning(rig):

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from stickylb import Ring
-from tests.harness.balancers import QUICK_HEALTH, ROOT, agreed
+from tests.harness.balancers import QUICK_HEALTH, ROOT, agreed, all_hold
 from tests.harness.clients import addresses, fetch, placement
 from tests.harness.tools import tool, unavailable
 from tests.harness.waiting import until
@@ -42,14 +42,6 @@ async def upgrade(balancer):
     assert await balancer.stop() == 0
     balancer.release = None
     await balancer.start()
-
-
-async def all_hold(cluster, count):
-    async def held():
-        counts = [(await each.status())["pools"]["default"]["sessions"] for each in cluster]
-        return counts == [count] * len(cluster)
-
-    await until(held)
 
 
 async def test_both_releases_share_address_holds_through_a_rolling_upgrade(rig, first_release):
