@@ -34,6 +34,7 @@ class Backend(Value, frozen=True):
     ca: str | None = None  # for https: the file of authorities to trust instead of the system's
     server_name: str | None = None  # for https: the name to verify, if not the address's host
     source: str | None = None  # the `dns` entry that found it
+    send_proxy: bool = False
 
 
 class Discovery(Value, frozen=True):
@@ -44,6 +45,7 @@ class Discovery(Value, frozen=True):
     refresh: float = 5.0
     ca: str | None = None
     server_name: str | None = None
+    send_proxy: bool = False
 
 
 class Placement(Value, frozen=True):
@@ -137,6 +139,7 @@ class Listener(Value, frozen=True):
     certificates: tuple[Certificate, ...] = ()  # the first serves names that none matches
     proxy_protocol: bool = False
     redirect: bool = False  # to HTTPS
+    tcp: str | None = None  # the pool that gets its raw bytes; None for HTTP
 
     def __str__(self) -> str:
         return str(Address(self.host or "*", self.port))

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from stickylb import logs
 from stickylb.routing import moves
-from stickylb.routing.keying import rekeying
+from stickylb.routing.key_changes import rekeying
 from stickylb.routing.layout import Footprint, footprints
 from stickylb.routing.router import Router
 from stickylb.routing.view import Standing, View

@@ -11,7 +11,7 @@ from contextlib import suppress
 from functools import partial
 
 from stickylb import address, dialling, logs
-from stickylb.routing.keys import parse_ip
+from stickylb.routing.clients import parse_ip
 from stickylb.settings import MAX_BACKENDS, Backend, Discovery
 
 REFRESH = 5.0
@@ -93,6 +93,7 @@ class Resolver:
                 ca=discovery.ca,
                 server_name=(discovery.server_name or entry.host) if entry.tls else None,
                 source=discovery.dns,
+                send_proxy=discovery.send_proxy,
             )
             for ip in self.all(entry.host)
         ]

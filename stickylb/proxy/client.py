@@ -33,7 +33,7 @@ from stickylb.proxy.closing import reset_on_close
 from stickylb.proxy.exchange import Exchange
 from stickylb.proxy.refusal import Refusal
 from stickylb.proxy.request import Sender
-from stickylb.routing.keys import format_ip
+from stickylb.routing.clients import format_ip
 from stickylb.settings import Listener
 
 if TYPE_CHECKING:

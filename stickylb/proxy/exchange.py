@@ -35,7 +35,7 @@ from stickylb.proxy.refusal import Refusal
 from stickylb.proxy.request import authority_and_target
 from stickylb.proxy.session import Session
 from stickylb.proxy.tunnel import Tunnel
-from stickylb.routing.keys import format_ip
+from stickylb.routing.clients import format_ip
 
 if TYPE_CHECKING:
     from stickylb.proxy.client import Client

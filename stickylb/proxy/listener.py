@@ -8,7 +8,7 @@ from typing import Any
 
 from stickylb import dialling, logs
 from stickylb.proxy import proxy_protocol, tls
-from stickylb.routing.keys import Networks, parse_ip
+from stickylb.routing.clients import Networks, parse_ip
 from stickylb.settings import Listener, Settings
 
 BACKLOG = 4096

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from aiohttp.http import RawRequestMessage
 
 from stickylb.proxy.refusal import Refusal
-from stickylb.routing.keys import Networks, format_ip, forwarded_client, parse_ip
+from stickylb.routing.clients import Networks, format_ip, forwarded_client, parse_ip
 
 Header = tuple[bytes, bytes]
 

@@ -31,7 +31,7 @@ from stickylb.proxy.request import RequestRules
 from stickylb.proxy.response import ResponseRules
 from stickylb.proxy.tunnel import Tunnel
 from stickylb.proxy.withholding import SecureHosts
-from stickylb.routing.keys import Networks
+from stickylb.routing.clients import Networks
 from stickylb.routing.ring import Ring, from_buffer
 from stickylb.settings import DEFAULT_POOL, Settings
 

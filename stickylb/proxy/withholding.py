@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 from aiohttp.http import RawRequestMessage
 
 from stickylb.proxy.request import authority_and_target
-from stickylb.routing.keys import parse_ip
+from stickylb.routing.clients import parse_ip
 
 _SAFE = frozenset({"GET", "HEAD", "OPTIONS", "TRACE"})
 _MOST_HOSTS = 1024

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from stickylb import address
 from stickylb.routing import moves
-from stickylb.routing.keying import is_chosen, pinned_by, placed_by
+from stickylb.routing.key_changes import is_chosen, pinned_by, placed_by
 from stickylb.routing.moves import Moves
 from stickylb.routing.router import Router
 from stickylb.routing.view import View

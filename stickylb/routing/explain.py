@@ -5,7 +5,7 @@ from collections.abc import Callable
 from itertools import takewhile
 from typing import Literal, NamedTuple
 
-from stickylb.routing.keys import parse_ip
+from stickylb.routing.clients import parse_ip
 from stickylb.routing.layout import Key, address_key, learned_key, text_key
 from stickylb.routing.router import Router
 from stickylb.routing.sources import CookieSource, PathSource, unquoted

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from zlib import crc32
 
 from stickylb.routing import ring
-from stickylb.routing.keys import format_ip, ip_key
+from stickylb.routing.clients import format_ip, ip_key
 from stickylb.routing.ring import Ring
 from stickylb.settings import Backend, Placement
 

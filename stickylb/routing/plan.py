@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from stickylb import address
 from stickylb.routing import layout, moves
 from stickylb.routing.cautions import excess, reshuffling, side_effects
-from stickylb.routing.keying import pinned_by, rekeying
+from stickylb.routing.key_changes import pinned_by, rekeying
 from stickylb.routing.moves import Moves
 from stickylb.routing.router import Router
 from stickylb.routing.view import Standing, View

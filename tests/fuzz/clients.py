@@ -6,7 +6,7 @@ from stickylb.proxy import caching, proxy_protocol
 from stickylb.proxy.cookies import MANGLED, OwnCookie, token_in
 from stickylb.proxy.set_cookie import SetCookies
 from stickylb.proxy.withholding import SecureHosts
-from stickylb.routing.keys import Networks, format_ip, forwarded_client, parse_ip
+from stickylb.routing.clients import Networks, format_ip, forwarded_client, parse_ip
 from stickylb.settings import Cookie
 
 V2 = b"\r\n\r\n\x00\r\nQUIT\n"

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from stickylb import Ring
-from stickylb.routing.keys import parse_ip
+from stickylb.routing.clients import parse_ip
 from stickylb.routing.layout import address_key, build, footprints, rebuild
 from stickylb.routing.ring import arcs, position
 from stickylb.settings import Backend, Placement

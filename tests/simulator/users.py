@@ -3,7 +3,7 @@
 import re
 from itertools import count
 
-from stickylb.routing.keys import parse_ip
+from stickylb.routing.clients import parse_ip
 from stickylb.routing.layout import learned_key
 
 HEADER, APP_COOKIE = "header:mcp-session-id", "cookie:SID"

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from stickylb.routing.keys import Networks, format_ip, forwarded_client, ip_key, parse_ip
+from stickylb.routing.clients import Networks, format_ip, forwarded_client, ip_key, parse_ip
 
 SPELLINGS = {
     "203.0.113.7": [
