@@ -5,43 +5,44 @@ import errno
 import os
 import socket
 import ssl
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import lru_cache
+from struct import Struct
 from typing import Any, TypeVar
 
-from stickylb.address import Address, is_ip
-from stickylb.settings import Backend
+from stickylb.ipc.memory import Memory
+from stickylb.ipc.snapshot import Endpoint
 
 _P = TypeVar("_P", bound=asyncio.Protocol)
 _EXHAUSTED = {errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM}
+# From Linux's struct tcp_info: retransmits, probes, last_data_sent and last_ack_recv.
+_TCP_INFO = Struct("=2xBB40xI8xI")
 
 
 @lru_cache(maxsize=256)
-def tls_context(ca: str | None) -> ssl.SSLContext:
-    """Clear this cache to have the files read again."""
-    context = ssl.create_default_context(cafile=ca)
-    context.set_alpn_protocols(["http/1.1"])
+def tls_context(authorities: bytes | None, http: bool) -> ssl.SSLContext:
+    """Trusting these PEM certificates, or the system's. Clear the cache to read those again."""
+    file = None if authorities is None else Memory.holding(authorities)
+    context = ssl.create_default_context(cafile=file.path if file else None)
+    # Python 3.13 changed both defaults. Strictness refuses what `openssl req -x509` makes, and
+    # without partial chains an intermediate authority cannot be trusted by itself.
+    context.verify_flags &= ~ssl.VERIFY_X509_STRICT
+    context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
+    if http:
+        context.set_alpn_protocols(["http/1.1"])
     return context
 
 
-def _tls(backend: Backend, address: Address) -> dict[str, Any]:
-    if not address.tls:
-        return {}
-    return {"ssl": tls_context(backend.ca), "server_hostname": backend.server_name or address.host}
-
-
 async def connect(
-    factory: Callable[[], _P], backend: Backend, address: Address, ips: Sequence[str]
+    factory: Callable[[], _P], endpoint: Endpoint, tls: ssl.SSLContext | None, preamble: bytes = b""
 ) -> _P:
-    """Connect to `address`, whose host, if it is a name, was found to have `ips`."""
-    loop = asyncio.get_running_loop()
-    if address.path:
-        return (await loop.create_unix_connection(factory, address.path))[1]
-    error = OSError(f"{address.host} does not resolve")
-    for ip in [address.host] if is_ip(address.host) else ips:
+    """`preamble` is sent first, and ahead of TLS."""
+    if endpoint.problem:
+        raise OSError(endpoint.problem)
+    error = OSError("it has no address")
+    for where in [endpoint.path] if endpoint.path else endpoint.ips:
         try:
-            tls = _tls(backend, address)
-            return (await loop.create_connection(factory, ip, address.port, **tls))[1]
+            return await _connect_to(where, factory, endpoint, tls, preamble)
         except ssl.SSLError:
             raise
         except OSError as failure:
@@ -49,12 +50,64 @@ async def connect(
     raise error
 
 
-async def connect_over(
-    factory: Callable[[], _P], backend: Backend, address: Address, tunnel: socket.socket
+async def _connect_to(
+    where: str,
+    factory: Callable[[], _P],
+    endpoint: Endpoint,
+    tls: ssl.SSLContext | None,
+    preamble: bytes,
 ) -> _P:
-    """Speak to a backend over a socket that a peer has joined to it. TLS is still end to end."""
+    loop, secure = asyncio.get_running_loop(), _secure(endpoint, tls)
+    if not preamble and endpoint.path:
+        return (await loop.create_unix_connection(factory, where, **secure))[1]
+    if not preamble:
+        return (await loop.create_connection(factory, where, endpoint.port, **secure))[1]
+    internet = socket.AF_INET6 if ":" in where else socket.AF_INET
+    sock = socket.socket(socket.AF_UNIX if endpoint.path else internet)
+    try:
+        sock.setblocking(False)
+        await loop.sock_connect(sock, endpoint.path or (where, endpoint.port))
+    except BaseException:
+        sock.close()
+        raise
+    return await connect_over(factory, endpoint, tls, preamble, sock)
+
+
+def _secure(endpoint: Endpoint, tls: ssl.SSLContext | None) -> dict[str, Any]:
+    return {"ssl": tls, "server_hostname": endpoint.server_name} if tls else {}
+
+
+async def connect_over(
+    factory: Callable[[], _P],
+    endpoint: Endpoint,
+    tls: ssl.SSLContext | None,
+    preamble: bytes,
+    sock: socket.socket,
+) -> _P:
+    """Over a socket that has reached the backend. Through a relay, TLS is still end to end."""
     loop = asyncio.get_running_loop()
-    return (await loop.create_connection(factory, sock=tunnel, **_tls(backend, address)))[1]
+    try:
+        if preamble:
+            await loop.sock_sendall(sock, preamble)
+    except BaseException:
+        sock.close()
+        raise
+    return (await loop.create_connection(factory, sock=sock, **_secure(endpoint, tls)))[1]
+
+
+def has_vanished(transport: asyncio.BaseTransport, seconds: float) -> bool:
+    """Whether the other host has acknowledged nothing for so long, though it was asked again.
+
+    TCP_USER_TIMEOUT would also give up on a host that answers that it has no room yet.
+    """
+    try:
+        sock = transport.get_extra_info("socket")
+        info = sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size)
+    except (OSError, AttributeError):  # it has just closed, or is not TCP, or this is not Linux
+        return False
+    retransmits, probes, since_sending, since_acknowledgement = _TCP_INFO.unpack(info)
+    unanswered = probes > 1 or (retransmits > 0 and since_acknowledgement > since_sending)
+    return bool(unanswered and since_acknowledgement >= seconds * 1000)
 
 
 def is_our_fault(error: OSError) -> bool:

@@ -14,8 +14,6 @@ from contextlib import suppress
 from datetime import UTC, datetime
 from time import monotonic
 
-from stickylb.settings import Log
-
 _MOST_QUEUED = 10_000
 _BARE = re.compile(r"[!#-<>-\[\]-~]+")  # visible ASCII but for quote, equals sign and backslash
 _events = logging.getLogger("stickylb")
@@ -27,8 +25,8 @@ def log(level: str, message: str, /, **fields: object) -> None:
     _events.log(_LEVELS[level.upper()], message, extra={"fields": fields})
 
 
-def access(**fields: object) -> None:
-    _access.info("request", extra={"fields": fields})
+def access(message: str, /, **fields: object) -> None:
+    _access.info(message, extra={"fields": fields})
 
 
 class Throttle:
@@ -96,10 +94,10 @@ def _quoted(text: str) -> str:
     return text if _BARE.fullmatch(text) else json.dumps(text)
 
 
-def configure(settings: Log) -> None:
+def configure(level: str, format: str) -> None:
     root = logging.getLogger()
     lines = next((each for each in root.handlers if isinstance(each, _Lines)), None) or _Lines()
-    lines.json = settings.format == "json"
+    lines.json = format == "json"
     root.addHandler(lines)
-    _events.setLevel(settings.level.upper())
+    _events.setLevel(level.upper())
     _access.setLevel(logging.INFO)

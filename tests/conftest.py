@@ -3,6 +3,7 @@ from hypothesis import settings
 
 pytest.register_assert_rewrite("tests.harness")
 
+from tests.harness.authority import Authority  # noqa: E402
 from tests.harness.rig import Rig  # noqa: E402
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -14,3 +15,8 @@ async def rig(tmp_path):
     rig = Rig(tmp_path)
     yield rig
     await rig.close()
+
+
+@pytest.fixture(scope="session")
+def authority(tmp_path_factory):
+    return Authority(tmp_path_factory.mktemp("authority"))

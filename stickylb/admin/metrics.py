@@ -14,6 +14,7 @@ from stickylb.ipc import counters
 from stickylb.ipc.counters import Total
 
 _BACKEND = ("pool", "backend")
+_CODES = {0: "other", counters.TCP: "tcp"}
 _BOUNDS = [*(str(float(bound)) for bound in counters.DURATIONS), "+Inf"]
 
 
@@ -48,7 +49,7 @@ def _traffic(totals: dict[tuple[str, str], Total]) -> Iterator[Family]:
         "Requests answered. The backend is empty if none was sent the request.",
         (*_BACKEND, "code"),
         (
-            ((*key, str(code or "other")), count)
+            ((*key, _CODES.get(code) or str(code)), count)
             for key, total in totals.items()
             for code, count in sorted(total.codes.items())
         ),
@@ -68,9 +69,9 @@ def _traffic(totals: dict[tuple[str, str], Total]) -> Iterator[Family]:
     )
     for name, text, word in (
         ("requests_in_flight", "Requests whose response has not ended.", counters.IN_FLIGHT),
-        ("tunnels_open", "Open WebSockets.", counters.TUNNELS),
+        ("tunnels_open", "Open WebSockets, other upgrades and TCP connections.", counters.TUNNELS),
         ("failovers_total", "Requests that left this backend for the next.", counters.FAILOVERS),
-        ("detours_total", "Connections made to this backend through a peer.", counters.DETOURS),
+        ("detours_total", "Connections made to this backend through a peer.", counters.RELAYS),
     ):
         yield _family(name, text, _BACKEND, ((key, each[word]) for key, each in backends.items()))
     yield _family(

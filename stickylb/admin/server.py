@@ -17,7 +17,10 @@ from stickylb.admin.guard import Problem
 from stickylb.admin.ring import RingApi
 from stickylb.control import sockets
 from stickylb.control.balancer import Balancer
+from stickylb.control.compiler.setup import compile_listener
+from stickylb.ipc.snapshot import Listener
 from stickylb.proxy.listener import Acceptor
+from stickylb.proxy_protocol import Ends
 
 MOST_CONNECTIONS = 256
 LARGEST_BODY = 65536
@@ -60,7 +63,7 @@ class AdminServer:
         self._exposition, self._scraping = Exposition(), asyncio.Lock()
         listener = balancer.settings.admin.listen
         (sock,) = sockets.listen(listener, "admin.listen")
-        self._acceptor = Acceptor(listener, sock, self._connection, self._has_room)
+        self._acceptor = Acceptor(self._listener(), sock, self._connection, self._has_room)
 
     async def start(self) -> None:
         await self._runner.setup()
@@ -68,15 +71,18 @@ class AdminServer:
         await self._acceptor.start()
 
     def configure(self) -> None:
+        self._acceptor.configure(self._listener())
+
+    def _listener(self) -> Listener:
         settings = self._balancer.settings
-        self._acceptor.configure(settings.admin.listen, settings, self._balancer.server_names)
+        return compile_listener(settings.admin.listen, settings, self._balancer.certificates)
 
     def _has_room(self) -> bool:
         assert self._runner.server is not None
         count = len(self._runner.server.connections) + len(self._acceptor.greeting)
         return count < MOST_CONNECTIONS
 
-    def _connection(self, ip: str | None) -> _Connection:
+    def _connection(self, _: Listener, ends: Ends | None) -> _Connection:
         assert self._runner.server is not None
         connection = _Connection(
             self._runner.server,
@@ -86,7 +92,7 @@ class AdminServer:
             auto_decompress=False,
             logger=_server_log,
         )
-        connection.ip, connection.welcome = ip, self._has_room()
+        connection.ip, connection.welcome = ends.source[0] if ends else None, self._has_room()
         return connection
 
     def _application(self) -> web.Application:

@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from time import monotonic
 
-from stickylb import address, dialling, logs
+from stickylb import address, endpoints, logs
 from stickylb.cluster.changes import Change, Fields
 from stickylb.cluster.messages import Frame, Inquiry, Load, Relay
 from stickylb.cluster.records import BackendId
@@ -17,6 +17,7 @@ from stickylb.config import warnings
 from stickylb.config.faults import ConfigError
 from stickylb.config.loading import load
 from stickylb.control import peers, reloading, sockets
+from stickylb.control.compiler import certificates
 from stickylb.control.driver import Driver
 from stickylb.control.history import Event, History
 from stickylb.control.holds import HoldKeeper
@@ -33,11 +34,11 @@ from stickylb.holds.messages import Follow
 from stickylb.ipc.messages import (
     CatchUp,
     Confirm,
-    Detour,
-    Detoured,
     Failed,
     Message,
-    Relayed,
+    OpenRelay,
+    RelayOpened,
+    ServeRelay,
     Troubled,
     Visits,
 )
@@ -51,7 +52,7 @@ class Balancer:
     def __init__(self, path: Path, settings: Settings) -> None:
         """Takes the ports, or raises CannotStart."""
         self._path, self.settings = path, settings
-        self.server_names = reloading.server_names(settings)
+        self.certificates = certificates.load(settings)
         self.ready = self.stopping = False
         self.reloads: Counter[str] = Counter(success=0, failure=0)
         self.on_reload: Callable[[], None] = lambda: None
@@ -65,7 +66,7 @@ class Balancer:
         self.driver = Driver(settings, self._resolver, self.history, self._stepped)
         self.node = self.driver.node
         self.publisher = Publisher(self.node, self._resolver, self.supervisor, self.history)
-        self.publisher.configure(settings, self.server_names)
+        self.publisher.configure(settings, self.certificates)
         self._state = State(settings)
         self._holds = HoldKeeper(
             self.driver, self.publisher, self.supervisor, self._state, self._spawn
@@ -188,24 +189,24 @@ class Balancer:
             case Failed():
                 self.node.connection_failed((message.pool, message.backend), monotonic())
                 self.driver.wake()
-            case Detour():
+            case OpenRelay():
                 self._spawn(self._detour(worker, message))
 
-    async def _detour(self, worker: WorkerProcess, request: Detour) -> None:
+    async def _detour(self, worker: WorkerProcess, request: OpenRelay) -> None:
         backend, transport = (request.pool, request.backend), self.driver.transport
         stream = await peers.open_relay(self.node, transport, backend) if transport else None
         if stream is None:
-            worker.channel.send(Detoured(request.ticket))
+            worker.channel.send(RelayOpened(request.ticket))
             return
         with stream:
-            worker.channel.send(Detoured(request.ticket), [stream.socket.fileno()])
+            worker.channel.send(RelayOpened(request.ticket), [stream.socket.fileno()])
 
     async def _serve_peer(self, stream: Stream, frame: Frame) -> None:
         match frame:
             case Follow():
                 await self._holds.streams.serve(stream, frame)
             case Relay() if workers := [each for each in self.supervisor.workers if each.applied]:
-                relayed = Relayed(frame.pool, frame.backend)
+                relayed = ServeRelay(frame.pool, frame.backend)
                 random.choice(workers).channel.send(relayed, [stream.socket.fileno()])
             case Inquiry():
                 self.node.learn(frame.records, monotonic())
@@ -260,12 +261,12 @@ class Balancer:
             settings, fixed = reloading.keep_fixed(self.settings, loaded)
             self._resolver.want("reload", Driver.hosts(settings))
             await self._resolver.tried()
-            self.settings, self.server_names = settings, reloading.server_names(settings)
-            logs.configure(settings.log)
-            dialling.tls_context.cache_clear()
+            self.settings, self.certificates = settings, certificates.load(settings)
+            logs.configure(settings.log.level, settings.log.format)
+            endpoints.forget_authorities()
             pids = [worker.process.pid for worker in self.supervisor.workers]
             sockets.raise_descriptor_limit(settings, pids)
-            self.publisher.configure(settings, self.server_names)
+            self.publisher.configure(settings, self.certificates)
             self.driver.configure(settings)
             self._holds.configure(settings)
             fixed += [key for key in self._holds.needing_restart(settings) if key not in fixed]

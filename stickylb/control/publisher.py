@@ -6,22 +6,23 @@ from itertools import count
 from mmap import mmap
 from typing import NamedTuple
 
-from msgspec.structs import replace
-
-from stickylb import address
 from stickylb.cluster.node import Node
+from stickylb.control.compiler import certificates
+from stickylb.control.compiler.pools import LocalFacts, authorities_of, compile_pool
+from stickylb.control.compiler.setup import compile_setup, key_headers
 from stickylb.control.history import History
 from stickylb.control.resolver import Resolver
 from stickylb.control.supervisor import Supervisor, WorkerProcess
 from stickylb.ipc.counters import BALANCER
 from stickylb.ipc.memory import Memory
-from stickylb.ipc.messages import PoolSnapshot, Snapshot
+from stickylb.ipc.messages import Snapshot
+from stickylb.ipc.snapshot import Pool, Setup
 from stickylb.routing import layout, ring
 from stickylb.routing.layout import Footprint
 from stickylb.routing.ring import Ring
 from stickylb.routing.router import Router
 from stickylb.routing.view import View
-from stickylb.settings import Admin, Settings
+from stickylb.settings import Settings
 
 # Backends that arrive together are published together, if their first votes come this soon.
 # Otherwise the first to pass would take everyone for a moment.
@@ -40,11 +41,8 @@ def _share(old: _SharedRing | None, wanted: dict[str, Footprint]) -> _SharedRing
     )
     if not wanted:
         return _SharedRing(wanted, built, None)
-    data = ring.to_bytes(built)
-    memory = Memory(len(data))
-    mapped = memory.map()
-    mapped.write(data)
-    return _SharedRing(wanted, ring.from_buffer(memoryview(mapped)), memory)
+    memory = Memory.holding(ring.to_bytes(built))
+    return _SharedRing(wanted, ring.from_buffer(memoryview(memory.map())), memory)
 
 
 class Publisher:
@@ -61,15 +59,13 @@ class Publisher:
         self._rings: dict[str, _SharedRing] = {}
         self._tables: dict[str, Memory] = {}
         self._serial, self._numbers = 0, count(BALANCER + 1)
-        self._reloads = 0
-        self._server_names: dict[str, tuple[str, ...]] = {}
+        self._setup: Setup | None = None  # until the file or one of these changes:
+        self._key_headers: dict[str, str] = {}
         self._stale = asyncio.Event()
         self._published = asyncio.Event()  # set, and replaced, by the next round to begin
 
-    def configure(self, settings: Settings, server_names: dict[str, tuple[str, ...]]) -> None:
-        self._settings = replace(settings, pools={}, cluster=None, admin=Admin())
-        self._server_names = server_names
-        self._reloads += 1
+    def configure(self, settings: Settings, loaded: certificates.Loaded) -> None:
+        self._settings, self._certificates, self._setup = settings, loaded, None
 
     def allocate_table(self, pool: str, size: int) -> mmap:
         self._tables[pool] = Memory(size)
@@ -135,34 +131,37 @@ class Publisher:
         memories = [each.memory for each in self._rings.values() if each.memory]
         memories += [memory for pool, memory in self._tables.items() if pool in views]
         self._serial += 1
+        relayed = unreachable(self._node)
+        pools = {name: self._compile_pool(name, relayed) for name in views}
         snapshot = Snapshot(
             serial=self._serial,
-            reloads=self._reloads,
-            settings=self._settings,
-            server_names=self._server_names,
-            pools={pool: self._pool_snapshot(pool, view) for pool, view in views.items()},
-            memories=tuple(memory.number for memory in memories),
+            setup=self._compile_setup(pools),
+            pools=pools,
+            authorities=authorities_of(pools.values()),
             has_peers=bool(self._node.membership.peers),
+            descriptors=(),  # each worker is sent those that it lacks
         )
         self._supervisor.publish(snapshot, memories)
         verdicts = self._node.agreement.verdicts
         self._history.record(self.routers, lambda pool, name: verdicts[pool, name].reason)
 
-    def _pool_snapshot(self, pool: str, view: View) -> PoolSnapshot:
-        ips = {}
-        for name, standing in view.backends.items():
-            host = address.parse(standing.backend.address).host
-            if found := self._resolver.one_of_each_family(host):
-                ips[name] = found
-        points, table = self._rings[pool].memory, self._tables.get(pool)
-        return PoolSnapshot(
-            view=view,
-            series={name: self.series[pool, name] for name in ("", *view.backends)},
-            ips=ips,
-            unreachable=frozenset(name for of, name in unreachable(self._node) if of == pool),
+    def _compile_setup(self, pools: Mapping[str, Pool]) -> Setup:
+        if self._setup is None or key_headers(pools) != self._key_headers:
+            sockets, self._key_headers = self._supervisor.socket_numbers, key_headers(pools)
+            self._setup = compile_setup(self._settings, self._certificates, sockets, pools)
+        return self._setup
+
+    def _compile_pool(self, pool: str, relayed: Set[tuple[str, str]]) -> Pool:
+        router, points, table = self.routers[pool], self._rings[pool].memory, self._tables.get(pool)
+        local = LocalFacts(
+            series={name: self.series[pool, name] for name in ("", *router.view.backends)},
+            ips=self._resolver.one_of_each_family,
+            relayed={name for of, name in relayed if of == pool},
             ring=points.number if points else None,
             table=table.number if table else None,
+            connect_timeout=self._settings.timeouts.connect,
         )
+        return compile_pool(router, local)
 
 
 def unreachable(node: Node) -> set[tuple[str, str]]:

@@ -1,8 +1,5 @@
 """What a reload cannot change, and what it must read beside the file."""
 
-from pathlib import Path
-
-from cryptography import x509
 from msgspec.structs import replace
 
 from stickylb.settings import Listener, Settings
@@ -52,24 +49,6 @@ def keep_fixed(old: Settings, new: Settings) -> tuple[Settings, list[str]]:
     return settings, keys
 
 
-def _kind(listener: Listener) -> tuple[str, int, bool, bool, bool]:
-    secure = bool(listener.certificates)
-    return listener.host, listener.port, secure, listener.proxy_protocol, listener.redirect
-
-
-def server_names(settings: Settings) -> dict[str, tuple[str, ...]]:
-    """The DNS names and the addresses in each certificate."""
-    listeners = (*settings.listeners, settings.admin.listen)
-    return {
-        each.cert: _names(each.cert) for listener in listeners for each in listener.certificates
-    }
-
-
-def _names(path: str) -> tuple[str, ...]:
-    try:
-        certificate = x509.load_pem_x509_certificate(Path(path).read_bytes())
-        names = certificate.extensions.get_extension_for_class(x509.SubjectAlternativeName).value
-    except (OSError, ValueError, x509.ExtensionNotFound):
-        return ()  # no client would accept it for any name
-    found = (*names.get_values_for_type(x509.DNSName), *names.get_values_for_type(x509.IPAddress))
-    return tuple(str(name).lower() for name in found)
+def _kind(listener: Listener) -> tuple[str | int | bool, ...]:
+    kind = bool(listener.certificates), listener.proxy_protocol, listener.redirect
+    return listener.host, listener.port, *kind, listener.tcp is None

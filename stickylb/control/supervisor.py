@@ -7,18 +7,22 @@ import socket
 import subprocess
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from contextlib import suppress
 from time import monotonic
 from typing import NamedTuple
+
+from msgspec.structs import replace
 
 from stickylb import dialling, logs
 from stickylb.ipc import channel, counters
 from stickylb.ipc.channel import Channel
 from stickylb.ipc.counters import Total
-from stickylb.ipc.memory import Memory
-from stickylb.ipc.messages import Applied, Message, Snapshot, Stop
+from stickylb.ipc.memory import Memory, descriptor_numbers
+from stickylb.ipc.messages import CONTRACT, Applied, Hello, Message, Snapshot, Stop
+from stickylb.ipc.snapshot import Setup
 
+AIOHTTP_ENGINE = (sys.executable, "-P", "-m", "stickylb.runtime.worker")
 _SIGNALS = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP}
 LOOK_EVERY = 1.0
 FROZEN_AFTER = 30  # looks
@@ -30,9 +34,16 @@ class Seat(NamedTuple):
     """What passes from a worker to the one that replaces it."""
 
     number: int
-    sockets: Sequence[socket.socket]
+    sockets: Mapping[int, socket.socket]  # its own listening ones, by their numbers
     memory: Memory  # of all counters
     counters: memoryview  # its own region of that
+
+
+class _Held(NamedTuple):
+    """What a worker keeps of one snapshot for the next."""
+
+    setup: Setup | None
+    descriptors: frozenset[int]
 
 
 class WorkerProcess:
@@ -40,24 +51,23 @@ class WorkerProcess:
         self,
         seat: Seat,
         receive: Callable[["WorkerProcess", Message], None],
+        program: Sequence[str] = AIOHTTP_ENGINE,
+        stderr: int | None = None,
     ) -> None:
         ours, theirs = channel.pair()
-        number, sockets, memory, self.counters = seat
+        self.seat, self.counters = seat, seat.counters
         self.channel = Channel(ours, lambda message, _: receive(self, message))
         self.sent = self.applied = 0  # serials of snapshots
-        passed = [*(s.fileno() for s in theirs), memory.descriptor, *(s.fileno() for s in sockets)]
+        self.hello: Hello | None = None
+        self._holding = self._offered = _Held(None, frozenset())
+        passed = [*(sock.fileno() for sock in theirs), seat.memory.descriptor]
         # It inherits the blocked signals, and so cannot be interrupted before it ignores them.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
         try:
             self.process = subprocess.Popen(
-                [
-                    sys.executable,
-                    "-P",
-                    "-m",
-                    "stickylb.runtime.worker",
-                    *map(str, [number, *passed]),
-                ],
+                [*program, *map(str, [seat.number, *passed])],
                 stdin=subprocess.DEVNULL,
+                stderr=stderr,
                 pass_fds=passed,
                 env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)},
             )
@@ -65,6 +75,22 @@ class WorkerProcess:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
             for sock in theirs:
                 sock.close()
+
+    def offer(self, snapshot: Snapshot, descriptors: Mapping[int, int]) -> bool:
+        """Send a snapshot, less its setup and its descriptors where the worker has them already."""
+        setup, new = snapshot.setup, sorted(descriptors.keys() - self._holding.descriptors)
+        shortened = None if setup is self._holding.setup else setup
+        message = replace(snapshot, setup=shortened, descriptors=tuple(new))
+        if not self.channel.send(message, [descriptors[number] for number in new]):
+            return False
+        self.sent, self._offered = snapshot.serial, _Held(setup, frozenset(descriptors))
+        return True
+
+    def answered(self, answer: Applied) -> None:
+        if answer.done:
+            self.applied, self._holding = answer.serial, self._offered
+        else:
+            self.sent = self.applied
 
     async def end_if_frozen(self) -> None:
         """Its share of new connections would wait for ever. We count our own looks, not the time,
@@ -94,9 +120,11 @@ class Supervisor:
         self._deliver = receive
         memory = Memory((len(sockets) + 1) * counters.SIZE)
         mapped = memory.map()
+        self.socket_numbers = [next(descriptor_numbers) for _ in sockets[0]]  # by listener
+        numbered = (dict(zip(self.socket_numbers, own, strict=True)) for own in sockets)
         self._seats = [
             Seat(number, own, memory, counters.region(mapped, number))
-            for number, own in enumerate(sockets)
+            for number, own in enumerate(numbered)
         ]
         self.rows = counters.Rows(mapped, len(sockets))  # control's own, for workers to read
         self.workers: list[WorkerProcess] = []
@@ -129,7 +157,6 @@ class Supervisor:
         self.workers.append(worker)
         if self._stopping:
             worker.channel.close()
-        self._offer(worker)
         watching = asyncio.create_task(worker.end_if_frozen())
         await worker.channel.closed.wait()
         watching.cancel()
@@ -149,7 +176,8 @@ class Supervisor:
 
     def publish(self, snapshot: Snapshot, memories: Sequence[Memory]) -> None:
         self._snapshot, self._memories = snapshot, memories
-        current = {s for pool in snapshot.pools.values() for s in pool.series.values()}
+        pools = snapshot.pools.values()
+        current = {p.series for p in pools} | {b.series for p in pools for b in p.backends}
         for series in self._of_the_dead.keys() - current - {counters.BALANCER}:
             del self._of_the_dead[series]
         for worker in self.workers:
@@ -158,23 +186,34 @@ class Supervisor:
     def _offer(self, worker: WorkerProcess) -> None:
         """One snapshot at a time, so that a busy worker skips those that are already old."""
         snapshot = self._snapshot
-        if snapshot is None or not worker.applied == worker.sent < snapshot.serial:
+        if not (snapshot and worker.hello and worker.applied == worker.sent < snapshot.serial):
             return
-        if worker.channel.send(snapshot, [memory.descriptor for memory in self._memories]):
-            worker.sent = snapshot.serial
-        elif not worker.channel.closed.is_set():
+        descriptors = {memory.number: memory.descriptor for memory in self._memories}
+        if not self._stopping:
+            descriptors |= {number: sock.fileno() for number, sock in worker.seat.sockets.items()}
+        elif not worker.applied:
+            return  # the listening sockets are closed, and it has nothing to finish
+        if not worker.offer(snapshot, descriptors) and not worker.channel.closed.is_set():
             asyncio.get_running_loop().call_later(_RESEND_AFTER, self._offer, worker)
 
     def _receive(self, worker: WorkerProcess, message: Message) -> None:
-        if not isinstance(message, Applied):
-            self._deliver(worker, message)
-        elif message.done:
-            worker.applied = message.serial
-            self._progress.set()
-            self._offer(worker)
-        else:
-            worker.sent = worker.applied
-            asyncio.get_running_loop().call_later(_RESEND_AFTER, self._offer, worker)
+        match message:
+            case Hello() if message.contract != CONTRACT:
+                problem = "a worker speaks another version of the contract; restart the balancer"
+                logs.log("error", problem, ours=CONTRACT, its=message.contract)
+                worker.channel.close()
+            case Hello():
+                worker.hello = message
+                self._offer(worker)
+            case Applied(done=True):
+                worker.answered(message)
+                self._progress.set()
+                self._offer(worker)
+            case Applied():
+                worker.answered(message)
+                asyncio.get_running_loop().call_later(_RESEND_AFTER, self._offer, worker)
+            case _:
+                self._deliver(worker, message)
 
     async def applied(self) -> None:
         """Wait until every worker serves by the latest snapshot."""
@@ -201,7 +240,7 @@ class Supervisor:
         self._stopping = True
         self._progress.set()
         for seat in self._seats:
-            for sock in seat.sockets:
+            for sock in seat.sockets.values():
                 sock.close()
         for worker in self.workers:
             worker.channel.send(Stop())

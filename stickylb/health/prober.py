@@ -8,19 +8,21 @@ import asyncio
 from collections.abc import Sequence
 from functools import partial
 
-import httptools
-
-from stickylb import __version__, dialling
+from stickylb import __version__, dialling, endpoints, proxy_protocol
 from stickylb.address import Address, join, parse
 from stickylb.health.opinion import CLOSED, UNCLOSED, Result
+from stickylb.http1.response import ResponseParser
+from stickylb.http1.syntax import Malformed
 from stickylb.settings import Backend, Health
 
 _MOST_BYTES = 65536
+_BODY_WITHIN = 0.02
+_parser = ResponseParser(_MOST_BYTES)
 
 
 async def probe(backend: Backend, ips: Sequence[str], health: Health) -> Result | None:
     """None if this host could not make the attempt."""
-    address = parse(backend.address)
+    address, endpoint = parse(backend.address), endpoints.endpoint_of(backend, ips)
     result: asyncio.Future[Result] = asyncio.get_running_loop().create_future()
     factory = (
         partial(_Connect, result)
@@ -30,7 +32,10 @@ async def probe(backend: Backend, ips: Sequence[str], health: Health) -> Result 
     connection = None
     try:
         async with asyncio.timeout(health.timeout):
-            connection = await dialling.connect(factory, backend, address, ips)
+            ca = endpoints.authorities(endpoint.authorities) if endpoint.authorities else None
+            tls = dialling.tls_context(ca, bool(health.path)) if endpoint.server_name else None
+            preamble = proxy_protocol.LOCAL if backend.send_proxy else b""
+            connection = await dialling.connect(factory, endpoint, tls, preamble)
             return await result
     except OSError as error:
         if dialling.is_our_fault(error):
@@ -86,9 +91,9 @@ class _Get(_Connect):
     def __init__(self, result: asyncio.Future[Result], request: bytes, health: Health) -> None:
         super().__init__(result)
         self._request, self._passing = request, health.status
-        self._parser = httptools.HttpResponseParser(self)
         self._found = Result(False, "closed the connection with no answer")
-        self._status = self._received = 0
+        self._unread: bytes | None = b""  # None once the final status has come
+        self._received = 0
 
     def _begin(self) -> None:
         self.transport.write(self._request)
@@ -96,26 +101,28 @@ class _Get(_Connect):
     def data_received(self, data: bytes) -> None:
         self._received += len(data)
         try:
-            self._parser.feed_data(data)
+            self._read_heads(data)
             if self._received <= _MOST_BYTES:
                 return
-        except (httptools.HttpParserError, httptools.HttpParserUpgrade):
+        except Malformed:
             pass
-        self._conclude(self._found if self._status else Result(False, "answered, but not in HTTP"))
+        answered = self._unread is None
+        self._conclude(self._found if answered else Result(False, "answered, but not in HTTP"))
 
-    def on_headers_complete(self) -> None:
-        status = self._parser.get_status_code()
-        if status >= 200 and not self._status:
-            self._status = status
-            passed = any(low <= status <= high for low, high in self._passing)
-            self._found = Result(passed, f"status {status}")
-            # A body that never ends must not turn a timely answer into a timeout.
-            self._result.get_loop().call_later(0.02, self._conclude, self._found)
-
-    def on_message_complete(self) -> None:
-        if self._status:
-            self._conclude(self._found)
+    def _read_heads(self, data: bytes) -> None:
+        if self._unread is None:
+            return
+        self._unread += data
+        while response := _parser.parse(self._unread, to_head=False):
+            self._unread = self._unread[response.size :]
+            if response.status >= 200:
+                passed = any(low <= response.status <= high for low, high in self._passing)
+                self._found = Result(passed, f"status {response.status}")
+                # A body that never ends must not turn a timely answer into a timeout.
+                wait = 0 if 0 <= response.length <= len(self._unread) else _BODY_WITHIN
+                self._result.get_loop().call_later(wait, self._conclude, self._found)
+                self._unread = None
+                return
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._conclude(self._found)
-        del self._parser  # it refers back to us, and the collector may not come by for long

@@ -5,23 +5,54 @@ own, so that if the receiver has no room for some, it knows which message lacks 
 """
 
 import asyncio
+import os
 import socket
 from collections.abc import Callable, Sequence
+from itertools import count
 from struct import Struct
 from typing import NamedTuple
 
 import msgspec
 
-from stickylb.ipc.messages import Message
+from stickylb.ipc.messages import KINDS, Message
 
-_HEADER = Struct("=IB")  # the message's length, and how many descriptors it has
+# The message's length, how many descriptors it has, and the label that their datagrams carry.
+_HEADER = Struct("<IIQ")
+_LABEL = Struct("<Q")
+_IN_ONE_DATAGRAM = 200  # descriptors; Linux takes 253
 _MOST_UNSENT = 16 << 20
+
+
+class _AnyMessage(msgspec.Struct):
+    kind: str
+
+
 _decoder: msgspec.msgpack.Decoder[Message] = msgspec.msgpack.Decoder(Message)
+
+
+def frame(message: Message, descriptors: int = 0, label: int = 0) -> bytes:
+    data = msgspec.msgpack.encode(message)
+    return _HEADER.pack(len(data), descriptors, label) + data
+
+
+def _decode(data: bytearray) -> Message | None:
+    """None for a kind of message that only a later release knows."""
+    try:
+        return _decoder.decode(data)
+    except msgspec.ValidationError:
+        if msgspec.msgpack.decode(data, type=_AnyMessage).kind in KINDS:
+            raise
+        return None
 
 
 class End(NamedTuple):
     stream: socket.socket
     side: socket.socket
+
+
+def close_all(descriptors: Sequence[int]) -> None:
+    for descriptor in descriptors:
+        os.close(descriptor)
 
 
 def pair() -> tuple[End, End]:
@@ -35,6 +66,7 @@ class Channel(asyncio.Protocol):
         self._end, self._receive = end, receive
         self._transport: asyncio.Transport | None = None
         self._buffer = bytearray()
+        self._labels = count(1)
         self.closed = asyncio.Event()
         end.side.setblocking(False)
 
@@ -45,13 +77,14 @@ class Channel(asyncio.Protocol):
         """False if the other process is gone, or has stopped reading."""
         if self._transport is None or self._transport.get_write_buffer_size() > _MOST_UNSENT:
             return False
-        if descriptors:
-            try:
-                socket.send_fds(self._end.side, [b"."], descriptors)
-            except OSError:
-                return False
-        data = msgspec.msgpack.encode(message)
-        self._transport.write(_HEADER.pack(len(data), len(descriptors)) + data)
+        label = next(self._labels) if descriptors else 0
+        try:
+            for first in range(0, len(descriptors), _IN_ONE_DATAGRAM):
+                batch = descriptors[first : first + _IN_ONE_DATAGRAM]
+                socket.send_fds(self._end.side, [_LABEL.pack(label)], batch)
+        except OSError:
+            return False
+        self._transport.write(frame(message, len(descriptors), label))
         return True
 
     def close(self) -> None:
@@ -64,13 +97,29 @@ class Channel(asyncio.Protocol):
     def data_received(self, data: bytes) -> None:
         self._buffer += data
         while len(self._buffer) >= _HEADER.size:
-            length, count = _HEADER.unpack_from(self._buffer)
+            length, expected, label = _HEADER.unpack_from(self._buffer)
             end = _HEADER.size + length
             if len(self._buffer) < end:
                 return
-            message = _decoder.decode(self._buffer[_HEADER.size : end])
+            message = _decode(self._buffer[_HEADER.size : end])
             del self._buffer[:end]
-            self._receive(message, socket.recv_fds(self._end.side, 1, count)[1] if count else [])
+            descriptors = self._take_descriptors(expected, label) if expected else []
+            if message is None:
+                close_all(descriptors)
+            else:
+                self._receive(message, descriptors)
+
+    def _take_descriptors(self, expected: int, label: int) -> list[int]:
+        taken: list[int] = []
+        datagrams = -(-expected // _IN_ONE_DATAGRAM)
+        while datagrams:
+            data, batch, _, _ = socket.recv_fds(self._end.side, _LABEL.size, _IN_ONE_DATAGRAM)
+            if data == _LABEL.pack(label):
+                taken += batch
+                datagrams -= 1
+            else:  # the sender could not send the rest of these, and so never sent their message
+                close_all(batch)
+        return taken
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._transport = None

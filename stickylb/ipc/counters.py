@@ -15,6 +15,7 @@ ERROR_KINDS = ("connect", "tls", "timeout", "reset", "malformed")
 MOVE_CAUSES = ("removed", "down", "drain", "failover")
 DURATIONS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
 BALANCER = 1  # the series of what belongs to no pool
+TCP = 1  # in place of a status code, for a TCP connection that has reached its backend
 
 # The first row of a region: how many rows have ever been used, the worker's pulse, and a number
 # that rises whenever a row goes to another series.
@@ -23,7 +24,7 @@ _USED, _PULSE, _EDITION = range(3)
 _SERIES, IN_FLIGHT, TUNNELS, CONNECTIONS = range(4)
 PLACED = 4  # requests that may begin a session, and have yet to be answered
 HELD = 5  # sessions; only control writes this, and only for `place: least_sessions`
-REFUSED, FAILOVERS, DETOURS, UNKNOWN, UNCONFIRMED, MICROSECONDS = range(6, 12)
+REFUSED, FAILOVERS, RELAYS, UNKNOWN, UNCONFIRMED, MICROSECONDS = range(6, 12)
 ERRORS = 12
 MOVES = ERRORS + len(ERROR_KINDS)
 BUCKETS = MOVES + len(MOVE_CAUSES)

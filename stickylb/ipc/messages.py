@@ -1,12 +1,17 @@
-"""What control and a worker say to each other. Both are always of the same release."""
+"""What control and a worker say to each other. docs/workers.md is the contract.
 
-from typing import Literal
+Within a version, fields and kinds of message may be added, and a reader passes over those that it
+does not know. So a worker of the last release can finish its connections under a new control.
+"""
+
+from typing import Literal, get_args
 
 from msgspec import Struct
 
 from stickylb.holds.visits import Seen
-from stickylb.routing.view import View
-from stickylb.settings import Settings
+from stickylb.ipc.snapshot import Pool, Setup
+
+CONTRACT = 1
 
 # Ways in which a worker can see that a pool is losing sessions:
 # - unlearned: a backend issues the key, and `learn` is off;
@@ -16,74 +21,71 @@ from stickylb.settings import Settings
 Trouble = Literal["unlearned", "unknown", "clash", "nested"]
 
 
-class PoolSnapshot(Struct, frozen=True):
-    view: View
-    series: dict[str, int]  # what each backend's counters are filed under; "" is the pool itself
-    ips: dict[str, tuple[str, ...]]  # of each backend whose host is a name
-    unreachable: frozenset[str]  # up, but not from here
-    ring: int | None  # the number of a Memory
-    table: int | None
-
-
-class _Message(Struct, frozen=True, tag=True):
+class _Message(Struct, frozen=True, tag_field="kind"):
     pass
 
 
 # To a worker.
 
 
-class Snapshot(_Message, frozen=True):
-    """All that a worker serves by. It comes with a descriptor for each of `memories`."""
-
+class Snapshot(_Message, frozen=True, tag="snapshot"):
     serial: int
-    reloads: int  # when this changes, certificates are read again
-    settings: Settings  # without its pools and its secrets
-    server_names: dict[str, tuple[str, ...]]  # for each certificate file
-    pools: dict[str, PoolSnapshot]
-    memories: tuple[int, ...]
+    setup: Setup | None  # None if it is that of the last snapshot that the worker applied
+    pools: dict[str, Pool]
+    authorities: dict[str, bytes]  # PEM
     has_peers: bool
+    # The numbers of the descriptors that come with it: those that the worker does not have.
+    descriptors: tuple[int, ...]
 
 
-class Detoured(_Message, frozen=True):
-    """The answer to a `Detour`. It comes with a socket, unless no peer would take it."""
+class RelayOpened(_Message, frozen=True, tag="relay_opened"):
+    """The answer to an `OpenRelay`. It comes with a socket, unless no peer would take it."""
 
     ticket: int
 
 
-class Relayed(_Message, frozen=True):
+class ServeRelay(_Message, frozen=True, tag="serve_relay"):
     """Join the socket that comes with this, which is a peer's, to a backend."""
 
     pool: str
     backend: str
 
 
-class Waited(_Message, frozen=True):
+class Waited(_Message, frozen=True, tag="waited"):
     """The answer to a `Confirm` or a `CatchUp`."""
 
     ticket: int
     by_all: bool  # if not, some peer lags and was not waited for
 
 
-class Stop(_Message, frozen=True):
+class Stop(_Message, frozen=True, tag="stop"):
     """Accept no more, finish what is in flight, and exit."""
 
 
 # To control.
 
 
-class Applied(_Message, frozen=True):
+class Hello(_Message, frozen=True, tag="hello"):
+    """A worker's first message, which has this form in every version."""
+
+    contract: int
+    engine: str
+    release: str
+
+
+class Applied(_Message, frozen=True, tag="applied"):
     serial: int
     done: bool  # if not, the worker had no descriptor to spare, and needs the snapshot again
 
 
-class Failed(_Message, frozen=True):
+class Failed(_Message, frozen=True, tag="failed"):
     """A connection to a backend failed."""
 
     pool: str
     backend: str
 
 
-class Detour(_Message, frozen=True):
+class OpenRelay(_Message, frozen=True, tag="open_relay"):
     """Find a peer to dial this backend through."""
 
     ticket: int
@@ -91,27 +93,28 @@ class Detour(_Message, frozen=True):
     backend: str
 
 
-class Visits(_Message, frozen=True):
+class Visits(_Message, frozen=True, tag="visits"):
     pool: str
     visits: list[tuple[int, int, Seen]]  # the fields of a Visit
 
 
-class Confirm(_Message, frozen=True):
+class Confirm(_Message, frozen=True, tag="confirm"):
     """Answer once the table and every peer have the holds of all visits so far."""
 
     ticket: int
 
 
-class CatchUp(_Message, frozen=True):
+class CatchUp(_Message, frozen=True, tag="catch_up"):
     """Answer once the table has every hold that a peer has now, and the worker has the snapshot."""
 
     ticket: int
 
 
-class Troubled(_Message, frozen=True):
+class Troubled(_Message, frozen=True, tag="troubled"):
     pool: str
     trouble: Trouble
 
 
-_ToWorker = Snapshot | Detoured | Relayed | Waited | Stop
-Message = _ToWorker | Applied | Failed | Detour | Visits | Confirm | CatchUp | Troubled
+_ToWorker = Snapshot | RelayOpened | ServeRelay | Waited | Stop
+Message = _ToWorker | Hello | Applied | Failed | OpenRelay | Visits | Confirm | CatchUp | Troubled
+KINDS = frozenset(each.__struct_config__.tag for each in get_args(Message))

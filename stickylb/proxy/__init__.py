@@ -1,1 +1,1 @@
-"""The traffic. `exchange` follows one request from socket to socket."""
+"""The traffic. `exchange` follows one request from socket to socket, and `tcp` one connection."""

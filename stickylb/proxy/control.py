@@ -1,4 +1,4 @@
-"""What a worker tells and asks control, in batches where it can."""
+"""What a worker tells and asks control, in batches where it can, and how fresh its news is."""
 
 import asyncio
 import socket
@@ -11,9 +11,9 @@ from stickylb.ipc.channel import Channel
 from stickylb.ipc.messages import (
     CatchUp,
     Confirm,
-    Detour,
     Failed,
     Message,
+    OpenRelay,
     Trouble,
     Troubled,
     Visits,
@@ -25,7 +25,9 @@ CONFIRMED_WITHIN = 0.235  # so that no response is held back for more than 250 m
 CAUGHT_UP_WITHIN = 2.0  # longer, as to go on without it may cost the client its session
 TROUBLES_APART = 10.0  # between reports of one kind in one pool
 FAILURES_APART = 0.05  # between reports of one backend
-MOST_DETOURS = 256  # that are being set up
+MOST_RELAYS = 256  # that are being opened
+STALL = 1.0  # a longer gap between ticks means that this process was not running
+CATCH_UP = 1.0  # for a balancer that was stalled to hear what it missed
 
 
 class _Reported:
@@ -48,11 +50,26 @@ class ControlLink:
         self._channel = channel
         self._loop = asyncio.get_running_loop()
         self._visits: dict[str, dict[tuple[int, Seen], int]] = {}  # tokens, by key and event
-        self._troubles, self._failures = _Reported(TROUBLES_APART), _Reported(FAILURES_APART)
+        self.reconfigure()
         self._tickets = count()
-        self._detours: dict[int, asyncio.Future[socket.socket]] = {}
+        self._relays: dict[int, asyncio.Future[socket.socket]] = {}
+        self.has_peers = False
+        self.fresh_until = float("inf")  # any later, and peers may have news that we lack
+        self._ticked, self._caught_up = float("inf"), 0.0
         self.confirmation = Waits(CONFIRMED_WITHIN, self._tickets, partial(self._ask, Confirm))
         self.catching_up = Waits(CAUGHT_UP_WITHIN, self._tickets, partial(self._ask, CatchUp))
+
+    def reconfigure(self) -> None:
+        """After a reload, what was reported before is news again."""
+        self._troubles, self._failures = _Reported(TROUBLES_APART), _Reported(FAILURES_APART)
+
+    def tick(self, now: float) -> None:
+        """To be called several times a second, for as long as the event loop turns."""
+        if now - self._ticked > STALL:
+            self._caught_up = now + CATCH_UP
+        self._ticked = now
+        fresh_until = now + STALL if now >= self._caught_up else 0.0
+        self.fresh_until = fresh_until if self.has_peers else float("inf")
 
     def visit(self, pool: str, key: int, token: int, seen: Seen) -> None:
         if not self._visits:
@@ -86,25 +103,25 @@ class ControlLink:
         if self._failures.is_new(message := Failed(pool, backend)):
             self._channel.send(message)
 
-    async def detour(self, pool: str, backend: str) -> socket.socket:
+    async def open_relay(self, pool: str, backend: str) -> socket.socket:
         """A socket to a peer that has been asked to join it to the backend."""
         ticket = next(self._tickets)
-        if len(self._detours) >= MOST_DETOURS or not self._channel.send(
-            Detour(ticket, pool, backend)
+        if len(self._relays) >= MOST_RELAYS or not self._channel.send(
+            OpenRelay(ticket, pool, backend)
         ):
             raise ConnectionError("too many connections are waiting for a peer")
-        self._detours[ticket] = self._loop.create_future()
+        self._relays[ticket] = self._loop.create_future()
         try:
-            return await self._detours[ticket]
+            return await self._relays[ticket]
         finally:
-            del self._detours[ticket]
+            del self._relays[ticket]
 
-    def detoured(self, ticket: int, tunnel: socket.socket | None) -> None:
-        answer = self._detours.get(ticket)
+    def relay_opened(self, ticket: int, sock: socket.socket | None) -> None:
+        answer = self._relays.get(ticket)
         if answer is None or answer.done():
-            if tunnel is not None:
-                tunnel.close()
-        elif tunnel is None:
+            if sock is not None:
+                sock.close()
+        elif sock is None:
             answer.set_exception(ConnectionError("no peer can reach it"))
         else:
-            answer.set_result(tunnel)
+            answer.set_result(sock)

@@ -1,13 +1,10 @@
 """The life of one request, from its head to the end of its response.
 
-    start -> _place -> _try -> _send -> upload ... response_began ... -> _finish
+    start -> dispatch -> _send -> body_received ... response_began ... -> _finish
 
-Each step is called by one of the two connections, and runs to its end at once. Only dialling
-awaits, so a request on a kept-alive connection costs no task, future or timer.
-
-There are two more waits, both for control. A request whose key is unknown, or whose pin reaches no
-backend, waits for the peers' latest news. A response that issues a key waits until the peers have
-its hold.
+Each step is called by one of the two connections, and runs to its end at once. The framing is
+theirs, and the choice of a backend is `Dispatch`'s. A response that issues a key waits until the
+peers have its hold.
 
 What may be tried again:
 - If nothing was sent, any request moves to the next backend on its preference list.
@@ -17,242 +14,200 @@ What may be tried again:
 - Nothing is tried again after a timeout.
 """
 
-import asyncio
-from collections.abc import Iterator
+from collections.abc import Sequence
+from functools import partial
 from time import monotonic
-from typing import TYPE_CHECKING
-
-from aiohttp import EMPTY_PAYLOAD, StreamReader
-from aiohttp.http import RawRequestMessage
 
 from stickylb import dialling, logs
-from stickylb.ipc.counters import FAILOVERS, IN_FLIGHT, UNCONFIRMED
-from stickylb.proxy import routes
+from stickylb.http1 import chunks, syntax
+from stickylb.http1.request import Request
+from stickylb.http1.response import Response
+from stickylb.http1.syntax import CHUNKED, Field
+from stickylb.ipc.counters import IN_FLIGHT, UNCONFIRMED
 from stickylb.proxy.backend import LiveBackend
-from stickylb.proxy.connection import BackendConnection
-from stickylb.proxy.pool import LivePool
+from stickylb.proxy.control import ControlLink
+from stickylb.proxy.dialler import Dialler
+from stickylb.proxy.dispatch import Dispatch
+from stickylb.proxy.http.backend import BackendConnection, PrivateConnections
+from stickylb.proxy.http.client import ClientConnection
+from stickylb.proxy.http.own_responses import redirect_to_https
 from stickylb.proxy.refusal import Refusal
-from stickylb.proxy.request import authority_and_target
-from stickylb.proxy.session import Session
-from stickylb.proxy.tunnel import Tunnel
+from stickylb.proxy.routes import Route
+from stickylb.proxy.tunnel import Side, Tunnels
 from stickylb.routing.clients import format_ip
-
-if TYPE_CHECKING:
-    from stickylb.proxy.client import Client
 
 IDEMPOTENT = frozenset({"GET", "HEAD", "OPTIONS", "TRACE", "PUT", "DELETE"})  # RFC 9110 9.2.2
 MOST_REPLAYED = 65536  # bytes of a body that are kept to be sent again
-MOST_DIALLED = 32  # backends, within three connect timeouts
 MOST_SENT = 3  # backends, so that a request which kills them does not kill them all
-CATCH_UP = 1.0  # for a balancer that was stalled to hear what it missed
+# Were a relay used for ever, a peer that stops would have to cut it under a request.
+RELAY_USED_FOR = 3.0
 HUNG_UP = 499  # the status that is counted when the client left before any response
-_CLOSED = "the backend closed the connection"
+_NEVER = float("inf")
+_BODY_TOO_LARGE = "the request's body is too large"
+_FAILURES = {
+    "timeout": (504, "the backend did not answer in time"),
+    "reset": (502, "the backend closed the connection"),
+    "malformed": (502, "the backend's response is malformed"),
+}
 
 
-class Exchange:
+class Exchange(Dispatch):
+    request: Request
     # What few requests need stays on the class, where it costs nothing to set up.
-    _dialling: asyncio.Task[None] | None = None
-    _order: Iterator[str] | None = None
-    _dialled = _failed_after_sending = _uploaded = 0
-    _awaiting_continue = until_close = False
-    _session: Session | None = None
-    _caught_up = may_learn = False
+    _connection: BackendConnection | None = None
+    _status = 0  # once the response has begun
+    _failed_after_sending = _uploaded = _downloaded = 0
+    _awaiting_continue = _holding_back = _private = _has_learned = _awaits_upload = False
 
-    def __init__(self, client: "Client", request: RawRequestMessage, body: StreamReader) -> None:
-        self._client, self._proxy = client, client.proxy
-        self._request, self._body, self.method = request, body, request.method
-        self._started = monotonic()
-        self.uploading = body is not EMPTY_PAYLOAD
-        self.pool: LivePool | None = None
-        self.backend: LiveBackend | None = None
-        self._connection: BackendConnection | None = None
-        self._address = client.sender.address
-        self._status = 0  # once the response has begun
-        self._downloaded = 0
-        self._upgrade = self._chunking = self._holding_back = self._large_upload = False
+    def __init__(
+        self,
+        control: ControlLink,
+        dialler: Dialler,
+        tunnels: Tunnels,
+        route: Route,
+        client: ClientConnection,
+        request: Request,
+    ) -> None:
+        self._control, self._dialler, self._tunnels = control, dialler, tunnels
+        self._route, self._policy, self.parser = route, route.policy, route.parser
+        self._client, self.request, self._started = client, request, monotonic()
+        self.asks_for_head, self.may_wait = request.method == "HEAD", False
+        self._replayable = request.method in IDEMPOTENT
 
     # The request.
 
-    def start(self) -> None:
-        proxy, client, request = self._proxy, self._client, self._request
+    def start(self, fields: Sequence[Field], body: bytes) -> None:
+        """`body` is as much of it as has come."""
+        client, request, route = self._client, self.request, self._route
+        client.serving, client.deadline = self, _NEVER  # each wait for a backend has its own
         try:
-            if self.uploading or request.upgrade or request.version != (1, 1):
-                self._inspect()
-            head, address, self._https = proxy.request_rules.forward(
-                request, client.sender, client.trusted, self._upgrade
-            )
-            self._address = address
+            forwarded = route.forwarder.forward(request, fields, client.sender)
+        except Refusal as refusal:
+            self._address = client.sender.address
+            return self.fail(refusal)
+        self._address, self._https = forwarded.address, forwarded.https
+        self._outgoing = forwarded.head  # and, while it may be needed again, the body so far
+        self._private = forwarded.logs_connection_in
+        try:
             if client.listener.redirect and not self._https:
-                routes.redirect_to_https(request, proxy.settings.listeners)
-            pool = self.pool = proxy.pool_for(request)
+                redirect_to_https(request, client.listener.https_port)
+            if route.pool is None:
+                raise Refusal(404, "no route matches this request")
+            if request.length:
+                self._begin_upload(body)
         except Refusal as refusal:
             return self.fail(refusal)
-        self._outgoing = head  # and, while it may be needed again, the body so far
-        self._replayable = self.method in IDEMPOTENT
-        if self._started > proxy.informed_until and pool.router.view.pins:
-            client.deadline = float("inf")
-            self._dialling = proxy.loop.create_task(self._place_later())
-            return None
-        return self._place(pool, self._started)
+        self.pool = route.pool
+        return self.dispatch()
 
-    async def _place_later(self) -> None:
-        """We have not been running, and peers may know of holds or backends that we do not."""
-        await asyncio.sleep(CATCH_UP)
-        self._dialling = None
-        self._place_again()
+    def _begin_upload(self, body: bytes) -> None:
+        limit = self._policy.body_limit
+        if limit is not None and max(self.request.length, len(body)) > limit:
+            raise Refusal(413, _BODY_TOO_LARGE)
+        if not body:
+            expects = self.request.header("Expect") or ""
+            self._awaiting_continue = expects.lower() == "100-continue"
+        self.body_received(body)
 
-    def _place_again(self, _: bool = True) -> None:
-        if self._client.exchange is not self:
-            return None  # the client has gone
-        try:
-            self.pool = self._proxy.pool_for(self._request)
-        except Refusal as refusal:
-            return self.fail(refusal)
-        return self._place(self.pool, monotonic())
+    def _choose_again(self, backend: LiveBackend) -> LiveBackend:
+        """A login that belongs to a connection takes several requests, which must follow it."""
+        if (private := self._client.private) is None:
+            return backend
+        eligible = map(self.pool.backends.__getitem__, self.pool.tiers.eligible)
+        return next((b for b in eligible if private.has(self._address, b.spec.series)), backend)
 
-    def _place(self, pool: LivePool, now: float) -> None:
-        self._position, name, session = pool.place(self._request, self._address, self._https, now)
-        if session is not None:
-            if session.in_doubt and not self._caught_up:
-                self._caught_up = True
-                if self._proxy.control.catching_up.join(self._place_again):
-                    self._client.deadline = float("inf")  # the wait has its own
-                    return None
-            if session.unknown and session.pinned is None:
-                pool.count_unknown(self._position, now)
-            if session.has_second_cookie and pool.cookie is not None:
-                self._outgoing = pool.cookie.without_second(self._outgoing)
-            self._session, self.may_learn = session, pool.issues is not None
-        if name is None:
-            return self.fail(Refusal(503, "there is no backend"))
-        return self._try(pool.backends[name], now)
-
-    def _inspect(self) -> None:
-        request, limit = self._request, self._proxy.settings.limits.body
-        if request.version.major != 1:
-            raise Refusal(505, "only HTTP/1.x is supported")
-        if self.method == "CONNECT":
-            raise Refusal(501, "CONNECT is not supported")
-        # llhttp takes any number of leading zeros, and int() does not.
-        if limit and int(request.headers.get("Content-Length", "").lstrip("0") or 0) > limit:
-            raise Refusal(413, "the request's body is too large")
-        if self.uploading:
-            self._awaiting_continue = request.headers.get("Expect", "").lower() == "100-continue"
-        elif request.version == (1, 1):
-            self._upgrade = request.headers.get("Upgrade", "").lower() == "websocket"
-
-    def _try(self, backend: LiveBackend, now: float) -> None:
-        self.backend = backend
-        backend.row.words[IN_FLIGHT] += 1
+    def _reuse(self, backend: LiveBackend, now: float) -> bool:
+        private, idle = self._client.private, backend.idle
+        if private and (connection := private.take(self._address, backend.spec.series, idle.epoch)):
+            self._private = True
         # An upload may outgrow what we keep, and then cannot be sent again.
-        if connection := backend.take(now, self._replayable and not self.uploading):
-            self._send(connection, now)
-        else:
-            self._start_dialling(backend)
+        elif not (connection := idle.take(now, self._replayable and not self._client.uploading)):
+            return False
+        self._send(connection, now)
+        return True
 
-    def _start_dialling(self, backend: LiveBackend) -> None:
-        self._client.deadline = float("inf")  # dialling has its own
-        self._dialling = self._proxy.loop.create_task(self._dial(backend))
-
-    async def _dial(self, backend: LiveBackend) -> None:
-        try:
-            connection = await backend.dial()
-        except OSError as error:
-            self._dialling = None
-            if dialling.is_our_fault(error):
-                self._proxy.shed(error)
-                return self.fail(Refusal(503, "the balancer is overloaded"), blameless=True)
-            self._proxy.report(backend, "cannot connect to a backend", dialling.describe(error))
-            self._dialled += 1
-            # One backend that has gone silent can use up all the time by itself.
-            in_time = self._dialled == 1 or self._age() < 3 * self._proxy.timeouts.connect
-            return self._fail_over(self._dialled < MOST_DIALLED and in_time)
-        self._dialling = None
-        return self._send(connection, monotonic())
-
-    def _fail_over(self, worthwhile: bool) -> None:
-        pool, failed = self.pool, self.backend
-        assert pool is not None and failed is not None
-        if self._order is None:
-            self._order = pool.router.order(self._position, failed.name)
-            next(self._order)
-        names = self._order if worthwhile else ()
-        backend = next(filter(None, map(pool.backends.get, names)), None)
-        if backend is None:
-            reason = _CLOSED if self._failed_after_sending else "no backend could be reached"
-            return self.fail(Refusal(502, reason), blameless=True)
-        session = self._session
-        if failed.unreachable and session is not None and (session.key or session.pin):
-            # The others can reach it and would not send this client here, so nothing is pinned.
-            # A key that the next backend issues is still learned.
-            self._session = Session(pinned=failed.name)
-            self._session.text = session.text
-        failed.row.words[FAILOVERS] += 1
-        failed.row.words[IN_FLIGHT] -= 1
-        return self._try(backend, monotonic())
+    async def _connect(self, backend: LiveBackend) -> None:
+        self._client.deadline = _NEVER
+        factory = partial(BackendConnection, backend.idle.epoch)
+        timeout = self.pool.spec.connect_timeout
+        connection, relayed = await self._dialler.dial(backend, factory, timeout, http=True)
+        if connection.transport.is_closing():
+            raise ConnectionResetError("connection closed")
+        if relayed:
+            connection.shared_until = monotonic() + RELAY_USED_FOR
+        self._task = None
+        self._send(connection, monotonic())
 
     def _send(self, connection: BackendConnection, now: float) -> None:
-        self._connection, connection.exchange = connection, self
-        if self.uploading:
-            self.upload(self._outgoing)
+        self._connection, connection.asking = connection, self
+        if (session := self.session) is not None:
+            self.may_wait = self.pool.issues is not None
+            if session.has_second_cookie and self.pool.cookie is not None:
+                self._outgoing = self.pool.cookie.without_second(self._outgoing)
+        connection.transport.write(self._outgoing)
+        if self.request.length:
+            self.may_wait |= bool(self.request.upgrade)
+            self._uploading_went_on(connection)
         else:
-            connection.transport.write(self._outgoing)
-            self._client.deadline = now + self._proxy.timeouts.response
+            self._heard, self._client.deadline = now, now + self._route.first_look
 
-    def upload(self, data: bytes = b"") -> None:
-        """Pass on `data`, and then as much of the body as has come and the backend will take."""
-        connection, body, limit = self._connection, self._body, self._proxy.settings.limits.body
-        while connection is not None and self.uploading and not connection.congested:
-            piece = body.read_nowait()
-            self._uploaded += len(piece)
-            if limit is not None and self._uploaded > limit:
-                return self.fail(Refusal(413, "the request's body is too large"))
-            self._awaiting_continue &= not piece
-            if piece and self._request.chunked:
-                piece = b"%x\r\n%b\r\n" % (len(piece), piece)
-            if body.at_eof():
-                self.uploading = False
-                piece += b"0\r\n\r\n" if self._request.chunked else b""
-            if not (data or piece):
-                break
-            self._keep(piece, connection)
-            connection.transport.write(data + piece)
-            data = b""
-        if body.is_eof() or not self._client.is_garbled():
-            return self.set_deadline()
-        return self.fail(Refusal(400, "the request's body is malformed"))
+    def body_received(self, data: bytes) -> None:
+        client, connection, limit = self._client, self._connection, self._policy.body_limit
+        self._uploaded += len(data)
+        if limit is not None and self._uploaded > limit:
+            return self.fail(Refusal(413, _BODY_TOO_LARGE))
+        self._awaiting_continue &= not data
+        if self.request.length == CHUNKED:
+            data = chunks.frame(data, None if client.uploading else b"")
+        if connection is None or self._replayable:
+            self._outgoing += data
+        if connection is None:
+            return client.hold_back(self._uploaded > MOST_REPLAYED)
+        if not connection.ended_while_held:
+            connection.transport.write(data)
+        return self._uploading_went_on(connection)
 
-    def _keep(self, piece: bytes, connection: BackendConnection) -> None:
-        if self._uploaded > MOST_REPLAYED and not self._large_upload:
-            self._replayable, self._large_upload = False, True
-            connection.limit_unacknowledged(0)
-        if self._replayable:
-            self._outgoing += piece
+    def _uploading_went_on(self, connection: BackendConnection) -> None:
+        if self._uploaded > MOST_REPLAYED or not self._replayable:
+            self._replayable, self._outgoing = False, b""
+        self._client.hold_back(connection.congested and not connection.ended_while_held)
+        self._progressed()
+        if self._awaits_upload and not self._client.uploading:
+            self._awaits_upload = False
+            connection.resume()
+
+    def backend_caught_up(self) -> None:
+        self._client.hold_back(False)
+        self._progressed()
 
     # The response.
 
-    def informed(self, status: int, head: bytes) -> None:
-        self._awaiting_continue &= status != 100
-        if self._request.version == (1, 1):  # RFC 9110 15.2
-            self._client.write(head + b"\r\n\r\n")
-        self.set_deadline()
+    def informed(self, response: Response) -> None:
+        self._awaiting_continue &= response.status != 100
+        if self.request.modern:  # RFC 9110 15.2
+            self._client.write(response.head + b"\r\n\r\n")
+        self._progressed()
 
-    def must_wait(self, status: int, head: bytes) -> bool:
-        """Learn from a response's head. If it issues a key, the connection is resumed later."""
-        if status < 200 and status != 101:
-            return False
-        pool, backend, session, self.may_learn = self.pool, self.backend, self._session, False
-        assert pool is not None and backend is not None and session is not None
-        if not pool.learn(session, backend, self._request, status, head):
-            return False
-        if self._proxy.control.confirmation.join(self._confirmed):
-            self._client.deadline = float("inf")  # the wait has its own
+    def must_wait(self, response: Response) -> bool:
+        """Whether to hold a response back, in which case its connection is resumed later."""
+        if response.status == 101 and self._client.uploading and self.request.upgrade:
+            self._awaits_upload = True  # the new protocol begins where the request ends
             return True
-        pool.row.words[UNCONFIRMED] += 1
+        backend, session = self.backend, self.session
+        is_interim = response.status < 200 and response.status != 101
+        if session is None or self._has_learned or is_interim:
+            return False
+        assert backend is not None
+        self._has_learned = True
+        if not self.pool.learn(session, backend, self.request, response):
+            return False
+        if self._control.confirmation.join(self._confirmed):
+            self._client.deadline = _NEVER  # the wait has its own
+            return True
+        self.pool.row.words[UNCONFIRMED] += 1
         return False
 
     def _confirmed(self, by_all: bool) -> None:
-        assert self.pool is not None
         self.pool.row.words[UNCONFIRMED] += not by_all
         if self._connection is not None:
             try:
@@ -261,192 +216,176 @@ class Exchange:
                 self._client.abort(reset=True)
                 raise
 
-    def response_began(
-        self, status: int, head: bytes, length: int, body: bytes, trailers: bytes | None
-    ) -> None:
-        """`length` is negative if unknown. `trailers` is None until the body is all in."""
-        request, self._status = self._request, status
-        if self._session is not None:
-            head = self._pin(self._session, head, tunnel=False)
-        # aiohttp's parser cannot be trusted with a request that follows a chunked one or an
-        # upgrade: see client.py.
-        keep = not (request.should_close or request.chunked or request.upgrade or self.uploading)
-        self._keep_alive = keep and not self._proxy.stopping
-        if request.version == (1, 1):
-            if length < 0:
-                self._chunking = True
-                head += b"\r\nTransfer-Encoding: chunked"
-        elif length < 0:
-            self.until_close, self._keep_alive = True, False
-            self._client.body_until_close(whole=False)
-        elif self._keep_alive:
-            head += b"\r\nConnection: keep-alive"
-        head += b"\r\n\r\n" if self._keep_alive else b"\r\nConnection: close\r\n\r\n"
-        self.response_continued(body, trailers, head)
+    def response_began(self, response: Response, body: bytes, trailers: bytes | None) -> None:
+        """`trailers` is None until the body is all in."""
+        head = response.head if self.session is None else self._pinning(response.head, False)
+        self._status, self._downloaded = response.status, len(body)
+        if response.upgrade and self._status == 426:  # which must say to what (RFC 9110 15.5.22)
+            head += b"\r\nConnection: Upgrade\r\nUpgrade: " + response.upgrade
+        self._client.respond(self.request, head, response.length, body, trailers)
+        return self._progressed() if trailers is None else self._finish()
 
-    def response_continued(self, body: bytes, trailers: bytes | None, head: bytes = b"") -> None:
+    def response_continued(self, body: bytes, trailers: bytes | None) -> None:
         self._downloaded += len(body)
-        if self._chunking:
-            body = b"%x\r\n%b\r\n" % (len(body), body) if body else b""
-            if trailers is not None:
-                body += b"0\r\n%b\r\n" % trailers
-        self._client.write(head + body)
-        if trailers is None:
-            self.set_deadline()
-        else:
-            self._finish()
+        self._client.send(body, trailers)
+        return self._progressed() if trailers is None else self._finish()
 
-    def switched_protocols(self, head: bytes, rest: bytes) -> None:
-        connection, backend, session = self._connection, self.backend, self._session
-        assert connection is not None and backend is not None and self.pool is not None
-        if not self._upgrade:
+    def _pinning(self, head: bytes, tunnel: bool) -> bytes:
+        session, backend = self.session, self.backend
+        if session is None or backend is None:
+            return head
+        self.pool.served(session, backend, tunnel)
+        client = self._address, self._https
+        return self.pool.with_cookie(session, backend, self.request, client, head, tunnel)
+
+    def switched_protocols(self, response: Response, rest: bytes) -> None:
+        client, connection, backend = self._client, self._connection, self.backend
+        assert connection is not None and backend is not None
+        chosen = response.upgrade or self.request.upgrade
+        if not self.request.upgrade or syntax.upgrades(chosen) != chosen:
             return self.backend_failed("malformed", "it switched protocols unasked")
         # A tunnel would never hear of a loss that is already being reported.
-        if self._client.is_lost():
-            return self._client.abort()
+        if client.transport.is_closing():
+            return client.abort()
         if connection.transport.is_closing() and not connection.ended_while_held:
             return self.backend_failed("reset", "connection closed")
-        head = head if session is None else self._pin(session, head, tunnel=True)
-        head += b"\r\nConnection: Upgrade\r\nUpgrade: websocket\r\n\r\n"
-        self._status = 101
-        if connection.ended_while_held:
-            self._client.write(head + rest)
-            self.abandon()
-            return self._client.hang_up()
-        connection.limit_unacknowledged(0)
-        self._connection = connection.exchange = None
-        behind = self._client.writing_paused
-        transport, early = self._client.hand_over()
-        tunnel = Tunnel(self._proxy, transport, connection.transport)
-        tunnel.attribute(self.pool, backend, session)
-        tunnel.begin(to_client=head + rest, to_backend=early)
-        if behind:  # since before the tunnel, which will not be told
-            connection.transport.pause_reading()
-        return self._account(monotonic())
-
-    def _pin(self, session: Session, head: bytes, tunnel: bool) -> bytes:
-        assert self.pool is not None and self.backend is not None
-        session.end_placement()
-        client = self._address, self._https
-        return self.pool.pin(session, self.backend, self._request, client, head, tunnel)
+        head = self._pinning(response.head, tunnel=True)
+        head += b"\r\nConnection: Upgrade\r\nUpgrade: %b\r\n\r\n" % chosen
+        self._status, self._connection, connection.asking = 101, None, None
+        far = Side.taking(connection.transport, head + rest, connection.congested)
+        far.lost = connection.ended_while_held
+        behind = client.behind
+        near = Side.taking(*client.hand_over(), behind)
+        tunnel = self._tunnels.join(near, far, self._policy.tunnel_timeout)
+        tunnel.attribute(self.pool, backend, self.session)
+        self._account(monotonic())
+        return tunnel.begin()
 
     def _finish(self) -> None:
-        connection, now = self._connection, monotonic()
-        assert connection is not None
+        client, connection, backend, now = self._client, self._connection, self.backend, monotonic()
+        assert connection is not None and backend is not None
         self._connection = None
-        if self.uploading or self._upgrade:
+        if self._holding_back:
+            connection.transport.resume_reading()
+        # A backend that has declined an upgrade may no longer be reading HTTP.
+        if client.uploading or (self.request.upgrade and not self._private):
             connection.close()
+        elif self._private:
+            client.private = client.private or PrivateConnections()
+            client.private.keep(connection, self._address, backend.spec.series, now)
         else:
-            if self._holding_back:
-                connection.transport.resume_reading()
-            if self._large_upload:
-                connection.limit_unacknowledged(2 * self._proxy.timeouts.connect)
-            connection.release(now)
-        if self.until_close:
-            self._client.body_until_close(whole=True)
+            backend.idle.keep(connection, now)
         self._account(now)
-        self._client.finished(now, self._keep_alive, not self.uploading)
+        client.finished(now)
 
     # Waiting.
 
-    def set_deadline(self) -> None:
-        """After any progress: read no faster than the client does, and time whoever is next."""
-        client, connection, timeouts = self._client, self._connection, self._proxy.timeouts
+    def _progressed(self) -> None:
+        """Read no faster than the client does, and time whoever is next."""
+        client, connection = self._client, self._connection
         if connection is None:
             return
-        if client.writing_paused != self._holding_back:
-            self._holding_back = client.writing_paused
-            if self._holding_back:
+        if client.behind != self._holding_back:
+            self._holding_back = client.behind
+            if client.behind:
                 connection.transport.pause_reading()
             else:
                 connection.transport.resume_reading()
-        if self._holding_back:
+        now = self._heard = monotonic()
+        if client.behind:
             client.await_reading()
+        elif self._is_owed():
+            client.deadline = now + self._route.idle_timeout
+        elif self._status and not client.uploading:
+            client.deadline = now + self._policy.response_timeout
         else:
-            client.deadline = monotonic() + (timeouts.idle if self._owed() else timeouts.response)
+            client.deadline = now + self._route.first_look
 
-    def _owed(self) -> bool:
+    client_caught_up = _progressed
+
+    def _is_owed(self) -> bool:
         """Whether it is the client that we wait for, to send more of its body."""
         assert self._connection is not None
-        return self.uploading and not self._connection.congested and not self._awaiting_continue
+        return self._client.uploading and not (
+            self._connection.congested or self._awaiting_continue
+        )
 
-    def expire(self) -> None:
-        if self._owed():
+    def expire(self, now: float) -> None:
+        policy, connection = self._policy, self._connection
+        if connection is None:  # it is being dialled again
+            self._client.deadline = _NEVER
+        elif self._is_owed():
             self.fail(Refusal(408, "the request's body stalled"))
+        elif now >= self._heard + policy.response_timeout:
+            self.backend_failed("timeout", f"silent for {policy.response_timeout:g}s")
+        elif dialling.has_vanished(connection.transport, policy.acknowledgement_timeout):
+            self.backend_failed("reset", "connection timed out")
         else:
-            self.backend_failed("timeout", f"silent for {self._proxy.timeouts.response:g}s")
+            next_look = now + policy.acknowledgement_timeout / 2
+            self._client.deadline = min(next_look, self._heard + policy.response_timeout)
 
     def keep_session(self, now: float) -> None:
         """A backend that is only being dialled may never serve the session, so it gets no hold."""
-        if self._connection and self._session and self.pool and self.backend and self._age() > 0.25:
-            self.pool.keep_alive(self._session, self.backend, now)
-
-    def _age(self) -> float:
-        return monotonic() - self._started
+        if self._connection and self.session and self.backend and self._age() > 0.25:
+            self.pool.keep_alive(self.session, self.backend, now)
 
     # Failing.
 
     def backend_failed(self, kind: str, reason: str) -> None:
         connection, backend = self._connection, self.backend
         assert connection is not None and backend is not None
-        self._connection, self._holding_back, self._large_upload = None, False, False
+        self._connection, self._holding_back = None, False
         connection.close()
         unanswered = kind == "reset" and not connection.answered
         if unanswered and self._replayable and connection.idle_since:
-            return self._start_dialling(backend)
-        backend.row.count_error(kind)
-        self._proxy.report(backend, "a backend failed a request", reason)
+            return self._spawn(self._dial(backend))
+        self._dialler.blame(backend, kind, "a backend failed a request", reason)
         if unanswered:
-            self._proxy.control.connection_failed(backend.pool, backend.name)
+            self._control.connection_failed(backend.pool, backend.name)
             self._failed_after_sending += 1
-            if self._replayable:
-                return self._fail_over(self._failed_after_sending < MOST_SENT)
-        if kind == "timeout":
-            return self.fail(Refusal(504, "the backend did not answer in time"))
-        if kind == "reset":
-            return self.fail(Refusal(502, _CLOSED))
-        return self.fail(Refusal(502, "the backend's response is malformed"))
+            if self._replayable and self._failed_after_sending < MOST_SENT and self._fail_over():
+                return None
+        return self.fail(Refusal(*_FAILURES[kind]))
 
-    def fail(self, refusal: Refusal, blameless: bool = False) -> None:
+    def _unreachable(self) -> None:
+        if self._failed_after_sending:
+            return self.fail(Refusal(*_FAILURES["reset"]))
+        return super()._unreachable()
+
+    def fail(self, refusal: Refusal) -> None:
         """Answer for ourselves or, if a response has begun, make it look cut short."""
         begun = self._status
         self._status = begun or refusal.status
-        self.abandon(blameless and not self._failed_after_sending)
+        self.abandon()
         if begun:
-            self._client.cut(reset=self.until_close)
+            self._client.cut()
         else:
-            self._client.refuse(refusal, with_body=self.method != "HEAD")
+            self._client.refuse(refusal, self._policy.response_headers, not self.asks_for_head)
 
-    def abandon(self, blameless: bool = False) -> None:
-        if self._dialling is not None:
-            self._dialling.cancel()
+    def abandon(self) -> None:
+        self._give_up()
         if self._connection is not None:
             self._connection.close()
-        self._dialling = self._connection = None
-        if self._session is not None:
-            self._session.end_placement()
-        if blameless and self.backend is not None:
-            self.backend.row.words[IN_FLIGHT] -= 1
-            self.backend = None
+            self._connection = None
         self._account(monotonic())
 
     def _account(self, now: float) -> None:
-        self._client.exchange = None
-        backend, status, seconds = self.backend, self._status or HUNG_UP, now - self._started
+        self._client.serving = None
+        backend, pool, status = self.backend, self._route.pool, self._status or HUNG_UP
         if backend is not None:
             backend.row.words[IN_FLIGHT] -= 1
-        row = (backend or self.pool or self._proxy).row
-        row.count_request(status, None if status == 101 else seconds)
-        if self._proxy.access_log:
-            host, target = authority_and_target(self._request)
+        row = (backend or pool or self._route).row
+        row.count_request(status, None if status == 101 else now - self._started)
+        if self._policy.access_log:
             logs.access(
+                "request",
                 client=format_ip(self._address),
-                method=self.method,
-                host=host[:255],
-                path=target.partition("?")[0][:1000],  # a query often holds a secret
+                method=self.request.method[:64],
+                host=self.request.host[:255],
+                path=self.request.path[:1000],  # a query often holds a secret
                 status=status,
                 bytes=self._downloaded,
-                seconds=round(seconds, 4),
-                pool=self.pool.name if self.pool else "",
+                seconds=round(now - self._started, 4),
+                pool=pool.name if pool else "",
                 backend=backend.name if backend else "",
             )

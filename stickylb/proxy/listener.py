@@ -1,15 +1,16 @@
-"""Accepting connections, and what comes before HTTP on them: a PROXY header, then TLS."""
+"""Accepting connections, and what comes first on them: a PROXY header, then TLS."""
 
 import asyncio
 import socket
 import ssl
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from typing import Any
 
-from stickylb import dialling, logs
-from stickylb.proxy import proxy_protocol, tls
+from stickylb import dialling, logs, proxy_protocol
+from stickylb.ipc.snapshot import Listener
+from stickylb.proxy import tls
+from stickylb.proxy_protocol import Ends
 from stickylb.routing.clients import Networks, parse_ip
-from stickylb.settings import Listener, Settings
 
 BACKLOG = 4096
 _AT_ONCE = 16  # connections accepted before others get a turn
@@ -21,39 +22,42 @@ class Acceptor:
         self,
         listener: Listener,
         sock: socket.socket,
-        serve: Callable[[str | None], asyncio.Protocol],
+        serve: Callable[[Listener, Ends | None], asyncio.Protocol],
         has_room: Callable[[], bool],
     ) -> None:
-        """`serve` makes a connection's protocol, given the address in its PROXY header."""
-        self.listener, self._socket = listener, sock
-        self._serve, self._has_room = serve, has_room
+        """`serve` makes a connection's protocol, given what its PROXY header said."""
+        self._socket, self._serve, self._has_room = sock, serve, has_room
         self._loop = asyncio.get_running_loop()
         self._server: asyncio.Server | None = None
         self._tls: ssl.SSLContext | None = None
         self._complaints = logs.Throttle()
         self.greeting: set[asyncio.Task[None]] = set()
+        self._listener = listener
+        self.configure(listener)
         sock.setblocking(False)
 
-    def configure(
-        self, listener: Listener, settings: Settings, server_names: Mapping[str, Sequence[str]]
-    ) -> None:
-        """Take new settings, and read the certificates again."""
-        self.listener, self._timeouts = listener, settings.timeouts
-        self._trusted = Networks(settings.trusted_proxies)
-        if listener.certificates:
+    def configure(self, listener: Listener) -> None:
+        """If its certificates are as they were, so are the keys of its session tickets."""
+        old, self._listener = self._listener, listener
+        self._proxies = Networks((each.address, each.length) for each in listener.proxies or ())
+        if listener.certificates and (
+            self._tls is None or old.certificates != listener.certificates
+        ):
             try:
-                self._tls = tls.server_context(listener.certificates, server_names)
+                self._tls = tls.server_context(listener.certificates, http=listener.tcp is None)
             except OSError as error:
                 reason = dialling.describe(error)
-                logs.log("error", "cannot load certificates", listener=str(listener), reason=reason)
+                logs.log("error", "cannot load certificates", listener=listener.name, reason=reason)
 
     async def start(self) -> None:
-        if self.listener.certificates or self.listener.proxy_protocol:
+        if self._listener.certificates or self._listener.proxies is not None:
             self._listen()
-        else:  # the event loop's own way is much the faster
+        elif self._socket.fileno() >= 0:  # the event loop's own way is much the faster
             self._server = await self._loop.create_server(
-                lambda: self._serve(None), sock=self._socket.dup(), backlog=BACKLOG
+                lambda: self._serve(self._listener, None), sock=self._socket.dup(), backlog=BACKLOG
             )
+            if self._socket.fileno() < 0:  # it was stopped meanwhile
+                self._server.close()
 
     def stop(self) -> None:
         """Accept those who are already waiting, whom closing would reset, and then no more."""
@@ -88,9 +92,10 @@ class Acceptor:
     async def _greet(self, sock: socket.socket, peer: str) -> None:
         try:
             sock.setblocking(False)
-            ip = await self._read_proxy_header(sock, peer) if self.listener.proxy_protocol else None
+            proxied = self._listener.proxies is not None
+            ends = await self._read_proxy_header(sock, peer) if proxied else None
             await self._loop.connect_accepted_socket(
-                lambda: self._serve(ip), sock, **self._secure()
+                lambda: self._serve(self._listener, ends), sock, **self._secure()
             )
         except ValueError as error:
             sock.close()
@@ -100,29 +105,29 @@ class Acceptor:
             logs.log("debug", "no handshake", sender=peer, reason=dialling.describe(error))
 
     def _secure(self) -> dict[str, Any]:
-        if not self.listener.certificates:
+        if not self._listener.certificates:
             return {}
         if self._tls is None:
             raise ValueError("no certificate is loaded")
         return {
             "ssl": self._tls,
-            "ssl_handshake_timeout": self._timeouts.request_head,
+            "ssl_handshake_timeout": self._listener.handshake_timeout,
             # A slow reader may still be due bytes. The connection's own deadline ends a stall.
-            "ssl_shutdown_timeout": self._timeouts.tunnel,
+            "ssl_shutdown_timeout": self._listener.closing_timeout,
         }
 
-    async def _read_proxy_header(self, sock: socket.socket, peer: str) -> str | None:
+    async def _read_proxy_header(self, sock: socket.socket, peer: str) -> Ends | None:
         """Take exactly the header from the socket: a ClientHello may be right behind it."""
-        if (parse_ip(peer) or bytes(4)) not in self._trusted:
+        if (parse_ip(peer) or bytes(4)) not in self._proxies:
             raise ValueError("this listener takes the PROXY protocol, from trusted_proxies only")
         header = b""
-        async with asyncio.timeout(self._timeouts.request_head):
+        async with asyncio.timeout(self._listener.handshake_timeout):
             while True:
                 ahead = await self._peek(sock)
                 length = proxy_protocol.length(header + ahead)
                 header += sock.recv(len(ahead) if length is None else length - len(header))
                 if len(header) == length:
-                    return proxy_protocol.source(header)
+                    return proxy_protocol.parse(header)
 
     async def _peek(self, sock: socket.socket) -> bytes:
         while True:

@@ -1,25 +1,25 @@
 """A pool as one worker knows it: where a request goes first, and what its response pins."""
 
 from random import getrandbits
-from typing import TYPE_CHECKING
-
-from aiohttp.http import RawRequestMessage
+from zlib import crc32
 
 from stickylb.holds.slots import HoldReader
-from stickylb.ipc.counters import UNKNOWN
-from stickylb.ipc.messages import PoolSnapshot, Trouble
-from stickylb.proxy import keys, placing
+from stickylb.http1.request import Request
+from stickylb.http1.response import Response
+from stickylb.ipc.counters import UNKNOWN, Row, Rows
+from stickylb.ipc.messages import Trouble
+from stickylb.ipc.snapshot import Pool
 from stickylb.proxy.backend import LiveBackend
-from stickylb.proxy.cookies import MANGLED, OwnCookie, token_in
-from stickylb.proxy.holding import Holding
-from stickylb.proxy.session import Session
-from stickylb.routing.layout import address_key, text_key
+from stickylb.proxy.control import ControlLink
+from stickylb.proxy.sticky import keys, placing
+from stickylb.proxy.sticky.cookies import MANGLED, OwnCookie, token_in
+from stickylb.proxy.sticky.holding import Holding
+from stickylb.proxy.sticky.session import Session
+from stickylb.proxy.sticky.withholding import SecureHosts
+from stickylb.routing import ring
+from stickylb.routing.clients import ip_key
 from stickylb.routing.ring import Ring
-from stickylb.routing.router import Router
-from stickylb.settings import Sticky
-
-if TYPE_CHECKING:
-    from stickylb.proxy.server import Proxy
+from stickylb.routing.tiers import Tiers
 
 # Unknown keys abound when, within one period, this many differ and they are this share of all.
 _PERIOD = 60.0
@@ -31,106 +31,118 @@ Placement = tuple[int, str | None, Session | None]
 
 
 class LivePool:
-    router: Router
+    """It is ready for use after its first `update`."""
 
-    def __init__(self, proxy: "Proxy", name: str, series: int) -> None:
-        self._proxy, self.name, self.series = proxy, name, series
-        self.row = proxy.rows.take(series)
-        self.backends: dict[str, LiveBackend] = {}
-        self._ours: OwnCookie | None = None  # also where clients only still have it
-        self._sticky = Sticky()
-        self._keys, self.issues = keys.reader(self._sticky.by), keys.issues(self._sticky.by)
+    def __init__(
+        self, name: str, spec: Pool, rows: Rows, control: ControlLink, secure_hosts: SecureHosts
+    ) -> None:
+        self.name, self.spec, self.row = name, spec, rows.take(spec.series)
+        self._rows, self._control, self._secure_hosts = rows, control, secure_hosts
+        self.backends: dict[str | None, LiveBackend] = {}
+        self._keys, self.issues = keys.reader(spec.key), keys.issues(spec.key)
+        self._ours = OwnCookie(spec.cookie, secure_hosts, self._warn)
         self._period_ends = 0.0
         self._keyed = self._unknown = 0  # requests in this period
         self._unknown_keys: set[int] = set()
 
-    def update(
-        self, snapshot: PoolSnapshot, ring: Ring, table: HoldReader | None
-    ) -> list[LiveBackend]:
+    def update(self, spec: Pool, points: Ring, table: HoldReader | None) -> list[LiveBackend]:
         """Returns the backends that are gone."""
-        view, proxy = snapshot.view, self._proxy
+        was, self.spec = self.spec, spec
         old, self.backends = self.backends, {}
-        for name, standing in view.backends.items():
-            if name in old and old[name].series == snapshot.series[name]:
-                backend = old.pop(name)
+        for each in spec.backends:
+            if each.name in old and old[each.name].spec.series == each.series:
+                self.backends[each.name] = old.pop(each.name)
+                self.backends[each.name].update(each)
             else:
-                backend = LiveBackend(proxy, self.name, standing, snapshot.series[name])
-            backend.update(standing, snapshot.ips.get(name, ()), name in snapshot.unreachable)
-            self.backends[name] = backend
+                self.backends[each.name] = LiveBackend(
+                    self.name, each, self._rows.take(each.series)
+                )
+        self.tiers = Tiers(points, spec.tiers)
+        self._pinned = {each.token: each.name for each in spec.backends if each.keeps_sessions}
+        self._move_causes = {each.token: each.move_cause for each in spec.backends}
 
-        sticky = view.sticky
-        if sticky.by != self._sticky.by:
-            self._keys, self.issues = keys.reader(sticky.by), keys.issues(sticky.by)
-        self._sticky = sticky
-        self.router = Router(self.name, view, ring)
-        self._prefixes = sticky.ipv4_prefix, sticky.ipv6_prefix, view.ring.layout
-        self.holding = None if table is None else Holding(self.router, table, proxy.control)
-        self._chooses = sticky.chooses
-        if self._ours is None or self._ours.settings != sticky.cookie:
-            self._ours = OwnCookie(self.name, sticky.cookie, proxy.secure_hosts, self._warn)
-        self.cookie = self._ours if sticky.by == "cookie" else None
+        if spec.key != was.key:
+            self._keys, self.issues = keys.reader(spec.key), keys.issues(spec.key)
+        if spec.cookie != was.cookie:
+            self._ours = OwnCookie(spec.cookie, self._secure_hosts, self._warn)
+        self.cookie = self._ours if spec.sets_cookie else None
+        self.holding = None
+        if table is not None:
+            self.holding = Holding(self.name, spec, self._pinned, table, self._control)
         self._least = None
-        if sticky.placement in placing.LOADS and self.router.eligible:
-            eligible = [self.backends[name] for name in self.router.eligible]
-            self._least = placing.LeastLoaded(sticky.placement, eligible, proxy.rows)
-        return list(old.values())
+        if spec.placement in placing.LOADS and self.tiers.eligible:
+            eligible = [self.backends[name].spec for name in self.tiers.eligible]
+            self._least = placing.LeastLoaded(spec.placement, eligible, self._rows)
+        return _disconnected(list(old.values()))
+
+    def retire(self, row: Row) -> list[LiveBackend]:
+        """Returns its backends. What is still on its way to one is counted in `row`."""
+        gone, self.backends = list(self.backends.values()), {}
+        self._rows.give_back(self.row)
+        self.row, self._least = row, None
+        return _disconnected(gone)
 
     def _warn(self, trouble: Trouble) -> None:
-        self._proxy.control.warn(self.name, trouble)
+        self._control.warn(self.name, trouble)
 
     # The request.
 
-    def place(
-        self, request: RawRequestMessage, address: bytes, https: bool, now: float
-    ) -> Placement:
-        holding, texts = self.holding, self._keys(request) if self._keys else None
-        key = text_key(texts[0], self._prefixes[2]) if texts else None
-        _, position, number = key or address_key(address, *self._prefixes)
-        session, unbound = None, False
-        if holding is not None and holding.learned_keys is not None:
-            sent = texts if self._sticky.learn else holding.learned_keys(request)
+    def place(self, request: Request | None, address: bytes, https: bool, now: float) -> Placement:
+        """Without a request it is a TCP connection, which has no key but its address."""
+        spec, holding = self.spec, self.holding
+        texts = self._keys(request) if self._keys and request else None
+        key = texts[0] if texts else ip_key(address, spec.ipv4_prefix, spec.ipv6_prefix)
+        position = number = ring.position(key)
+        if spec.hash == "crc32":
+            position = crc32(key.encode("utf-8", "surrogateescape"))
+        session = None
+        if holding is not None and holding.learned_keys is not None and request:
+            sent = texts if spec.learns else holding.learned_keys(request)
             session = holding.find_learned(sent, now) if sent else None
-        if self.cookie is not None:
-            learned, (session, unbound) = session, self.cookie.find(request, https, self.router)
+        if self.cookie is not None and request:
+            learned, session = session, self.cookie.find(request, https, self._pinned)
             if learned and learned.pinned and not session.pinned:  # before our cookie was in use
                 return position, learned.pinned, session
         elif session is not None:
             self._keyed += 1
-        elif self._chooses and not texts:
-            session, unbound = Session(), True
+        # A TCP client can bring back neither a cookie nor a key, so only `by: none` frees it.
+        elif spec.placement and not texts and (request or not spec.pins):
+            session = Session()
+            session.unbound = True
         elif holding is not None:
-            session = holding.find(number, now)
+            session = holding.find(number or 1, now)
             # A hold from before `learn` was turned on still counts, but no such hold is made.
-            if self._chooses and session.pin is None:
+            if spec.placement and request and session.pin is None:
                 session = self._unknown_session(request, address, now)
-        elif request.upgrade or self.issues:  # a tunnel may be open when `hold` is turned on
-            session = Session(number)
+        elif request is None or request.upgrade or self.issues:
+            session = Session(number or 1)  # a tunnel may be open when `hold` is turned on
         if session is None:
-            return position, self.router.first(position), None
+            return position, self.tiers.first(position), None
         if texts and session.text is None:
             session.text = texts[0]
-        if unbound:
+        if session.unbound:
             return self._choose(position, session)
-        return position, session.pinned or self.router.first(position), session
+        return position, session.pinned or self.tiers.first(position), session
 
-    def _unknown_session(self, request: RawRequestMessage, address: bytes, now: float) -> Session:
+    def _unknown_session(self, request: Request, address: bytes, now: float) -> Session:
         """It may have begun before `learn`, and be pinned by its address's hold or our cookie."""
-        assert self.holding is not None and self._ours is not None
-        cookies = map(token_in, self._ours.values(request.headers.getall("Cookie", ()))[1])
-        by_address = self.holding.find(address_key(address, *self._prefixes).session, now).pin
-        pin = next((each for each in (*cookies, by_address) if each in self.router.pinned), None)
-        session = Session(0, pin, None if pin is None else self.router.pinned[pin])
+        assert self.holding is not None
+        cookies = map(token_in, self._ours.values(request.headers("Cookie"))[1])
+        number = ring.position(ip_key(address, self.spec.ipv4_prefix, self.spec.ipv6_prefix))
+        by_address = self.holding.find(number or 1, now).pin
+        pin = next((each for each in (*cookies, by_address) if each in self._pinned), None)
+        session = Session(0, pin, None if pin is None else self._pinned[pin])
         session.unknown = True
         return session
 
     def _choose(self, by_address: int, session: Session) -> Placement:
-        position = by_address if self._sticky.placement == "ip" else getrandbits(32)
+        position = by_address if self.spec.placement == "ip" else getrandbits(32)
         if self._least is None:
-            return position, self.router.first(position), session
-        backend = self._least.choose()
+            return position, self.tiers.first(position), session
+        name = self._least.choose().name
         if self._least.counts_sessions:
-            session.place_on(backend)
-        return position, backend.name, session
+            session.place_on(self.backends[name].row)
+        return position, name, session
 
     def count_unknown(self, position: int, now: float) -> None:
         """A request has a key that no balancer knows."""
@@ -149,49 +161,54 @@ class LivePool:
     # The response.
 
     def learn(
-        self,
-        session: Session,
-        backend: LiveBackend,
-        request: RawRequestMessage,
-        status: int,
-        head: bytes,
+        self, session: Session, backend: LiveBackend, request: Request, response: Response
     ) -> bool:
         """Says whether the response must wait until the hold for a key in it is confirmed."""
-        issued = self.issues.read(request, status, head) if self.issues else None
+        issued = self.issues.read(request, response) if self.issues else None
         if issued is None or not (issued.keys or issued.ended or session.unknown):
             return False
-        if self._sticky.learn and self.holding is not None:
-            return self.holding.learn(session, backend, status, issued)
+        if self.spec.learns and self.holding is not None:
+            return self.holding.learn(session, backend.spec, response.status, issued)
         repeats = (session.text or "").lower() in map(str.lower, issued.keys)
         if issued.keys and not repeats and len(self.backends) > 1:
             self._warn("unlearned")
         return False
 
-    def pin(
+    def served(self, session: Session, backend: LiveBackend, tunnel: bool) -> None:
+        """Hold the session where it was served, if that is due."""
+        session.end_placement()
+        if self.holding is not None and session.key:
+            self.holding.served(session, backend.spec, tunnel)
+
+    def with_cookie(
         self,
         session: Session,
         backend: LiveBackend,
-        request: RawRequestMessage,
+        request: Request,
         client: tuple[bytes, bool],
         head: bytes,
         tunnel: bool,
     ) -> bytes:
-        """Pin the session where it was served, if that is due. Returns the head to send.
+        """A response's head, with our cookie if that is due.
 
         `client` is its address, and whether it used HTTPS.
         """
-        if self.holding is not None and session.key:
-            self.holding.served(session, backend, tunnel)
         if self.cookie is None:
             return head
         address, https = client
-        token = self.cookie.token_due(session, backend.name, backend.token, tunnel, head, address)
+        token = self.cookie.token_due(session, backend.spec, tunnel, head, address)
         if token is None:
             return head
         if session.pin is not None and session.pin not in (MANGLED, token):
-            self.row.count_move(self.router.cause(session.pin))
+            self.row.count_move(self._move_causes.get(session.pin, "removed"))
         return self.cookie.set(session, token, head, request, https)
 
     def keep_alive(self, session: Session, backend: LiveBackend, now: float) -> None:
         if self.holding is not None:
-            self.holding.keep_alive(session, backend, now)
+            self.holding.keep_alive(session, backend.spec, now)
+
+
+def _disconnected(backends: list[LiveBackend]) -> list[LiveBackend]:
+    for backend in backends:
+        backend.idle.retire()
+    return backends

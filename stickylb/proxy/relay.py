@@ -2,47 +2,48 @@
 
 import asyncio
 import socket
-from typing import TYPE_CHECKING
 
 from stickylb import dialling
-from stickylb.proxy.backend import CONFIRMED, LiveBackend
-from stickylb.proxy.tunnel import Tunnel
-
-if TYPE_CHECKING:
-    from stickylb.proxy.server import Proxy
-
-
-class _Waiting(asyncio.Protocol):
-    """A connection that is not to be read until its tunnel begins."""
-
-    transport: asyncio.Transport
-    early = b""
-
-    def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        self.transport = transport  # type: ignore[assignment]
-
-    def data_received(self, data: bytes) -> None:
-        self.early += data
-        self.transport.pause_reading()
+from stickylb.proxy import sockets
+from stickylb.proxy.admission import Admission
+from stickylb.proxy.backend import LiveBackend
+from stickylb.proxy.control import ControlLink
+from stickylb.proxy.dialler import CONFIRMED
+from stickylb.proxy.tunnel import Side, Tunnels
 
 
-async def serve(proxy: "Proxy", backend: LiveBackend, peer: socket.socket) -> None:
-    """Confirm to the peer once the backend is connected, or else just close."""
-    sides: list[_Waiting] = []
-    try:
-        async with asyncio.timeout(proxy.timeouts.connect):
-            sides.append((await proxy.loop.connect_accepted_socket(_Waiting, peer))[1])
-            address = backend.address._replace(tls=False)  # TLS is the peer's to speak
-            spec = backend.standing.backend
-            sides.append(await dialling.connect(_Waiting, spec, address, backend.ips))
-    except OSError as error:
-        if not dialling.is_our_fault(error):
-            proxy.control.connection_failed(backend.pool, backend.name)
-    if len(sides) == 2 and not any(side.transport.is_closing() for side in sides):
-        near, far = sides
-        tunnel = Tunnel(proxy, near.transport, far.transport)
-        tunnel.reset_unless_ended()
-        tunnel.begin(CONFIRMED + far.early, near.early)
-        return
-    for side in sides:
-        side.transport.abort()
+class Relays:
+    def __init__(self, control: ControlLink, admission: Admission, tunnels: Tunnels) -> None:
+        self._control, self._admission, self._tunnels = control, admission, tunnels
+        self._dialling: set[asyncio.Task[None]] = set()
+
+    def serve(
+        self, peer: socket.socket, backend: LiveBackend, connect_timeout: float, timeout: float
+    ) -> None:
+        """Confirm to the peer once the backend is connected, or else just close."""
+        if backend.spec.relayed or not self._admission.admits():
+            return peer.close()
+        self._admission.opened()
+        task = asyncio.create_task(self._join(peer, backend, connect_timeout, timeout))
+        self._dialling.add(task)
+        return task.add_done_callback(self._dialling.discard)
+
+    async def _join(
+        self, peer: socket.socket, backend: LiveBackend, connect_timeout: float, timeout: float
+    ) -> None:
+        loop, near = asyncio.get_running_loop(), None
+        try:
+            async with asyncio.timeout(connect_timeout):
+                near = (await loop.connect_accepted_socket(Side, peer))[1]
+                # TLS and the PROXY header are the peer's to send.
+                far = await dialling.connect(Side, backend.spec.endpoint, None)
+        except OSError as error:
+            if not dialling.is_our_fault(error):
+                self._control.connection_failed(backend.pool, backend.name)
+            return peer.close() if near is None else near.transport.abort()
+        finally:
+            self._admission.closed()
+        # The peer is to see a close only if the backend closed, as a body may end with one.
+        sockets.reset_on_close(near.transport)
+        far.early = CONFIRMED + far.early
+        return self._tunnels.join(near, far, timeout).begin()

@@ -1,49 +1,77 @@
-"""Which pool a request is for, and where a redirecting listener sends it."""
+"""Routes: finding a request's in the index that control has compiled, and what it brings."""
 
-import re
-from collections.abc import Sequence
+from collections.abc import Mapping
 
-from aiohttp.http import RawRequestMessage
+from stickylb.http1.request import AUTHORITY
+from stickylb.http1.response import ResponseParser
+from stickylb.ipc.counters import Row
+from stickylb.ipc.snapshot import Policy, Setup
+from stickylb.proxy.http.forwarding import Forwarder
+from stickylb.proxy.pool import LivePool
+from stickylb.routing.clients import Networks
 
-from stickylb.proxy.refusal import Refusal
-from stickylb.proxy.request import authority_and_target
-from stickylb.settings import DEFAULT_POOL, Listener, Route
-
-_AUTHORITY = re.compile(r"(\[[0-9A-Fa-f:.]+\]|[A-Za-z0-9._-]+)(?::(\d*))?")
-_ACME_CHALLENGE = re.compile(r"/\.well-known/acme-challenge/(?![^?]*(\.\.|%|\\))")
-
-
-def pool_name(routes: Sequence[Route], request: RawRequestMessage) -> str:
-    """The first route that matches wins. Paths match as they were sent, by whole segments."""
-    authority, target = authority_and_target(request)
-    match = _AUTHORITY.fullmatch(authority)
-    host = match[1].lower().removesuffix(".") if match else ""
-    path = target.partition("?")[0]
-    for route in routes:
-        if _matches_host(route.host, host) and _matches_path(route.path, path):
-            return route.pool
-    return DEFAULT_POOL
+_MOST_HOSTS_REMEMBERED = 8192
+_LONGEST_HOST = 260  # with a port
 
 
-def _matches_host(pattern: str | None, host: str) -> bool:
-    return pattern is None or pattern == host or (pattern[0] == "*" and host.endswith(pattern[1:]))
+class Route:
+    """A pool, and how its requests are treated."""
+
+    __slots__ = ("first_look", "forwarder", "idle_timeout", "parser", "policy", "pool", "row")
+
+    def __init__(self, policy: Policy, setup: Setup, trusted: Networks, row: Row) -> None:
+        self.policy, self.idle_timeout = policy, setup.idle_timeout
+        self.pool: LivePool | None = None
+        self.row = row  # counts what has no pool
+        self.forwarder = Forwarder(policy, trusted)
+        edits = policy.response_headers
+        added = b"".join(b"\r\n%b: %b" % field for field in edits.add)
+        self.parser = ResponseParser(setup.head_limit, edits.remove, added)
+        # How long a backend may be silent before we look whether anything is wrong.
+        self.first_look = min(policy.response_timeout, policy.acknowledgement_timeout)
 
 
-def _matches_path(prefix: str | None, path: str) -> bool:
-    return prefix is None or path == prefix or path.startswith(prefix + "/")
+class Routes:
+    """A lookup takes a step for each segment of the longest prefix, however many routes exist."""
 
+    def __init__(self, setup: Setup, trusted: Networks, row: Row) -> None:
+        self._distinct = {
+            each: Route(setup.policies[each.policy], setup, trusted, row)
+            for each in set(setup.routes)
+        }
+        self.numbered = [self._distinct[each] for each in setup.routes]
+        self._index, self._depth = setup.index, setup.depth
+        self._by_host: dict[str, list[dict[str, int]]] = {}
+        # The route of every request, if neither host nor path can make a difference.
+        matter = setup.depth or len(setup.index) > 1
+        self.only = None if matter else self.numbered[setup.index[""][""]]
 
-def redirect_to_https(request: RawRequestMessage, listeners: Sequence[Listener]) -> None:
-    """Raises the redirect, unless the request is a certificate authority's challenge."""
-    authority, target = authority_and_target(request)
-    if _ACME_CHALLENGE.match(target):
-        return
-    match = _AUTHORITY.fullmatch(authority)
-    if match is None or not target.startswith("/"):
-        raise Refusal(400, "this server needs HTTPS, and the request names no valid host")
-    # A client that came to the default port is sent to the default port, which may well be
-    # mapped to a different one of ours.
-    ports = [listener.port for listener in listeners if listener.certificates]
-    port = f":{ports[0]}" if ports and 443 not in ports and match[2] not in (None, "", "80") else ""
-    location = f"\r\nLocation: https://{match[1]}{port}{target}".encode("utf-8", "surrogateescape")
-    raise Refusal(308, "this server needs HTTPS", location)
+    def bind(self, pools: Mapping[str, LivePool]) -> None:
+        for spec, route in self._distinct.items():
+            route.pool = pools.get(spec.pool)
+
+    def find(self, authority: str, target: str) -> Route:
+        """Paths match as they were sent, by whole segments. There is a route that takes any."""
+        tables = self._by_host.get(authority) or self._tables_for(authority)
+        path, best, prefix, end = target.partition("?")[0], len(self.numbered), "", 0
+        for _ in range(self._depth + 1):
+            for table in tables:
+                if (number := table.get(prefix, best)) < best:
+                    best = number
+            if end < 0:
+                break
+            end = path.find("/", end + 1)
+            prefix = path if end < 0 else path[:end]
+        return self.numbered[best]
+
+    def _tables_for(self, authority: str) -> list[dict[str, int]]:
+        match = AUTHORITY.fullmatch(authority)
+        host = match[1].lower().removesuffix(".") if match else ""
+        dots = range(max(0, len(host) - _LONGEST_HOST), len(host))
+        patterns = {"", host, *(host[at:] for at in dots if host[at] == ".")}
+        tables = [self._index[pattern] for pattern in patterns if pattern in self._index]
+        if len(authority) <= _LONGEST_HOST:
+            if len(self._by_host) >= _MOST_HOSTS_REMEMBERED:
+                self._by_host.clear()
+            self._by_host[authority] = tables
+        return tables

@@ -1,22 +1,20 @@
 """TLS: versions 1.2 and 1.3 for clients, with a certificate chosen by SNI."""
 
-import asyncio
 import logging
 import ssl
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
-from stickylb.settings import Certificate
+from stickylb.ipc.memory import Memory
+from stickylb.ipc.snapshot import Certificate
 
 
-def server_context(
-    certificates: Sequence[Certificate], names: Mapping[str, Sequence[str]]
-) -> ssl.SSLContext:
-    """`names` gives the DNS names in each certificate file. The first is the default."""
-    contexts = [_load(certificate) for certificate in certificates]
+def server_context(certificates: Sequence[Certificate], http: bool) -> ssl.SSLContext:
+    """The first certificate is the default."""
+    contexts = [_load(certificate, http) for certificate in certificates]
     by_name: dict[str, ssl.SSLContext] = {}
     for certificate, context in zip(certificates, contexts, strict=True):
-        for name in names.get(certificate.cert, ()):
+        for name in certificate.names:
             by_name.setdefault(name, context)
 
     def choose(connection: ssl.SSLObject, name: str | None, _: ssl.SSLContext) -> None:
@@ -44,18 +42,13 @@ def is_worth_logging(record: logging.LogRecord) -> bool:
     return record.msg != "SSL connection is closed"
 
 
-def keep_unread(transport: asyncio.BaseTransport) -> None:
-    """While it is paused, a TLS transport reads ahead, and if it meets the end of the stream it
-    drops all that it read. So let it stop as soon as it holds anything."""
-    if limit := getattr(transport, "set_read_buffer_limits", None):
-        limit(high=1, low=0)
-
-
-def _load(certificate: Certificate) -> ssl.SSLContext:
+def _load(certificate: Certificate, http: bool) -> ssl.SSLContext:
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     context.minimum_version = ssl.TLSVersion.TLSv1_2
     context.options |= ssl.OP_NO_RENEGOTIATION
     context.num_tickets = 1
-    context.set_alpn_protocols(["http/1.1"])
-    context.load_cert_chain(certificate.cert, certificate.key, password="")
+    if http:
+        context.set_alpn_protocols(["http/1.1"])
+    chain, key = Memory.holding(certificate.chain), Memory.holding(certificate.key)
+    context.load_cert_chain(chain.path, key.path, password="")
     return context

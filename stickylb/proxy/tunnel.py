@@ -1,113 +1,157 @@
-"""Two connections joined byte for byte: a WebSocket, or a peer's way to a backend.
+"""Two connections joined byte for byte: after an upgrade, from a TCP listener, or for a relay.
 
-No frame is parsed. Each side reads no faster than the other is written, and a half-close is
+Nothing is parsed. Each side reads no faster than the other is written, and a half-close is
 passed on.
 """
 
 import asyncio
 from collections.abc import Callable
+from math import ceil
 from time import monotonic
-from typing import TYPE_CHECKING
+from typing import Self
 
-from stickylb.ipc.counters import CONNECTIONS, TUNNELS
-from stickylb.proxy.closing import reset_on_close
+from stickylb.ipc.counters import TUNNELS
+from stickylb.proxy import sockets
+from stickylb.proxy.admission import Admission
+from stickylb.proxy.backend import LiveBackend
+from stickylb.proxy.pool import LivePool
+from stickylb.proxy.sticky.session import Session
 
-if TYPE_CHECKING:
-    from stickylb.proxy.backend import LiveBackend
-    from stickylb.proxy.pool import LivePool
-    from stickylb.proxy.server import Proxy
-    from stickylb.proxy.session import Session
+# Tunnels are swept in turns, as there may be very many that are idle: each at least this often,
+SWEPT_WITHIN = 2.0
+SWEPT_AT_LEAST = 200  # and at least this many in one sweep
 
 
 def _discard(data: bytes) -> None:
     pass
 
 
-class _Side(asyncio.Protocol):
-    __slots__ = ("ended", "far", "forward", "heard", "transport", "tunnel")
+class Side(asyncio.Protocol):
+    """One connection of a tunnel. Until that begins, it keeps one read and reads no more."""
 
-    def __init__(self, tunnel: "Tunnel", transport: asyncio.Transport, far: asyncio.Transport):
-        self.tunnel, self.transport, self.far = tunnel, transport, far
-        self.forward: Callable[[bytes], None] = far.write
-        self.heard = self.ended = False
+    __slots__ = (
+        "behind",
+        "early",
+        "ended",
+        "far",
+        "forward",
+        "heard",
+        "lost",
+        "transport",
+        "tunnel",
+    )
+    transport: asyncio.Transport
+    far: "Side"
+
+    def __init__(self) -> None:
+        self.tunnel: Tunnel | None = None
+        self.forward: Callable[[bytes], None] = self._keep
+        self.early = b""
+        self.heard = self.behind = self.ended = self.lost = False
+
+    @classmethod
+    def taking(cls, transport: asyncio.Transport, early: bytes, behind: bool) -> Self:
+        """A connection that has spoken HTTP so far. `early` is for the other side."""
+        side = cls()
+        side.connection_made(transport)
+        side.early, side.behind = early, behind
+        if not transport.is_closing():
+            transport.set_protocol(side)
+        return side
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self.transport = transport  # type: ignore[assignment]
+        sockets.keep_unread(transport)
+
+    def _keep(self, data: bytes) -> None:
+        self.early += data
+        self.transport.pause_reading()
 
     def data_received(self, data: bytes) -> None:
         self.heard = True
         self.forward(data)
 
     def pause_writing(self) -> None:
-        if not self.far.is_closing():
-            self.far.pause_reading()
+        self.behind = True
+        if self.tunnel is not None:
+            self.far.pace()
 
     def resume_writing(self) -> None:
-        self.heard = True
-        if not self.far.is_closing():
-            self.far.resume_reading()
+        self.behind, self.heard = False, True
+        if self.tunnel is not None:
+            self.far.pace()
+
+    def pace(self) -> None:
+        if not (self.ended or self.lost or self.transport.is_closing()):
+            self.transport.pause_reading() if self.far.behind else self.transport.resume_reading()
 
     def eof_received(self) -> bool:
         self.ended = self.heard = True
-        return self.tunnel.half_close(self)
+        return self.tunnel.half_close(self) if self.tunnel else self.transport.can_write_eof()
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self.tunnel.lose(self)
+        self.lost = True
+        if self.tunnel is not None:
+            self.tunnel.lose()
+        else:
+            self.forward = _discard  # which refers to us no longer
 
 
 class Tunnel:
-    __slots__ = ("_closing", "_proxy", "_sides", "backend", "deadline", "pool", "session")
+    __slots__ = ("_all", "_closing", "_sides", "_timeout", "backend", "deadline", "pool", "session")
 
-    def __init__(self, proxy: "Proxy", near: asyncio.Transport, far: asyncio.Transport) -> None:
-        self._proxy = proxy
-        self._sides = [_Side(self, near, far), _Side(self, far, near)]
+    def __init__(self, tunnels: "Tunnels", near: Side, far: Side, timeout: float) -> None:
+        self._all, self._sides, self._timeout = tunnels, (near, far), timeout
         self._closing = False
-        self.deadline = monotonic() + proxy.timeouts.tunnel
+        self.deadline = monotonic() + timeout
         self.pool: LivePool | None = None
         self.backend: LiveBackend | None = None
         self.session: Session | None = None
-        proxy.tunnels.add(self)
-        proxy.row.words[CONNECTIONS] += 1
 
-    def attribute(
-        self, pool: "LivePool", backend: "LiveBackend", session: "Session | None"
-    ) -> None:
+    def attribute(self, pool: LivePool, backend: LiveBackend, session: Session | None) -> None:
         """Count this tunnel as one of a backend's."""
         self.pool, self.backend, self.session = pool, backend, session
         backend.row.words[TUNNELS] += 1
 
-    def reset_unless_ended(self) -> None:
-        """Have the near side see a close only if the far side closed: a body may end with it."""
-        reset_on_close(self._sides[0].transport)
-
-    def begin(self, to_client: bytes, to_backend: bytes) -> None:
+    def begin(self) -> None:
+        """Pass on all that has happened to either side so far, and what happens from now."""
+        near, far = self._sides
+        for side, other in (near, far), (far, near):
+            side.tunnel, side.far, side.forward = self, other, other.transport.write
         for side in self._sides:
-            side.transport.set_protocol(side)
-            side.transport.resume_reading()
-        for side, data in zip(self._sides, (to_client, to_backend), strict=True):
-            side.transport.write(data)
+            early, side.early = side.early, b""
+            if not side.far.transport.is_closing():
+                side.forward(early)
+            side.pace()
+        if near.lost or far.lost:
+            self.lose()
+        for side in self._sides:
+            if side.ended and not self._closing:
+                self.half_close(side)
 
     def sweep(self, now: float) -> None:
-        timeouts = self._proxy.timeouts
         for side in self._sides:
             if side.heard:
                 side.heard = False
-                ending = self._closing or any(each.ended for each in self._sides)
-                wait = min(timeouts.idle, timeouts.tunnel) if ending else timeouts.tunnel
+                ending = self._closing or side.ended or side.far.ended
+                wait = min(self._all.idle_timeout, self._timeout) if ending else self._timeout
                 self.deadline = now + wait
         if self.deadline <= now:
             self.abort()
-        elif self.backend is not None and self.backend.standing.evicted:
+        elif self.backend is not None and self.backend.spec.evicted:
             self.close()
         elif self.session and now >= self.session.refresh_at and self.pool and self.backend:
             self.pool.keep_alive(self.session, self.backend, now)
 
-    def half_close(self, side: _Side) -> bool:
+    def half_close(self, side: Side) -> bool:
         """Says whether the other direction stays open. TLS cannot half-close."""
-        can = all(each.transport.can_write_eof() for each in self._sides)
-        if can and not self._closing and not all(each.ended for each in self._sides):
-            if not side.far.is_closing():
-                side.far.write_eof()
+        can = not self._closing and all(each.transport.can_write_eof() for each in self._sides)
+        if can and not side.far.ended:
+            if not side.far.transport.is_closing():
+                side.far.transport.write_eof()
             return True
-        if all(each.ended for each in self._sides):
-            reset_on_close(self._sides[0].transport, False)
+        if side.far.ended:
+            sockets.reset_on_close(self._sides[0].transport, False)
         self.close()
         return False
 
@@ -116,23 +160,58 @@ class Tunnel:
         if self._closing:
             return
         self._closing = True
-        self.deadline = monotonic() + (1 if self._proxy.stopping else self._proxy.timeouts.idle)
+        self.deadline = monotonic() + (1 if self._all.stopping else self._all.idle_timeout)
         if self.backend is not None:
             self.backend.row.words[TUNNELS] -= 1
         self.pool = self.backend = self.session = None
         for side in self._sides:
             side.forward = _discard
-        for side in list(self._sides):
-            side.transport.close()
+        for side in self._sides:
+            if not side.lost:
+                side.transport.close()
 
     def abort(self) -> None:
         self.close()
-        for side in list(self._sides):
-            side.transport.abort()
+        for side in self._sides:
+            if not side.lost:
+                side.transport.abort()
 
-    def lose(self, side: _Side) -> None:
-        self._sides.remove(side)
+    def lose(self) -> None:
         self.close()
-        if not self._sides:
-            self._proxy.tunnels.remove(self)
-            self._proxy.row.words[CONNECTIONS] -= 1
+        if self._sides and all(side.lost for side in self._sides):
+            for side in self._sides:
+                side.tunnel = None
+                del side.far  # so that no cycle is left for the collector
+            self._all.remove(self)
+
+
+class Tunnels:
+    """All of a worker's."""
+
+    def __init__(self, admission: Admission) -> None:
+        self._admission = admission
+        self.open: set[Tunnel] = set()
+        self._unswept: list[Tunnel] = []  # in this round
+        self.stopping = False
+
+    def configure(self, idle_timeout: float, shortest_period: float) -> None:
+        """`shortest_period` is the least of the timeouts and holds that a sweep looks after."""
+        self.idle_timeout, self._within = idle_timeout, min(SWEPT_WITHIN, shortest_period / 4)
+
+    def join(self, near: Side, far: Side, timeout: float) -> Tunnel:
+        self.open.add(tunnel := Tunnel(self, near, far, timeout))
+        self._admission.opened()
+        return tunnel
+
+    def remove(self, tunnel: Tunnel) -> None:
+        self.open.remove(tunnel)
+        self._admission.closed()
+
+    def sweep(self, now: float, period: float) -> None:
+        """Look at as many as is due, if this is called once a `period`."""
+        unswept = self._unswept = self._unswept or list(self.open)
+        turn = max(SWEPT_AT_LEAST, ceil(len(self.open) * period / self._within))
+        for tunnel in unswept[-turn:]:
+            if tunnel in self.open:
+                tunnel.sweep(now)
+        del unswept[-turn:]

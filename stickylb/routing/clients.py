@@ -48,15 +48,20 @@ def ip_key(address: bytes, ipv4_prefix: int, ipv6_prefix: int) -> str:
     return format_ip(address)
 
 
+def parse_network(text: str) -> tuple[bytes, int]:
+    """From ADDRESS/LENGTH."""
+    host, _, length = text.partition("/")
+    return inet_pton(AF_INET6 if ":" in host else AF_INET, host), int(length)
+
+
 class Networks:
     """A set of networks. A lookup costs one step for each distinct prefix length."""
 
-    def __init__(self, networks: Iterable[str]) -> None:
+    def __init__(self, networks: Iterable[tuple[bytes, int]]) -> None:
+        """Each is an address and a prefix's length."""
         self._prefixes: dict[int, dict[int, set[int]]] = {4: {}, 16: {}}
-        for network in networks:
-            host, _, length = network.partition("/")
-            address = inet_pton(AF_INET6 if ":" in host else AF_INET, host)
-            spare = len(address) * 8 - int(length)
+        for address, length in networks:
+            spare = len(address) * 8 - length
             prefixes = self._prefixes[len(address)].setdefault(spare, set())
             prefixes.add(int.from_bytes(address) >> spare)
 

@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 from stickylb.routing.clients import parse_ip
 from stickylb.routing.layout import Key, address_key, learned_key, text_key
 from stickylb.routing.router import Router
-from stickylb.routing.sources import CookieSource, PathSource, unquoted
+from stickylb.routing.sources import CookieSource, key_in_path, path_segments, unquoted
 from stickylb.routing.view import View
 
 Meaning = Literal["address", "key"]
@@ -92,7 +92,7 @@ def _key_in(text: str, by: str) -> str:
     if kind == "cookie":
         return next(iter(CookieSource(name).values([text])), unquoted(text))
     if kind == "path" and text.startswith("/"):
-        if (key := PathSource(name).value(text)) is None:
+        if (key := key_in_path(path_segments(name), text)) is None:
             raise ValueError(f"{text!r} does not match {name}, so the client's address decides")
         return key
     return text

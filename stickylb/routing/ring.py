@@ -129,6 +129,12 @@ class Ring:
 # What follows serves the balancer, and is kept off the class so as not to be released with it.
 
 
+def owner_at(ring: Ring, position: int) -> str:
+    """`Ring.owner` without its checks, for the request path."""
+    positions = ring._positions
+    return ring._names[ring._owners[bisect_left(positions, position) % len(positions)]]
+
+
 def walk(ring: Ring, key: str | int) -> Iterator[str]:
     """The key's preference list, found only as far as it is read."""
     start, owners, names = ring._index(key), ring._owners, ring._names

@@ -8,11 +8,11 @@ A hold or a cookie *pins* a client to a backend, which it names by a token. The 
    then the draining, and then those that were drained by force.
 """
 
-from collections.abc import Iterator
 from functools import lru_cache
 from hashlib import sha256
 
-from stickylb.routing.ring import Ring, walk
+from stickylb.routing.ring import Ring
+from stickylb.routing.tiers import Tiers
 from stickylb.routing.view import View
 
 
@@ -22,11 +22,11 @@ def token(pool: str, backend: str) -> int:
     return int.from_bytes(sha256(f"{pool}/{backend}".encode()).digest()[:8])
 
 
-class Router:
-    __slots__ = ("_tiers", "eligible", "named", "pinned", "pool", "ring", "view")
+class Router(Tiers):
+    __slots__ = ("named", "pinned", "pool", "view")
 
     def __init__(self, pool: str, view: View, ring: Ring) -> None:
-        self.pool, self.view, self.ring = pool, view, ring
+        self.pool, self.view = pool, view
         self.named = {token(pool, name): name for name in view.backends}
         self.pinned = {
             t: name for t, name in self.named.items() if not view.backends[name].released
@@ -36,25 +36,7 @@ class Router:
             standing = view.backends[name]
             tier = 2 + standing.evicted if standing.draining else 0 if standing.usable else 1
             tiers[tier].add(name)
-        self._tiers = [tier for tier in tiers if tier]
-        # The backends among which newcomers are placed.
-        self.eligible = self._tiers[0] if self._tiers else set()
-
-    def first(self, position: int) -> str | None:
-        """The first of `order`, without the cost of a walk when the owner will do."""
-        if not self.eligible:
-            return None
-        owner = self.ring.owner(position)
-        return owner if owner in self.eligible else next(self.order(position))
-
-    def order(self, position: int, pinned: str | None = None) -> Iterator[str]:
-        """The backends to try, found only as far as they are read."""
-        if pinned is not None:
-            yield pinned
-        for tier in self._tiers:
-            for name in walk(self.ring, position):
-                if name in tier and name != pinned:
-                    yield name
+        super().__init__(ring, tiers)
 
     def cause(self, pin: int) -> str:
         """Why a session left the backend that `pin` stands for."""

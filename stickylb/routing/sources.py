@@ -1,7 +1,7 @@
 """Finding a session's key in the text of a cookie or of a path."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from urllib.parse import unquote
 
 MOST_COOKIES = 4  # of one name in one message; a browser may have one for each path and domain
@@ -24,19 +24,20 @@ class CookieSource:
         return [value for value in values if value][:MOST_COOKIES]
 
 
-class PathSource:
-    """A template such as /rooms/{key}. It matches the first segments of a path, each whole."""
+def path_segments(template: str) -> tuple[str | None, ...]:
+    """Of a template such as /rooms/{key}: each one decoded, with None for the key."""
+    return tuple(None if each == PATH_KEY else unquote(each) for each in template.split("/"))
 
-    def __init__(self, template: str) -> None:
-        self._segments = [unquote(segment) for segment in template.split("/")]
-        self._key = self._segments.index(PATH_KEY)
 
-    def value(self, target: str) -> str | None:
-        """Segments are percent-decoded, as clients differ in what they encode."""
-        count = len(self._segments)
-        sent = target.partition("?")[0].split("/", count)[:count]
-        segments = [unquote(segment, errors="surrogateescape") for segment in sent]
-        if len(segments) < count:
-            return None
-        key, segments[self._key] = segments[self._key], PATH_KEY
-        return key if key and segments == self._segments else None
+def key_in_path(template: Sequence[str | None], target: str) -> str | None:
+    """The template matches the first segments of a path, each whole.
+
+    Segments are percent-decoded, as clients differ in what they encode.
+    """
+    count, at = len(template), template.index(None)
+    sent = target.partition("?")[0].split("/", count)[:count]
+    segments: list[str | None] = [unquote(each, errors="surrogateescape") for each in sent]
+    if len(segments) < count:
+        return None
+    key, segments[at] = segments[at], None
+    return key if key and segments == list(template) else None

@@ -25,7 +25,7 @@ SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 def run(path: Path, settings: Settings) -> NoReturn:
-    logs.configure(settings.log)
+    logs.configure(settings.log.level, settings.log.format)
     # While a thread builds a large ring, the loop waits this long after each system call.
     sys.setswitchinterval(0.001)
     uvloop.run(_main(path, settings))

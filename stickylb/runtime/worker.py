@@ -11,84 +11,86 @@ from mmap import ACCESS_READ, mmap
 
 import uvloop
 
-from stickylb.ipc import counters
+from stickylb import __version__
+from stickylb.ipc import channel, counters, messages
 from stickylb.ipc.channel import Channel, End
-from stickylb.ipc.messages import Applied, Detoured, Message, Relayed, Snapshot, Stop, Waited
+from stickylb.ipc.messages import Applied, Hello, Message, Snapshot
 from stickylb.proxy import tls
 from stickylb.proxy.control import ControlLink
-from stickylb.proxy.server import Proxy
+from stickylb.proxy.server import Server
 
 
 class Worker:
-    def __init__(self, end: End, rows: counters.Rows, sockets: list[socket.socket]) -> None:
+    def __init__(self, end: End, rows: counters.Rows) -> None:
         self._channel = Channel(end, self._receive)
-        self._proxy = Proxy(sockets, rows, ControlLink(self._channel))
+        self._control = ControlLink(self._channel)
+        self._server = Server(rows, self._control)
         self._memories: dict[int, mmap] = {}
-        self._configured, self._stop = asyncio.Event(), asyncio.Event()
+        self._serving, self._stop = False, asyncio.Event()
 
     async def run(self) -> None:
         """Serve until told to stop. If control dies, nobody is left to route by: end at once."""
         await self._channel.open()
-        serving = asyncio.create_task(self._serve())
-        serving.add_done_callback(lambda _: self._channel.close())
+        self._channel.send(Hello(messages.CONTRACT, "aiohttp", __version__))
+        stopping = asyncio.create_task(self._stop_when_told())
+        stopping.add_done_callback(lambda _: self._channel.close())
         await self._channel.closed.wait()
-        if serving.done():
-            serving.result()
+        if stopping.done():
+            stopping.result()
 
-    async def _serve(self) -> None:
-        await self._configured.wait()
-        if self._stop.is_set():
-            return
-        await self._proxy.start()
-        gc.freeze()
+    async def _stop_when_told(self) -> None:
         await self._stop.wait()
-        await self._proxy.stop()
+        if self._serving:
+            await self._server.stop()
 
     def _receive(self, message: Message, descriptors: list[int]) -> None:
         match message:
             case Snapshot():
                 self._channel.send(Applied(message.serial, self._apply(message, descriptors)))
-            case Detoured():
-                self._proxy.control.detoured(message.ticket, _socket(descriptors))
-            case Waited():
-                self._proxy.control.waited(message.ticket, message.by_all)
-            case Relayed():
-                if peer := _socket(descriptors):
-                    self._proxy.relay(message.pool, message.backend, peer)
-            case Stop():
+            case messages.RelayOpened():
+                sock = _socket(descriptors[0]) if descriptors else None
+                self._control.relay_opened(message.ticket, sock)
+            case messages.Waited():
+                self._control.waited(message.ticket, message.by_all)
+            case messages.ServeRelay() if descriptors:
+                self._server.serve_relay(message.pool, message.backend, _socket(descriptors[0]))
+            case messages.Stop():
                 self._stop.set()
-                self._configured.set()
 
     def _apply(self, snapshot: Snapshot, descriptors: list[int]) -> bool:
-        given = dict(zip(snapshot.memories, descriptors, strict=False))
+        """False if no descriptor was free to receive a part of it with, or to map one with."""
+        if len(descriptors) < len(snapshot.descriptors):
+            channel.close_all(descriptors)
+            return False
+        given = dict(zip(snapshot.descriptors, descriptors, strict=True))
+        needed = {n for pool in snapshot.pools.values() for n in (pool.ring, pool.table) if n}
+        listening = [each.socket for each in snapshot.setup.listeners] if snapshot.setup else []
         try:
             self._memories = {
-                number: self._memories.get(number)
-                or mmap(given.get(number, -2), 0, access=ACCESS_READ)
-                for number in snapshot.memories
+                number: self._memories.get(number) or mmap(given[number], 0, access=ACCESS_READ)
+                for number in needed
             }
-        except OSError:  # no descriptor was free to receive it with, or to map it with
+            sockets = {n: _socket(given.pop(n)) for n in listening if n in given}
+        except OSError:
             return False
         finally:
-            for descriptor in descriptors:
-                os.close(descriptor)
-        self._proxy.apply(snapshot, self._memories)
-        self._configured.set()
+            channel.close_all(list(given.values()))
+        self._server.apply(snapshot, self._memories, sockets)
+        if not self._serving:
+            self._serving = True
+            gc.freeze()
         return True
 
 
-def _socket(descriptors: list[int]) -> socket.socket | None:
-    if not descriptors:
-        return None
-    sock = socket.socket(fileno=descriptors[0])
+def _socket(descriptor: int) -> socket.socket:
+    sock = socket.socket(fileno=descriptor)
     sock.setblocking(False)
     return sock
 
 
-async def _main(seat: int, stream: int, side: int, memory: int, *listening: int) -> None:
+async def _main(seat: int, stream: int, side: int, memory: int) -> None:
     end = End(socket.socket(fileno=stream), socket.socket(fileno=side))
-    rows = counters.Rows(mmap(memory, 0), seat)
-    await Worker(end, rows, [socket.socket(fileno=each) for each in listening]).run()
+    await Worker(end, counters.Rows(mmap(memory, 0), seat)).run()
     # Not by way of the loop's shutdown, which would wait for connections that nobody wants.
     logging.shutdown()
     os._exit(0)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from stickylb.proxy.keys import CookieIssues
+from stickylb.proxy.sticky.keys import CookieIssues
 from tests.simulator import Cluster
 from tests.simulator.chaos import Chaos
 from tests.simulator.streams import Streams

@@ -2,11 +2,13 @@
 
 import ipaddress
 
-from stickylb.proxy import caching, proxy_protocol
-from stickylb.proxy.cookies import MANGLED, OwnCookie, token_in
-from stickylb.proxy.set_cookie import SetCookies
-from stickylb.proxy.withholding import SecureHosts
-from stickylb.routing.clients import Networks, format_ip, forwarded_client, parse_ip
+from stickylb import proxy_protocol
+from stickylb.control.compiler.pools import compile_cookie
+from stickylb.proxy.sticky import caching
+from stickylb.proxy.sticky.cookies import MANGLED, OwnCookie, token_in
+from stickylb.proxy.sticky.set_cookie import SetCookies
+from stickylb.proxy.sticky.withholding import SecureHosts
+from stickylb.routing.clients import Networks, format_ip, forwarded_client, parse_ip, parse_network
 from stickylb.settings import Cookie
 
 V2 = b"\r\n\r\n\x00\r\nQUIT\n"
@@ -28,8 +30,8 @@ RESPONSE_HEADERS = [
     b'Set-Cookie: id="a"; Path=/; Expires=Thu, 01-Jan-1970 00:00:01 GMT\nset-cookie: id=;Max-Age=0',
     b'Cache-Control: public, s-maxage=5, no-cache="a, b"\nCDN-Cache-Control: max-age=9',
 ]
-TRUSTED, PROXY = Networks(["10.0.0.0/8", "fd00::/8"]), bytes([10, 0, 0, 9])
-RULES = OwnCookie("default", Cookie("id"), SecureHosts(), print)
+TRUSTED, PROXY = Networks(map(parse_network, ["10.0.0.0/8", "fd00::/8"])), bytes([10, 0, 0, 9])
+RULES = OwnCookie(compile_cookie("default", Cookie("id")), SecureHosts(), print)
 
 
 def proxy_header(data):
@@ -37,11 +39,12 @@ def proxy_header(data):
         length = proxy_protocol.length(data)
         if length is None or length > len(data):
             return
-        source = proxy_protocol.source(data[:length])
+        ends = proxy_protocol.parse(data[:length])
     except ValueError:
         return
     assert all(proxy_protocol.length(data[:cut]) in (None, length) for cut in range(length)[:120])
-    if source is not None:
+    if ends is not None:
+        source = ends.source[0]
         address = ipaddress.ip_address(source)
         assert parse_ip(source) == (getattr(address, "ipv4_mapped", None) or address).packed
 

@@ -1,6 +1,6 @@
 """Fuzz targets. Each takes any bytes, and raises only on a fault of ours."""
 
-from tests.fuzz import clients, gossip, state
+from tests.fuzz import clients, framing, gossip, state
 
 # Each with the inputs that it starts from.
 TARGETS = {
@@ -9,6 +9,9 @@ TARGETS = {
     "wire": (gossip.datagram_and_frame, gossip.MESSAGES),
     "records": (gossip.record, gossip.RECORDS),
     "holds": (gossip.holds, gossip.HOLDS),
+    "requests": (framing.requests, framing.REQUESTS),
+    "responses": (framing.responses, framing.RESPONSES),
+    "chunks": (framing.chunked, framing.CHUNKS),
     "proxy_header": (clients.proxy_header, clients.PROXY_HEADERS),
     "forwarded": (clients.forwarded, clients.FORWARDED),
     "cookies": (clients.cookies, clients.COOKIES),

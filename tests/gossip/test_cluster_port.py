@@ -10,7 +10,7 @@ from stickylb.cluster import wire
 from stickylb.cluster.messages import Relay
 from stickylb.cluster.stream import Stream
 from stickylb.cluster.transport import MOST_OPENING
-from stickylb.proxy.backend import CONFIRMED
+from stickylb.proxy.dialler import CONFIRMED
 from tests.harness.clients import fetch
 from tests.harness.members import members
 from tests.harness.namespaces import port_of

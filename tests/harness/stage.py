@@ -1,22 +1,23 @@
-"""A worker's proxy on a thread of the test's own process, which takes a millisecond to start."""
+"""One test's use of a real worker: it plays control, the clients and the backends."""
 
-import asyncio
-import logging
 import socket
-import threading
-from mmap import mmap
+from itertools import count
 
-import uvloop
 from msgspec.structs import replace
 
+from stickylb.control.compiler import certificates
+from stickylb.control.compiler.pools import LocalFacts, authorities_of, compile_pool
+from stickylb.control.compiler.setup import compile_setup
+from stickylb.holds import slots
+from stickylb.holds.table import HoldTable
 from stickylb.ipc import counters
-from stickylb.ipc.messages import Failed, PoolSnapshot, Snapshot
-from stickylb.proxy.control import ControlLink
-from stickylb.proxy.server import Proxy
+from stickylb.ipc.memory import Memory, descriptor_numbers
+from stickylb.ipc.messages import Failed, Snapshot
 from stickylb.routing import ring
+from stickylb.routing.router import Router
 from stickylb.routing.view import Standing, View
 from stickylb.settings import Backend, Listener, Log, Placement, Settings, Sticky
-from tests.harness.wire import PATIENCE, Origin, Wire, eventually
+from tests.harness.wire import Origin, Wire, eventually, unread_by_peer
 
 PLAIN = Listener("127.0.0.1", 0)
 GET = b"GET / HTTP/1.1\r\nHost: h\r\n\r\n"
@@ -46,94 +47,109 @@ def closing(response):
     return response.replace(b"\r\n\r\n", b"\r\nConnection: close\r\n\r\n", 1)
 
 
-class _Log(logging.Handler):
-    def __init__(self, records):
-        super().__init__()
-        self.emit = records.append
+_series = count(counters.BALANCER + 1)
+_GAUGES = counters.IN_FLIGHT, counters.TUNNELS, counters.CONNECTIONS
+_MARKER = "127.255.255.254"  # a client whose line in the log shows that all before it are there
+_STATUS_FIELDS = {"state", "leaving", "evicted", "released"}
+_CAPACITY = 100
 
 
 class Stage:
-    """It stands in for control, and takes the log."""
-
-    def __init__(self):
-        self.records, self.reported = [], []
-        self._origins, self._clients = [], []
-        self._memory = mmap(-1, counters.SIZE)
-        logging.root.addHandler(_Log(self.records))
-        self._loop = uvloop.new_event_loop()
-        self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
-        self._thread.start()
-        self.proxy = None
+    def __init__(self, worker):
+        self.worker, self._lines, self._snapshot = worker, [], None
+        self._origins, self._clients, self._sockets = [], [], {}
+        self._memories, self._series, self.tables = {}, {}, {}
+        self.frozen = worker.frozen
+        worker.messages.clear()
+        own = worker.rows().get(counters.BALANCER)
+        self._before = list(own) if own else None
 
     def origin(self, **options):
         self._origins.append(Origin(**options))
         return self._origins[-1]
 
-    def start(self, *backends, listeners=(PLAIN,), pools=None, names=None, **settings):
+    def start(self, *backends, listeners=(PLAIN,), pools=None, **settings):
         """Every client prefers a pool's backends in the order given. Each is an origin, or one
-        with the fields of its `Backend`. Without any, there is one: `self.backend`."""
+        with fields of its `Backend` or its status. Without any, there is one: `self.backend`."""
         if pools is None:
             pools = {"default": backends or [self.origin()]}
             self.backend = pools["default"][0]
-        sockets = [_listen(listener.host) for listener in listeners]
-        self.ports = [sock.getsockname()[1] for sock in sockets]
+        listeners = (*listeners, PLAIN)  # the last is the stage's own
+        self._sockets = {next(descriptor_numbers): _listen(each.host) for each in listeners}
+        self.ports = [sock.getsockname()[1] for sock in self._sockets.values()]
         listeners = tuple(replace(x, port=p) for x, p in zip(listeners, self.ports, strict=True))
-        self._rings = {}
-        self._snapshot = Snapshot(
-            serial=1,
-            reloads=1,
-            settings=Settings({}, "", listeners=listeners, log=Log(access=True), **settings),
-            server_names=names or {},
-            pools={name: self._pool(members) for name, members in pools.items()},
-            memories=(),
-            has_peers=False,
-        )
+        self._settings = Settings({}, "", listeners=listeners, log=Log(format="json", access=True))
+        self._pools, self._sticky, self._has_peers = pools, Sticky(), False
+        return self.change(**settings)
 
-        async def begin():
-            self.proxy = Proxy(sockets, counters.Rows(self._memory), ControlLink(self))
-            self.proxy.apply(self._snapshot, self._rings)
-            _remove_handlers("stickylb.logs")
-            await self.proxy.start()
-
-        self._run(begin())
+    def change(self, *backends, pools=None, sticky=None, has_peers=None, **settings):
+        """Send the worker a snapshot with these changes, and wait until it has applied that."""
+        self._pools = pools or ({"default": backends} if backends else self._pools)
+        self._sticky = sticky or self._sticky
+        self._has_peers = self._has_peers if has_peers is None else has_peers
+        self._settings = now = replace(self._settings, **settings)
+        compiled = {name: self._pool(name, members) for name, members in self._pools.items()}
+        setup = compile_setup(now, certificates.load(now), list(self._sockets), compiled)
+        authorities = authorities_of(compiled.values())
+        self._snapshot = Snapshot(0, setup, compiled, authorities, self._has_peers, ())
+        self._apply()
         return self
 
-    def _pool(self, members):
-        number, standings = len(self._rings) + 1, {}
+    def _pool(self, pool, members):
+        statuses, relayed = {}, set()
         for name, member in zip("ABCDEFGH", members, strict=False):
             origin, fields = member if isinstance(member, tuple) else (member, {})
-            standings[name] = Standing(Backend(name, origin.address, **fields))
-        points = {name: [ring.SIZE - 8 + i] for i, name in enumerate(standings)}
-        self._rings[number] = ring.to_bytes(ring.Ring.from_points(points))
-        series = {name: 10 * number + i for i, name in enumerate(("", *standings))}
-        view = View(Placement(), Sticky(), standings)
-        return PoolSnapshot(view, series, {}, frozenset(), number if members else None, None)
+            fields = {"address": origin.address, **fields}
+            relayed |= {name} if fields.pop("relayed", False) else set()
+            status = {field: fields.pop(field) for field in fields.keys() & _STATUS_FIELDS}
+            statuses[name] = Standing(Backend(name, **fields), **status)
+        points = ring.Ring.from_points({x: [ring.SIZE - 8 + i] for i, x in enumerate(statuses)})
+        shared = self._memories[pool, "ring"] = Memory.holding(ring.to_bytes(points))
+        if self._sticky.hold and pool not in self.tables:
+            memory = self._memories[pool, "table"] = Memory(slots.table_size(_CAPACITY))
+            self.tables[pool] = HoldTable(memory.map(), _CAPACITY, salt=1)
+        series = {x: self._series.setdefault((pool, x), next(_series)) for x in ("", *statuses)}
+        table = self._memories.get((pool, "table"))
+        local = LocalFacts(
+            series,
+            ips=lambda host: ["127.0.0.1"],
+            relayed=relayed,
+            ring=shared.number,
+            table=table and table.number,
+            connect_timeout=self._settings.timeouts.connect,
+        )
+        learned_by = self._sticky.by if self._sticky.learn else None
+        view = View(Placement(), self._sticky, statuses, learned_by=learned_by)
+        return compile_pool(Router(pool, view, points), local)
 
-    def _run(self, coroutine):
-        return asyncio.run_coroutine_threadsafe(coroutine, self._loop).result(PATIENCE)
-
-    def call(self, function):
-        """On the proxy's thread, which meanwhile reads nothing."""
-
-        async def called():
-            return function()
-
-        return self._run(called())
+    def _apply(self):
+        descriptors = {number: sock.fileno() for number, sock in self._sockets.items()}
+        descriptors |= {each.number: each.descriptor for each in self._memories.values()}
+        assert self.worker.offer(self._snapshot, descriptors)
 
     def settle(self):
-        """Let the proxy read what has been sent to it."""
-
-        async def turns():
-            for _ in range(3):
-                await asyncio.sleep(0)
-
-        self._run(turns())
+        """Let the worker read what has been sent to it. It may take one snapshot ahead of that."""
+        self._apply()
+        self._apply()
 
     def feed(self, wire, pieces):
         """Each piece in a read of its own."""
         for piece in pieces:
             wire.send(piece)
             self.settle()
+
+    def fill(self, wire):
+        """Send zeros until the worker leaves some unread, and return how many were sent."""
+        sent = 0
+        while not unread_by_peer(wire.socket):
+            self.feed(wire, [bytes(50_000)])
+            sent += 50_000
+        return sent
+
+    def limit_send_buffers(self, size):
+        """Of the connections that the worker accepts from now on."""
+        for sock in self._sockets.values():
+            sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, size)
 
     def connect(self, listener=0, source="127.0.0.1"):
         self._clients.append(Wire.to(self.ports[listener], source))
@@ -143,8 +159,24 @@ class Stage:
         """A new client and a new backend connection, once the head has crossed."""
         return self.connect().send(head), self.backend.asked()
 
-    def count(self, word):
-        return sum(row[word] for _, row in counters.read(self._memory))
+    # What the worker tells control.
+
+    def count(self, word, backend=None, pool="default"):
+        """Over all of this test's series, or for one backend."""
+        self.settle()
+        rows = self.worker.rows()
+        if backend is not None:
+            return rows[self._series[pool, backend]][word]
+        ours = (
+            rows[series] for series in (counters.BALANCER, *self._series.values()) if series in rows
+        )
+        return sum(row[word] for row in ours) - (self._before[word] if self._before else 0)
+
+    def codes(self, backend, pool="default"):
+        self.settle()
+        total = counters.Total()
+        total.add_row(self.worker.rows()[self._series[pool, backend]])
+        return dict(total.codes)
 
     def errors(self):
         kinds = enumerate(counters.ERROR_KINDS, counters.ERRORS)
@@ -152,51 +184,67 @@ class Stage:
 
     def gauges(self):
         """Requests in flight, tunnels, and connections."""
-        words = counters.IN_FLIGHT, counters.TUNNELS, counters.CONNECTIONS
-        return self.call(lambda: tuple(map(self.count, words)))
+        return tuple(map(self.count, _GAUGES))
+
+    def told(self, kind):
+        """The next message of this kind."""
+        message = eventually(lambda: [m for m in self.worker.messages if isinstance(m, kind)])[0]
+        self.worker.messages.remove(message)
+        return message
+
+    @property
+    def reported(self):
+        """The backends to which it says that a connection failed."""
+        self.settle()
+        return [each.backend for each in self.worker.messages if isinstance(each, Failed)]
 
     def logged(self, message):
-        self.settle()
-        return [record.fields for record in self.records if record.getMessage() == message]
+        """The fields of each line with this message."""
+        self._read_log()
+        lines = (line for line in self._lines if line["message"] == message)
+        return [
+            {k: v for k, v in x.items() if k not in ("time", "level", "message")} for x in lines
+        ]
 
-    def send(self, message):
-        assert isinstance(message, Failed)
-        self.reported.append(message.backend)
+    def complaints(self):
+        self._read_log()
+        return [line["message"] for line in self._lines if line["level"] != "info"]
+
+    def _read_log(self):
+        self.settle()
+        marker = Wire.to(self.ports[-1], _MARKER).send(b"\0")
+        marker.ended()
+        marker.close()
+
+        def has_marker():
+            lines = self.worker.new_lines()
+            self._lines += [line for line in lines if line.get("client") != _MARKER]
+            return any(line.get("client") == _MARKER for line in lines)
+
+        eventually(has_marker)
+        self.settle()
 
     def close(self):
-        """Fails the test if the clients leave anything open, or a library logged a complaint."""
+        """Fails the test if anything is left open, or the worker met a fault of its own."""
         try:
             for client in self._clients:
                 client.close()
-            if self.proxy is not None:
-                eventually(lambda: self.gauges()[0] == 0)
-                for origin in self._origins:
-                    origin.close()
-                eventually(lambda: self.gauges() == (0, 0, 0))
-        finally:
+            if self._snapshot is None:
+                return
+            eventually(lambda: self.count(counters.IN_FLIGHT) == 0)
             for origin in self._origins:
                 origin.close()
-            self._shut_down()
-        foreign = [r for r in self.records if not r.name.startswith("stickylb")]
-        assert not [logging.Formatter().format(r) for r in foreign if r.levelno >= logging.WARNING]
+            eventually(lambda: self.gauges() == (0, 0, 0))
+            self._read_log()
+            eventually(lambda: self.gauges() == (0, 0, 0))
+        finally:
+            self.clear()
+        faults = [x for x in self._lines if x["level"] in ("error", "?") or "traceback" in x]
+        assert not faults
 
-    def _shut_down(self):
-        if self.proxy is not None:
-            self.proxy.timeouts = replace(self.proxy.timeouts, shutdown=0)
-            self._run(self.proxy.stop())
-            self.call(lambda: self.proxy._close_idle(float("inf")))
-            self.settle()
-        self._loop.call_soon_threadsafe(self._loop.stop)
-        self._thread.join()
-        self._loop.close()
-        _remove_handlers(__name__)
-
-
-def _remove_handlers(module):
-    for handler in logging.root.handlers[:]:
-        if type(handler).__module__ == module:
-            logging.root.removeHandler(handler)
-            handler.close()
+    def clear(self):
+        for each in (*self._clients, *self._origins, *self._sockets.values()):
+            each.close()
 
 
 def _listen(host):

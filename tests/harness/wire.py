@@ -5,6 +5,7 @@ import ssl
 import struct
 import time
 from contextlib import suppress
+from pathlib import Path
 
 import pytest
 
@@ -17,6 +18,13 @@ def eventually(condition):
         assert time.monotonic() < deadline, "the condition never held"
         time.sleep(0.005)
     return result
+
+
+def unread_by_peer(sock):
+    """The bytes that have reached the other end of a loopback connection, and wait to be read."""
+    ends = [f":{end[1]:04X}" for end in (sock.getpeername(), sock.getsockname())]
+    rows = map(str.split, Path("/proc/net/tcp").read_text().splitlines())
+    return next(int(row[4][9:], 16) for row in rows if [x[-5:] for x in row[1:3]] == ends)
 
 
 class Wire:

@@ -2,6 +2,7 @@ import asyncio
 import signal
 
 from stickylb.control import supervisor
+from stickylb.control.compiler.setup import compile_setup
 from stickylb.ipc import counters
 from stickylb.ipc.messages import Snapshot
 from stickylb.settings import Settings
@@ -10,7 +11,8 @@ from tests.harness.waiting import until
 
 async def test_a_frozen_worker_is_replaced(monkeypatch):
     workers = supervisor.Supervisor([[]], lambda worker, message: None)
-    workers.publish(Snapshot(1, 1, Settings({}, "", listeners=()), {}, {}, (), False), [])
+    setup = compile_setup(Settings({}, "", listeners=()), {}, [], {})
+    workers.publish(Snapshot(1, setup, {}, {}, False, ()), [])
     monkeypatch.setattr(supervisor, "LOOK_EVERY", 0.02)
     monkeypatch.setattr(supervisor, "FROZEN_AFTER", 10**9)
     running = asyncio.create_task(workers.run())

@@ -4,7 +4,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from stickylb.routing.clients import Networks, format_ip, forwarded_client, ip_key, parse_ip
+from stickylb.routing.clients import (
+    Networks,
+    format_ip,
+    forwarded_client,
+    ip_key,
+    parse_ip,
+    parse_network,
+)
 
 SPELLINGS = {
     "203.0.113.7": [
@@ -64,7 +71,7 @@ def test_a_key_is_spelled_as_released():
 @given(st.lists(st.tuples(addresses, st.integers(0, 128)), max_size=4), addresses)
 def test_networks_agree_with_the_standard_library(prefixes, other):
     networks = [ip_network((ip, n % (ip.max_prefixlen + 1)), strict=False) for ip, n in prefixes]
-    ours = Networks(map(str, networks))
+    ours = Networks(parse_network(str(each)) for each in networks)
     for ip in [other, *(each.broadcast_address for each in networks)]:
         assert (ip.packed in ours) == any(ip in each for each in networks)
 
@@ -82,5 +89,5 @@ def test_networks_agree_with_the_standard_library(prefixes, other):
     ],
 )
 def test_the_client_is_the_rightmost_entry_that_is_not_trusted(header, client):
-    found = forwarded_client(header, parse_ip("10.0.0.1"), Networks(["10.0.0.0/8"]))
+    found = forwarded_client(header, parse_ip("10.0.0.1"), Networks([parse_network("10.0.0.0/8")]))
     assert format_ip(found) == client

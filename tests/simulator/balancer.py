@@ -14,7 +14,7 @@ from stickylb.holds.feed import FLUSH
 from stickylb.holds.hold import ENDED, RETURNED
 from stickylb.holds.sessions import Sessions
 from stickylb.holds.visits import Seen, Visit
-from stickylb.proxy.server import STALL
+from stickylb.proxy.control import STALL
 from stickylb.routing import layout
 from stickylb.routing.router import Router, token
 from tests.simulator.streams import Streams

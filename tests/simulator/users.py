@@ -32,8 +32,8 @@ class App:
         return status, f"HTTP/1.1 {status} -{line}".encode()
 
     def _keep_session(self, backend, request):
-        cookie = re.search(r"\bSID=([^;]*)", request.headers.get("Cookie", ""))
-        sent = cookie[1] if cookie else request.headers.get("Mcp-Session-Id")
+        cookie = re.search(r"\bSID=([^;]*)", request.header("Cookie") or "")
+        sent = cookie[1] if cookie else request.header("Mcp-Session-Id")
         key = sent or f"{backend}-{next(self._keys)}"
         status = 200 if key.startswith(f"{backend}-") and key not in self._ended else 404
         if ends := request.method == "DELETE" and status == 200:

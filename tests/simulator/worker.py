@@ -6,17 +6,16 @@ sets our cookie. What is modelled is the backend, the dialling, and the way to c
 
 from contextlib import contextmanager
 from mmap import mmap
-from types import SimpleNamespace
 
-from multidict import CIMultiDict
-
+from stickylb.control.compiler.pools import LocalFacts, compile_pool
 from stickylb.holds.visits import Visit
+from stickylb.http1.request import Request
+from stickylb.http1.response import Response
 from stickylb.ipc import counters
-from stickylb.ipc.messages import PoolSnapshot
-from stickylb.proxy import holding, pool
-from stickylb.proxy.control import VISITS_WITHIN
-from stickylb.proxy.exchange import CATCH_UP
-from stickylb.proxy.withholding import SecureHosts
+from stickylb.proxy import pool
+from stickylb.proxy.control import CATCH_UP, VISITS_WITHIN
+from stickylb.proxy.sticky import holding
+from stickylb.proxy.sticky.withholding import SecureHosts
 
 
 class Worker:
@@ -24,16 +23,14 @@ class Worker:
 
     def __init__(self, balancer):
         self._me, self._cluster = balancer, balancer.cluster
-        rows = counters.Rows(mmap(-1, counters.SIZE))
-        proxy = SimpleNamespace(rows=rows, control=self, secure_hosts=SecureHosts())
-        self._pool = pool.LivePool(proxy, "default", counters.BALANCER + 1)
+        self._rows, self._pool = counters.Rows(mmap(-1, counters.SIZE)), None
         self._published, self._series, self._visits = None, {}, []
         self.troubles = set()
 
     def serve(self, user, method, then):
         """`then` gets the name of the backend and the head of the response, if one comes."""
-        headers = CIMultiDict(user.headers())
-        request = SimpleNamespace(method=method, path="/", headers=headers, upgrade=False)
+        head = "".join(f"\n{name}: {value}" for name, value in user.headers().items())
+        request = Request(method, "/", "", head.encode(), keep_alive=True)
         self._me.handle(self._start, user, request, then)
 
     def _start(self, *exchange):
@@ -49,13 +46,14 @@ class Worker:
         if session is not None and session.in_doubt and not caught_up:
             self._wait(me.streams.replication.catch_up, self._place, user, request, then, True)
             return
-        name = next(filter(me.dial, live.router.order(position, first)), None)
+        name = next(filter(me.dial, live.tiers.order(position, first)), None)
         if name is None:
             return
         backend, (status, head) = live.backends[name], user.app.respond(name, request)
         answer = self._answer, user, request, session, backend, head, then
+        response = Response(status, head, 0, True, b"", len(head))
         with self._current() as live:
-            issued = session is not None and live.learn(session, backend, request, status, head)
+            issued = session is not None and live.learn(session, backend, request, response)
         if issued:
             self._wait(me.streams.replication.confirm, *answer)
         else:
@@ -64,7 +62,10 @@ class Worker:
     def _answer(self, user, request, session, backend, head, then):
         if session is not None:
             with self._current() as live:
-                head = live.pin(session, backend, request, (user.address, False), head, False)
+                live.served(session, backend, False)
+                head = live.with_cookie(
+                    session, backend, request, (user.address, False), head, False
+                )
         then(backend.name, head)
 
     def _wait(self, how, action, *arguments):
@@ -78,10 +79,13 @@ class Worker:
         router, table = me.router(), me.sessions.tables.get("default")
         if self._published != (id(router), id(table)):
             self._published, self._kept = (id(router), id(table)), (router, table)
-            for name in router.view.backends:
-                self._series.setdefault(name, self._pool.series + 1 + len(self._series))
-            snapshot = PoolSnapshot(router.view, self._series, {}, frozenset(), None, None)
-            self._pool.update(snapshot, router.ring, table)
+            for name in "", *router.view.backends:
+                self._series.setdefault(name, counters.BALANCER + 1 + len(self._series))
+            spec = compile_pool(router, LocalFacts(self._series, lambda _: (), (), None, None, 1))
+            self._pool = self._pool or pool.LivePool(
+                router.pool, spec, self._rows, self, SecureHosts()
+            )
+            self._pool.update(spec, router.ring, table)
         real = holding.monotonic, pool.getrandbits
         holding.monotonic, pool.getrandbits = lambda: me.now, self._cluster.rng.getrandbits
         try:

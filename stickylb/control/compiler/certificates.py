@@ -1,0 +1,36 @@
+"""The listeners' certificates, read once, so that no worker depends on what is on disk later."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+
+from cryptography import x509
+
+from stickylb.ipc import snapshot
+from stickylb.settings import Certificate, Settings
+
+Loaded = Mapping[Certificate, snapshot.Certificate]
+
+
+def load(settings: Settings) -> Loaded:
+    listeners = (*settings.listeners, settings.admin.listen)
+    return {each: _load(each) for listener in listeners for each in listener.certificates}
+
+
+def _load(files: Certificate) -> snapshot.Certificate:
+    """If a file has gone since it was checked, the listener says so and keeps what it has."""
+    chain = key = b""
+    with suppress(OSError):
+        chain, key = Path(files.cert).read_bytes(), Path(files.key).read_bytes()
+    return snapshot.Certificate(chain, key, _names(chain))
+
+
+def _names(chain: bytes) -> tuple[str, ...]:
+    """The DNS names and the addresses in the first certificate."""
+    try:
+        certificate = x509.load_pem_x509_certificate(chain)
+        names = certificate.extensions.get_extension_for_class(x509.SubjectAlternativeName).value
+    except (ValueError, x509.ExtensionNotFound):
+        return ()  # no client would accept it for any name
+    found = (*names.get_values_for_type(x509.DNSName), *names.get_values_for_type(x509.IPAddress))
+    return tuple(str(name).lower() for name in found)

@@ -1,0 +1,112 @@
+"""The part of a snapshot that follows from the cluster's views: pools and their backends."""
+
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from typing import NamedTuple, get_args
+
+from stickylb import address, endpoints
+from stickylb.ipc import snapshot
+from stickylb.ipc.snapshot import KeySource, Placement
+from stickylb.routing.router import Router, token
+from stickylb.routing.sources import PATH_KEY, path_segments
+from stickylb.settings import Cookie
+
+_PLACEMENTS: dict[str, Placement] = {each: each for each in get_args(Placement)}
+
+
+class LocalFacts(NamedTuple):
+    """What only this balancer knows of a pool."""
+
+    series: Mapping[str, int]  # by backend; "" is the pool itself
+    ips: Callable[[str], Sequence[str]]  # of a host
+    relayed: Container[str]  # the backends that are up, but that only a peer can reach
+    ring: int | None  # the number of a descriptor
+    table: int | None
+    connect_timeout: float
+
+
+def compile_pool(router: Router, local: LocalFacts) -> snapshot.Pool:
+    view, sticky = router.view, router.view.sticky
+    nginx = view.ring.layout == "nginx"  # which hashes the whole address
+    # A later release's peer may name a way that no worker of this one knows.
+    placement = _PLACEMENTS.get(sticky.placement, "random") if sticky.chooses else None
+    return snapshot.Pool(
+        series=local.series[""],
+        backends=tuple(_backend(router, name, local) for name in view.backends),
+        ring=local.ring,
+        tiers=tuple(tuple(sorted(tier)) for tier in router.tiers),
+        hash="crc32" if nginx else "murmur3",
+        ipv4_prefix=32 if nginx else sticky.ipv4_prefix,
+        ipv6_prefix=128 if nginx else sticky.ipv6_prefix,
+        key=key_source(sticky.by),
+        placement=placement,
+        table=local.table,
+        hold=view.holds,
+        learns=sticky.learn,
+        learned_key=key_source(view.learned_by or ""),
+        cookie=compile_cookie(router.pool, sticky.cookie),
+        sets_cookie=sticky.by == "cookie",
+        pins=view.pins,
+        connect_timeout=local.connect_timeout,
+    )
+
+
+def _backend(router: Router, name: str, local: LocalFacts) -> snapshot.Backend:
+    standing, its_token = router.view.backends[name], token(router.pool, name)
+    backend = standing.backend
+    return snapshot.Backend(
+        name=name,
+        token=its_token,
+        series=local.series[name],
+        weight=backend.weight,
+        endpoint=endpoints.endpoint_of(backend, local.ips(address.parse(backend.address).host)),
+        send_proxy=backend.send_proxy,
+        down=standing.state == "down",
+        relayed=name in local.relayed,
+        keeps_sessions=its_token in router.pinned,
+        evicted=standing.evicted,
+        move_cause=router.cause(its_token),
+    )
+
+
+def authorities_of(pools: Iterable[snapshot.Pool]) -> dict[str, bytes]:
+    paths = {backend.endpoint.authorities for pool in pools for backend in pool.backends}
+    return {path: endpoints.authorities(path) for path in sorted(filter(None, paths))}
+
+
+def key_source(by: str) -> KeySource | None:
+    match by.partition(":"):
+        case "path", _, template if PATH_KEY in template.split("/"):
+            return KeySource("path", "", path_segments(template), False)
+        case "header", _, name if name:
+            # In MCP's Streamable HTTP transport a DELETE ends the session. Elsewhere it deletes
+            # something else.
+            return KeySource("header", name, (), name == "mcp-session-id")
+        case "cookie", _, name if name:
+            return KeySource("cookie", name, (), False)
+        case "query", _, name if name:
+            return KeySource("query", name, (), False)
+    return None
+
+
+def compile_cookie(pool: str, cookie: Cookie) -> snapshot.Cookie:
+    name = cookie.name_in(pool)
+    attributes = [f"Path={cookie.path}", f"SameSite={cookie.same_site.title()}"]
+    if cookie.domain:
+        attributes.append(f"Domain={cookie.domain}")
+    if cookie.max_age:
+        attributes.append(f"Max-Age={max(1, round(cookie.max_age))}")
+    if cookie.http_only:
+        attributes.append("HttpOnly")
+    # Browsers ignore these kinds of cookie unless they are Secure.
+    must = cookie.same_site == "none" or name.lower().startswith(("__secure-", "__host-"))
+    return snapshot.Cookie(
+        name=name,
+        second_name=cookie.second_name(pool),
+        attributes="; ".join(("", *attributes)),
+        secure=True if must else cookie.secure,
+        same_site=cookie.same_site,
+        path=cookie.path,
+        max_age=cookie.max_age,
+        has_gaps=cookie.same_site == "strict" or cookie.path != "/",
+        may_be_an_apps=cookie.name != Cookie().name,
+    )

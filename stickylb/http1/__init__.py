@@ -1,0 +1,4 @@
+"""HTTP/1 framing, with no I/O: where a message ends, and what its head says (RFC 9112).
+
+What HAProxy and nginx both pass is read, unless two readers could disagree on where it ends.
+"""

@@ -1,0 +1,144 @@
+"""A response's head: what a client is to get of it, and how its body is framed."""
+
+import re
+from collections.abc import Collection
+
+from msgspec import Struct
+
+from stickylb.http1 import syntax
+from stickylb.http1.syntax import (
+    CHUNKED,
+    HOP_BY_HOP,
+    LONGEST_NAME_REMEMBERED,
+    MOST_NAMES_REMEMBERED,
+    UNTIL_CLOSE,
+    Malformed,
+    find_blank_line,
+    split_lines,
+)
+
+_STATUS_LINE = re.compile(rb"HTTP/(\d\.\d)[ \t]+([1-9]\d\d)(?:[ \t]+(.*))?").fullmatch
+_NEVER_OPTIONS = {b"close", b"keep-alive", b"upgrade", b"content-length"}
+# What a header's name calls for.
+_PASS, _LENGTH, _OPTIONS, _CODING, _UPGRADE, _DROP = range(1, 7)
+_FRAMING = {
+    b"content-length": _LENGTH,
+    b"connection": _OPTIONS,
+    b"proxy-connection": _OPTIONS,
+    b"transfer-encoding": _CODING,
+    b"upgrade": _UPGRADE,
+}
+
+
+class Response(Struct, gc=False):
+    status: int
+    head: bytes  # with no hop-by-hop header, and no line end after its last header
+    length: int  # of the body that follows, or CHUNKED, or UNTIL_CLOSE
+    reusable: bool  # the backend's connection can take another request afterwards
+    upgrade: bytes  # its Upgrade header
+    size: int  # of the head as it came, with its blank line
+
+
+class ResponseParser:
+    def __init__(self, limit: int, removed: Collection[bytes] = (), added: bytes = b"") -> None:
+        """Each head loses the headers named in `removed`, in lower case, and gains `added`."""
+        self.limit, self._added = limit, added
+        self._dropped = HOP_BY_HOP.union(removed)
+        self._actions: dict[bytes, int] = {}  # by names as they are spelled
+        self._status_lines: dict[bytes, tuple[int, bool, bytes]] = {}
+
+    def parse(self, data: bytes, to_head: bool, searched: int = 0) -> Response | None:
+        """The response that `data` begins with, or None if its head has yet to end.
+
+        `to_head` says that it answers a HEAD. The first `searched` bytes hold no head's end.
+        """
+        start = len(data) - len(data.lstrip(b"\r\n")) if data < b" " else 0
+        blank = find_blank_line(data, max(start, searched - 2) if searched else start)
+        if blank is None:
+            if not b"HTTP/".startswith(data[start : start + 5]):
+                raise Malformed("the response is not HTTP")
+            if len(data) > self.limit:
+                raise Malformed("the head is too large")
+            return None
+        end, size = blank.span()
+        if size > self.limit // 2 and (
+            size > self.limit or syntax.has_long_line(data[:size], self.limit)
+        ):
+            raise Malformed("the head or one header is too large")
+        first, *lines = split_lines(data[start : end + 1])
+        status, modern, first = self._status_lines.get(first) or self._status_line(first)
+
+        actions, kept = self._actions, [first]
+        length, options, upgrade = UNTIL_CLOSE, b"", b""
+        codings: list[bytes] = []
+        for line in lines:
+            name, colon, value = line.partition(b":")
+            action = (colon and actions.get(name)) or self._action(line)
+            if action == _PASS:
+                kept.append(line)
+            elif action == _LENGTH:
+                digits = value.strip(b" \t")
+                is_plain = digits.isdigit() and len(digits) < 10 and digits >= b"1"  # no zero leads
+                if is_plain and length == UNTIL_CLOSE:
+                    length = int(digits)
+                    kept.append(line)
+                else:
+                    length = _add_length(line, length, kept)
+            elif action == _OPTIONS:
+                options += b"," + value
+            elif action == _CODING:
+                codings += syntax.members(value.lower())
+            elif action == _UPGRADE:
+                upgrade += b"," + value
+
+        reusable = modern or options == b", keep-alive"
+        if options and options != b", keep-alive":
+            named = set(syntax.members(options.lower()))
+            reusable = b"close" not in named and (modern or b"keep-alive" in named)
+            kept = _without(kept, named - _NEVER_OPTIONS)
+        if to_head or status < 200 or status == 204 or status == 304:  # RFC 9112 6.3
+            # A backend that frames a body where there can be none may well go on to send it.
+            misframed = (status < 200 or status == 204) and bool(length > 0 or codings)
+            if misframed or codings:
+                kept = _without(kept, {b"content-length"})
+            length, reusable = 0, reusable and not misframed
+        elif codings:
+            if length != UNTIL_CLOSE or not modern or codings != [b"chunked"]:
+                raise Malformed("the transfer coding is not plain chunked")
+            length = CHUNKED
+        head = b"\r\n".join(kept) + self._added
+        upgrade = upgrade and b", ".join(syntax.members(upgrade))
+        return Response(status, head, length, reusable, upgrade, size)
+
+    def _status_line(self, line: bytes) -> tuple[int, bool, bytes]:
+        """The status, whether the version is 1.1 or later, and the line to send."""
+        if not (match := _STATUS_LINE(line)):
+            raise Malformed("the status line is malformed")
+        parts = int(match[2]), match[1] > b"1.0", b"HTTP/1.1 %b %b" % (match[2], match[3] or b"")
+        if len(self._status_lines) < MOST_NAMES_REMEMBERED and len(line) <= LONGEST_NAME_REMEMBERED:
+            self._status_lines[line] = parts
+        return parts
+
+    def _action(self, line: bytes) -> int:
+        name = syntax.split_field(line)[0]
+        action = _FRAMING.get(name.lower(), _DROP if name.lower() in self._dropped else _PASS)
+        if len(self._actions) < MOST_NAMES_REMEMBERED and len(name) <= LONGEST_NAME_REMEMBERED:
+            self._actions[name] = action
+        return action
+
+
+def _add_length(line: bytes, known: int, kept: list[bytes]) -> int:
+    """A length may be given several times, if it is the same (RFC 9110 8.6). It is sent once."""
+    name, value = syntax.split_field(line)
+    length, *others = (syntax.content_length(each.strip(b" \t")) for each in value.split(b","))
+    if known not in (UNTIL_CLOSE, length) or any(each != length for each in others):
+        raise Malformed("it has two lengths")
+    if known == UNTIL_CLOSE:
+        kept.append(line if value == b"%d" % length else b"%b: %d" % (name, length))
+    return length
+
+
+def _without(lines: list[bytes], names: set[bytes]) -> list[bytes]:
+    if not names:
+        return lines
+    return lines[:1] + [x for x in lines[1:] if x.partition(b":")[0].lower() not in names]

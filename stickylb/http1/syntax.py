@@ -1,0 +1,79 @@
+"""What the heads of requests and of responses have in common."""
+
+import re
+
+# In place of a body's length:
+CHUNKED = -1
+UNTIL_CLOSE = -2
+
+HOP_BY_HOP = frozenset(  # RFC 9110 7.6.1
+    {
+        b"connection",
+        b"keep-alive",
+        b"proxy-authenticate",
+        b"proxy-authorization",
+        b"proxy-connection",
+        b"te",
+        b"transfer-encoding",
+        b"upgrade",
+    }
+)
+# Header names that have been judged are remembered, as most messages repeat the same few.
+MOST_NAMES_REMEMBERED = 1024
+LONGEST_NAME_REMEMBERED = 64
+
+Field = tuple[bytes, bytes]
+
+# A bare LF ends a line too (RFC 9112 2.2).
+find_blank_line = re.compile(rb"\n\r?\n").search
+is_token = re.compile(rb"[!#$%&'*+.^_`|~0-9A-Za-z-]+").fullmatch
+_find_bare_cr = re.compile(rb"\r[^\n]").search
+_LONGEST_LENGTH = 18  # digits, so that it fits any reader's signed 64 bits
+# After either, a backend would take HTTP/2 from the client, and no rule of ours would apply.
+_NEVER_UPGRADED_TO = (b"h2c", b"h2")
+
+
+class Malformed(Exception):
+    def __init__(self, reason: str, status: int = 400) -> None:
+        """`reason` is ours, and quotes nothing. `status` is what the sender of a request gets."""
+        super().__init__(reason)
+        self.reason, self.status = reason, status
+
+
+def split_lines(text: bytes) -> list[bytes]:
+    """The lines of `text`, which ends with a line's end."""
+    if 0 in text or _find_bare_cr(text):
+        raise Malformed("a header has a NUL or a bare carriage return")
+    return text.splitlines()
+
+
+def split_field(line: bytes) -> Field:
+    name, colon, value = line.partition(b":")
+    if line.startswith((b" ", b"\t")):
+        raise Malformed("a header is folded over lines")  # RFC 9112 5.2
+    if not (colon and is_token(name)):
+        raise Malformed("a header's name is malformed")
+    return name, value.strip(b" \t")
+
+
+def has_long_line(head: bytes, limit: int) -> bool:
+    """Whether one line has more than half of `limit`, not counting a colon and a space."""
+    return max(map(len, head.splitlines())) - len(b": ") > limit // 2
+
+
+def members(value: bytes) -> list[bytes]:
+    """The members of a list that commas part (RFC 9110 5.6.1)."""
+    return [member for each in value.split(b",") if (member := each.strip(b" \t"))]
+
+
+def content_length(value: bytes) -> int:
+    digits = value.lstrip(b"0")
+    if not value.isdigit() or len(digits) > _LONGEST_LENGTH:
+        raise Malformed("the Content-Length is malformed")
+    return int(digits or 0)
+
+
+def upgrades(value: bytes) -> bytes:
+    """The protocols in an Upgrade header that a tunnel may carry."""
+    offers = members(value)
+    return b", ".join(x for x in offers if x.lower().partition(b"/")[0] not in _NEVER_UPGRADED_TO)

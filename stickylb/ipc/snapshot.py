@@ -1,0 +1,167 @@
+"""All that a worker serves by, as control has compiled it. docs/workers.md is the contract.
+
+No field has a default, so that a worker in any language reads the whole meaning from the bytes.
+Durations are in seconds. Header names are in lower case, except those that are to be sent.
+"""
+
+from typing import Literal
+
+from msgspec import Struct
+
+Placement = Literal["random", "ip", "least_requests", "least_sessions"]
+
+
+class _Part(Struct, frozen=True, gc=False):
+    pass
+
+
+# What follows from the file.
+
+
+class Network(_Part, frozen=True):
+    address: bytes  # four bytes or sixteen
+    length: int
+
+
+class Certificate(_Part, frozen=True):
+    chain: bytes  # PEM
+    key: bytes  # PEM
+    names: tuple[str, ...]  # the server names that choose it, in lower case
+
+    def __repr__(self) -> str:
+        return f"<Certificate for {self.names}>"  # so that no key reaches a log
+
+
+class Listener(_Part, frozen=True):
+    socket: int  # the number of a descriptor
+    name: str  # for the log
+    certificates: tuple[Certificate, ...]  # the first serves names that none matches
+    proxies: tuple[Network, ...] | None  # if set, a PROXY header comes first, and only from these
+    handshake_timeout: float  # for the PROXY header, and again for TLS
+    closing_timeout: float  # for TLS to send what is left, and close
+    redirect: bool  # to HTTPS,
+    https_port: int | None  # on this port unless the client came to the default one
+    tcp: int | None  # the route that takes its raw bytes; None for HTTP
+
+
+class HeaderEdits(_Part, frozen=True):
+    remove: tuple[bytes, ...]
+    add: tuple[tuple[bytes, bytes], ...]
+
+
+class Claims(_Part, frozen=True):
+    """The headers in which a proxy speaks for the client. Only a trusted one's cross."""
+
+    names: tuple[bytes, ...]
+    prefixes: tuple[bytes, ...]
+    forbidden: tuple[bytes, ...]  # these cross from nobody
+    exempt: bytes | None  # the pool's key, which crosses from anybody
+
+
+class Policy(_Part, frozen=True):
+    """How a route's requests are treated."""
+
+    response_timeout: float
+    acknowledgement_timeout: float  # after which a host that acknowledges nothing has vanished
+    tunnel_timeout: float
+    body_limit: int | None
+    claims: Claims
+    request_headers: HeaderEdits
+    response_headers: HeaderEdits
+    access_log: bool
+
+
+class Route(_Part, frozen=True):
+    pool: str  # which the snapshot may lack
+    policy: int
+
+
+class Setup(_Part, frozen=True):
+    listeners: tuple[Listener, ...]
+    trusted: tuple[Network, ...]
+    secure_hosts: tuple[str, ...]  # the names in all certificates
+    policies: tuple[Policy, ...]  # the first also applies before a request has a route
+    routes: tuple[Route, ...]
+    # By host, then by path prefix: the number of a route. "" stands for any, and a host that
+    # begins with a dot for all that end so. The lowest number that matches wins.
+    index: dict[str, dict[str, int]]
+    depth: int  # the most segments in any prefix
+    connections: int  # that this worker may have open
+    total_connections: int  # over all workers, for the log
+    head_limit: int
+    head_timeout: float
+    idle_timeout: float
+    shutdown_timeout: float
+    log_level: Literal["debug", "info", "warning", "error"]
+    log_format: Literal["text", "json"]
+
+
+# What follows from the cluster's views.
+
+
+class Endpoint(_Part, frozen=True):
+    """How to dial a backend."""
+
+    ips: tuple[str, ...]  # to be tried in order
+    port: int
+    path: str | None  # of a unix socket, in place of those
+    server_name: str | None  # if set, TLS, with a certificate for this name
+    authorities: str | None  # a key of Snapshot.authorities; None for the system's
+    problem: str | None  # why it cannot be dialled from here, if that is known beforehand
+
+
+class Backend(_Part, frozen=True):
+    name: str
+    token: int  # stands for it in holds and in our cookie
+    series: int  # what its counters are filed under
+    weight: float
+    endpoint: Endpoint
+    send_proxy: bool
+    down: bool
+    relayed: bool  # it is up, but only a peer can reach it
+    keeps_sessions: bool  # holds and cookies still reach it
+    evicted: bool  # its tunnels are to be closed
+    move_cause: str  # what is counted when a session leaves it
+
+
+class KeySource(_Part, frozen=True):
+    """Where in a request its session's key is."""
+
+    kind: Literal["header", "cookie", "query", "path"]
+    name: str  # for all but a path
+    segments: tuple[str | None, ...]  # a path's, decoded, with None for the key
+    ends_on_delete: bool  # a successful DELETE ends the session
+
+
+class Cookie(_Part, frozen=True):
+    """Our own cookie."""
+
+    name: str
+    second_name: str  # for clients that have a backend's cookie under the first
+    attributes: str  # what follows the value, but for Secure
+    secure: bool | None  # None: when the client used HTTPS
+    same_site: Literal["lax", "strict", "none"]
+    path: str
+    max_age: float | None
+    has_gaps: bool  # a client's ordinary requests include some that can get no cookie
+    may_be_an_apps: bool  # the name is not our default, so an app may use it too
+
+
+class Pool(_Part, frozen=True):
+    series: int
+    backends: tuple[Backend, ...]
+    ring: int | None  # the number of a descriptor
+    tiers: tuple[tuple[str, ...], ...]  # the backends on the ring, those to try first coming first
+    hash: Literal["murmur3", "crc32"]
+    ipv4_prefix: int
+    ipv6_prefix: int
+    key: KeySource | None  # without one, the client's address is the key
+    placement: Placement | None  # of a request that nothing binds. None: its key decides
+    table: int | None  # of holds; the number of a descriptor
+    hold: float | None  # None if the holds that are left only run their course
+    learns: bool  # backends issue the key
+    learned_key: KeySource | None  # of the learned holds that the table has
+    cookie: Cookie
+    sets_cookie: bool  # if not, clients may only still have it
+    pins: bool  # sessions are tied to backends, by holds or by our cookie
+    connect_timeout: float

@@ -1,0 +1,171 @@
+"""Getting a request or a TCP connection to a backend: choosing one, dialling it, and failing over.
+
+    dispatch -> _place -> _try -> (_reuse, or _dial -> _connected) ... -> _release
+
+Only dialling awaits, so a request that reuses a connection costs no task, future or timer.
+
+Placing may wait for control. That is when this process has not been running, when a key is unknown,
+or when a pin reaches no backend: in each case the peers may know what we do not.
+"""
+
+import asyncio
+import ssl
+from abc import ABC, abstractmethod
+from collections.abc import Coroutine, Iterator
+from time import monotonic
+
+from stickylb import dialling
+from stickylb.http1.request import Request
+from stickylb.ipc.counters import FAILOVERS, IN_FLIGHT
+from stickylb.proxy.backend import LiveBackend
+from stickylb.proxy.control import CATCH_UP, ControlLink
+from stickylb.proxy.dialler import Dialler
+from stickylb.proxy.pool import LivePool
+from stickylb.proxy.refusal import Refusal
+from stickylb.proxy.sticky.session import Session
+
+MOST_DIALLED = 32  # backends, within three connect timeouts
+UNREACHABLE = "no backend could be reached"
+
+
+class Dispatch(ABC):
+    """A subclass sets the first six attributes, and then calls `dispatch`."""
+
+    _control: ControlLink
+    _dialler: Dialler
+    _started: float
+    _address: bytes  # the client's
+    _https: bool
+    pool: LivePool
+    # What few requests need stays on the class, where it costs nothing to set up.
+    request: Request | None = None
+    backend: LiveBackend | None = None  # which counts it as in flight
+    session: Session | None = None
+    _task: asyncio.Task[None] | None = None
+    _order: Iterator[str] | None = None
+    _dialled = 0
+    _has_caught_up = _given_up = False
+
+    # What HTTP and TCP each do in their own way.
+
+    @abstractmethod
+    async def _connect(self, backend: LiveBackend) -> None:
+        """Dial, and begin to use the connection. An OSError must mean that nothing was sent."""
+
+    @abstractmethod
+    def fail(self, refusal: Refusal) -> None:
+        """Tell the client, and call `_give_up`."""
+
+    def _reuse(self, backend: LiveBackend, now: float) -> bool:
+        """Use a connection that is already open, if there is one."""
+        return False
+
+    def _choose_again(self, backend: LiveBackend) -> LiveBackend:
+        """For a request that could go anywhere, and for which `backend` has been chosen."""
+        return backend
+
+    # Choosing.
+
+    def dispatch(self) -> None:
+        if self._started > self._control.fresh_until and self.pool.spec.pins:
+            self._spawn(self._place_after_stall())
+        else:
+            self._place(self._started)
+
+    async def _place_after_stall(self) -> None:
+        await asyncio.sleep(CATCH_UP)
+        self._task = None
+        self._place(monotonic())
+
+    def _place_after_catching_up(self, _: bool) -> None:
+        if not self._given_up:
+            self._place(monotonic())
+
+    def _place(self, now: float) -> None:
+        pool = self.pool
+        self._position, name, session = pool.place(self.request, self._address, self._https, now)
+        backend = pool.backends.get(name)
+        if session is not None:
+            if session.in_doubt and not self._has_caught_up:
+                self._has_caught_up = True
+                if self._control.catching_up.join(self._place_after_catching_up):
+                    return None
+            if session.unknown and session.pinned is None:
+                pool.count_unknown(self._position, now)
+            self.session = session
+            if session.unbound and backend is not None:
+                backend = self._choose_again(backend)
+        if backend is None:
+            return self.fail(Refusal(503, "there is no backend"))
+        return self._try(backend, now)
+
+    # Dialling.
+
+    def _try(self, backend: LiveBackend, now: float) -> None:
+        self.backend = backend
+        backend.row.words[IN_FLIGHT] += 1
+        if not self._reuse(backend, now):
+            self._spawn(self._dial(backend))
+
+    def _spawn(self, step: Coroutine[None, None, None]) -> None:
+        self._task = asyncio.get_running_loop().create_task(step)
+
+    async def _dial(self, backend: LiveBackend) -> None:
+        try:
+            await self._connect(backend)
+        except OSError as error:
+            self._task = None
+            if dialling.is_our_fault(error):
+                self._dialler.shed(error)
+                self._release()
+                return self.fail(Refusal(503, "the balancer is overloaded"))
+            kind = "tls" if isinstance(error, ssl.SSLError) else "connect"
+            reason = dialling.describe(error)
+            self._dialler.blame(backend, kind, "cannot connect to a backend", reason)
+            self._dialled += 1
+            # One backend that has gone silent can use up all the time by itself.
+            in_time = self._dialled == 1 or self._age() < 3 * self.pool.spec.connect_timeout
+            if not (self._dialled < MOST_DIALLED and in_time and self._fail_over()):
+                self._unreachable()
+        return None
+
+    def _unreachable(self) -> None:
+        self._release()  # no backend was sent it, so it counts against none
+        self.fail(Refusal(502, UNREACHABLE))
+
+    def _fail_over(self) -> bool:
+        """Go on to the next backend on the preference list, if there is one."""
+        pool, failed = self.pool, self.backend
+        assert failed is not None
+        if self._order is None:
+            self._order = pool.tiers.order(self._position, failed.name)
+            next(self._order)
+        backend = next(filter(None, map(pool.backends.get, self._order)), None)
+        if backend is None:
+            return False
+        session = self.session
+        if failed.spec.relayed and session is not None and (session.key or session.pin):
+            self.session = session.unpinnable(failed.name)
+        failed.row.words[FAILOVERS] += 1
+        failed.row.words[IN_FLIGHT] -= 1
+        self._try(backend, monotonic())
+        return True
+
+    def _age(self) -> float:
+        return monotonic() - self._started
+
+    # Ending.
+
+    def _release(self) -> None:
+        """It is no longer in flight at its backend."""
+        if self.backend is not None:
+            self.backend.row.words[IN_FLIGHT] -= 1
+            self.backend = None
+
+    def _give_up(self) -> None:
+        self._given_up = True
+        if self._task is not None:
+            self._task.cancel()
+            self._task = None
+        if self.session is not None:
+            self.session.end_placement()

@@ -1,0 +1,380 @@
+"""One client's connection: requests come in, one at a time, and responses go out.
+
+It is aiohttp's server protocol, and aiohttp parses each head. But its loop would build a Request
+and a Response for each, drop bytes that are not UTF-8, invent headers, and parse all that a client
+pipelines at once. So we hand its parser one head at a time, and pass bodies on ourselves. What the
+parser refuses gets a second reading by `stickylb.http1`, which has the last word.
+
+No other file of the proxy imports aiohttp. `_parser` is the one private name that we use, and
+tests/proxy/test_assumptions.py checks what we assume of it.
+"""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from time import monotonic
+from typing import Protocol
+
+from aiohttp import EMPTY_PAYLOAD, HttpVersion11, web
+from aiohttp.http import HttpProcessingError, HttpRequestParser
+from multidict import istr
+
+from stickylb import logs
+from stickylb.address import join
+from stickylb.http1 import chunks, request
+from stickylb.http1.request import TOO_LARGE, Request
+from stickylb.http1.syntax import CHUNKED, Field, Malformed, find_blank_line
+from stickylb.ipc.counters import Row
+from stickylb.ipc.snapshot import HeaderEdits, Listener, Setup
+from stickylb.proxy import sockets
+from stickylb.proxy.admission import Admission
+from stickylb.proxy.http import own_responses
+from stickylb.proxy.http.backend import PrivateConnections
+from stickylb.proxy.http.forwarding import Sender
+from stickylb.proxy.refusal import Refusal
+from stickylb.proxy_protocol import Ends
+from stickylb.routing.clients import Networks, format_ip
+
+# Closing a socket that has unread bytes resets it, and the client may lose our answer. So we
+# read on, until the client closes or falls quiet (RFC 9112 9.6).
+LINGER_QUIET = 2.0
+LINGER_LONGEST = 30.0
+MOST_AHEAD = 16_384  # bytes of pipelined requests, past which no more is read
+MOST_BEING_REFUSED = 256  # over the limit, with a 503; further connections are just closed
+_POLL = 0.25  # how often to look whether a client that is behind has read anything
+_SURELY_SMALL = 500  # a head of this size is within every limit
+_HOST, _LENGTH, _CODING = map(istr, ("Host", "Content-Length", "Transfer-Encoding"))
+
+
+class Serving(Protocol):
+    """Whatever serves the present request, and so hears what the client does meanwhile."""
+
+    def body_received(self, data: bytes) -> None: ...
+    def client_caught_up(self) -> None: ...
+    def expire(self, now: float) -> None: ...
+    def keep_session(self, now: float) -> None: ...
+    def fail(self, refusal: Refusal) -> None: ...
+    def abandon(self) -> None: ...
+
+
+Serve = Callable[["ClientConnection", Request, Sequence[Field], bytes], None]
+
+
+class Clients:
+    """A worker's HTTP connections, and the settings that apply to them between requests."""
+
+    def __init__(self, admission: Admission, row: Row, serve: Serve) -> None:
+        """`serve` is given each request, with its headers and the start of its body."""
+        self.admission, self.row, self.serve = admission, row, serve
+        self.server = web.Server(None)  # type: ignore[arg-type]  # it calls no handler
+        self.open: set[ClientConnection] = set()
+        self.stopping = False
+
+    def configure(self, setup: Setup, trusted: Networks) -> None:
+        self.head_limit, self.trusted, self.policy = setup.head_limit, trusted, setup.policies[0]
+        self.head_timeout, self.idle_timeout = setup.head_timeout, setup.idle_timeout
+        for client in self.open:
+            client.sender.trusted = client.sender.address in trusted
+
+
+class ClientConnection(web.RequestHandler):
+    transport: asyncio.Transport
+    # What few connections need stays on the class, where it costs nothing to set up.
+    private: PrivateConnections | None = None
+    uploading = False  # the present request's body has yet to end
+    until_close = False  # only a close will end the present response
+    _chunks: chunks.ChunkReader | None = None
+    _body_left = _searched = _blank_bytes = 0
+    _lingering_until = _backlog_since = 0.0
+    _backlog = -1
+    _closing = _whole_once_sent = _held_back = _not_reading = _being_refused = False
+
+    def __init__(self, clients: Clients, listener: Listener, ends: Ends | None) -> None:
+        """`ends` is what a PROXY header said, if there was one."""
+        self._event_loop = asyncio.get_running_loop()
+        super().__init__(clients.server, loop=self._event_loop, auto_decompress=False)
+        self._clients, self.listener, self._ends = clients, listener, ends
+        self.serving: Serving | None = None
+        self._unread = b""  # what has come of the requests after the present one
+        self._keep_alive = self._chunking = self.behind = False
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        clients, info, ends = self._clients, transport.get_extra_info, self._ends
+        self.transport = transport  # type: ignore[assignment]
+        self.write = self.transport.write
+        ip = (ends.source if ends else info("peername") or ("",))[0]
+        https = bool(self.listener.certificates or (ends and ends.tls))
+        local = join(*(info("sockname") or ("localhost", 80))[:2])
+        self.sender = Sender(ip, https, local, clients.trusted)
+        self.idle_since = monotonic()
+        self.deadline = self.idle_since + clients.idle_timeout
+        admitted = clients.admission.admits()
+        clients.open.add(self)
+        clients.admission.opened()
+        if admitted:
+            return
+        if clients.admission.being_refused < MOST_BEING_REFUSED:
+            clients.admission.being_refused += 1
+            self._being_refused = True
+            self.reject(Refusal(503, "the balancer has too many connections"))
+        else:
+            self.abort()
+
+    # Taking requests.
+
+    def data_received(self, data: bytes) -> None:
+        if self._lingering_until or self._closing:
+            self.deadline = min(monotonic() + LINGER_QUIET, self._lingering_until or self.deadline)
+        elif self.serving is None and not self.behind:
+            self._begin(self._unread + data)
+        elif self.uploading and self.serving is not None:
+            try:
+                body = self._take_body(data)
+            except Malformed:
+                return self.serving.fail(Refusal(400, "the request's body is malformed"))
+            self.serving.body_received(body)
+        else:
+            self._unread += data
+            self._pace()
+        return None
+
+    def _begin(self, data: bytes) -> None:
+        """Serve the request that `data` begins with, if its head is whole."""
+        try:
+            if data[0] < 32:
+                data = self._skip_blank_lines(data)
+            blank = find_blank_line(data, self._searched)
+            if blank is None:
+                return self._await_head(data)
+            size = blank.end()
+            head, self._unread, self._searched = data[:size], data[size:], 0
+            if size > _SURELY_SMALL:
+                request.check_size(head, self._clients.head_limit)
+            parsed, fields = self._parse(head)
+            body = self._begin_body(parsed.length) if parsed.length else b""
+        except Malformed as error:
+            return self.reject(Refusal(error.status, error.reason))
+        self._clients.serve(self, parsed, fields, body)
+        return self._pace() if self._unread or self._not_reading else None
+
+    def _skip_blank_lines(self, data: bytes) -> bytes:
+        rest = data.lstrip(b"\r\n")  # RFC 9112 2.2
+        self._blank_bytes = 0 if rest else self._blank_bytes + len(data)
+        if self._blank_bytes > self._clients.head_limit:
+            raise Malformed(TOO_LARGE, 431)
+        return rest
+
+    def _await_head(self, data: bytes) -> None:
+        if len(data) > self._clients.head_limit:
+            raise Malformed(TOO_LARGE, 431)
+        if data and not self._searched:
+            self.deadline = monotonic() + self._clients.head_timeout
+        # The first line is looked at when it begins, and again when it ends.
+        if data and (not self._searched or data.find(b"\n") >= self._searched):
+            request.check_start(data)
+        self._unread, self._searched = data, max(len(data) - 2, 1) if data else 0
+        self._pace()
+
+    def _parse(self, head: bytes) -> tuple[Request, Sequence[Field]]:
+        try:
+            ((message, body),) = self._parser.feed_data(head)[0]  # type: ignore[union-attr]
+        except (HttpProcessingError, ValueError):
+            self._renew_parser()
+            return request.interpret(head, *request.split_head(head))
+        method, target, headers = message.method, message.path, message.headers
+        if (
+            body is EMPTY_PAYLOAD
+            and message.version is HttpVersion11
+            and target[0] == "/"
+            and not message.upgrade
+            and not (_LENGTH in headers or _CODING in headers)
+        ):
+            self._parser.message_consumed()  # type: ignore[union-attr]
+            parsed = Request(method, target, headers[_HOST], head, not message.should_close)
+            return parsed, message.raw_headers
+        self._renew_parser()  # it expects a body or another protocol, which it will not be given
+        return request.interpret(head, method, target, message.version, message.raw_headers)
+
+    def _renew_parser(self) -> None:
+        self._parser = HttpRequestParser(self, self._event_loop, MOST_AHEAD, auto_decompress=False)
+
+    def _begin_body(self, length: int) -> bytes:
+        limit, data, self._unread = self._clients.head_limit, self._unread, b""
+        # A proxy in front that reads a bare LF otherwise would see the body end elsewhere.
+        self._chunks = chunks.ChunkReader(limit, bare_lf=False) if length == CHUNKED else None
+        self._body_left, self.uploading = length, True
+        return self._take_body(data)
+
+    def _take_body(self, data: bytes) -> bytes:
+        if self._chunks is not None:
+            body, self._unread = self._chunks.read(data), self._chunks.rest
+            self.uploading = self._chunks.trailers is None
+        else:
+            body, self._unread = data[: self._body_left], data[self._body_left :]
+            self._body_left -= len(body)
+            self.uploading = self._body_left > 0
+        return body
+
+    def hold_back(self, held: bool) -> None:
+        """Whether to stop reading a body, as the backend is not taking it."""
+        self._held_back = held
+        self._pace()
+
+    def _pace(self) -> None:
+        is_ahead = len(self._unread) > MOST_AHEAD and (self.serving is not None or self.behind)
+        stop = self._held_back if self.uploading else is_ahead
+        if stop != self._not_reading and not self.transport.is_closing():
+            self._not_reading = stop
+            self.transport.pause_reading() if stop else self.transport.resume_reading()
+
+    # Responding.
+
+    def respond(
+        self, asked: Request, head: bytes, length: int, body: bytes, trailers: bytes | None
+    ) -> None:
+        """Begin a response, in framing that the client can read. See `send` for the rest."""
+        keep = asked.keep_alive and not self.uploading and not self._clients.stopping
+        self._chunking = length < 0 and asked.modern
+        if self._chunking:
+            head += b"\r\nTransfer-Encoding: chunked"
+            body = chunks.frame(body, trailers)
+        elif length < 0:
+            self.until_close, keep = True, False
+            sockets.reset_on_close(self.transport)  # even at our own death, until it is all sent
+        elif keep and not asked.modern:
+            head += b"\r\nConnection: keep-alive"
+        self._keep_alive = keep
+        self.write(head + (b"\r\n\r\n" if keep else b"\r\nConnection: close\r\n\r\n") + body)
+
+    def send(self, body: bytes, trailers: bytes | None) -> None:
+        """More of a response's body. `trailers` is None until it is all in."""
+        self.write(chunks.frame(body, trailers) if self._chunking else body)
+
+    def finished(self, now: float) -> None:
+        """The whole response has been written."""
+        if self.until_close:
+            # Under TLS the socket is out of reach by the end, but a missing goodbye shows a cut.
+            self._whole_once_sent = self.transport.can_write_eof()
+            sockets.reset_on_close(self.transport, self._whole_once_sent)
+        if not self._keep_alive:
+            return self._linger() if self.uploading or self._unread else self.hang_up()
+        self.idle_since, self.deadline = now, now + self._clients.idle_timeout
+        return self._begin(self._unread) if self._unread and not self.behind else None
+
+    def hand_over(self) -> tuple[asyncio.Transport, bytes]:
+        """Give up the transport, and whatever came after the request."""
+        transport, early, self.serving = self.transport, self._unread, None
+        self.transport = None  # type: ignore[assignment]  # or aiohttp would close it
+        self.connection_lost(None)
+        return transport, early
+
+    # Waiting.
+
+    def pause_writing(self) -> None:
+        self.behind = True
+
+    def resume_writing(self) -> None:
+        self.behind, self._backlog = False, -1
+        if self.serving is not None:
+            self.serving.client_caught_up()
+        elif not (self._closing or self._lingering_until):
+            self.deadline, self._searched = monotonic() + self._clients.idle_timeout, 0
+            if self._unread:
+                self._begin(self._unread)
+
+    def await_reading(self) -> None:
+        self.deadline = monotonic() + _POLL
+
+    def expire(self, now: float) -> None:
+        if self._lingering_until:
+            self.hang_up()
+        elif self._closing or self.behind:
+            self._check_reading(now)
+        elif self.serving is not None:
+            self.serving.expire(now)
+        elif self._unread:
+            self.reject(Refusal(408, "the request's head did not arrive in time"))
+        else:
+            self.hang_up()
+
+    def _check_reading(self, now: float) -> None:
+        """A slow reader is welcome. One that has taken nothing for `idle` is not."""
+        backlog = sockets.unsent(self.transport)
+        if backlog != self._backlog:
+            self._backlog, self._backlog_since = backlog, now
+            self.await_reading()
+        elif self._closing and not backlog:
+            self.abort()  # TLS awaits a goodbye. It hides a buffer, so one look is not enough.
+        elif now - self._backlog_since >= self._clients.idle_timeout:
+            self.abort(reset=True)
+        else:
+            self.await_reading()
+
+    @property
+    def is_idle(self) -> bool:
+        return not (self.serving or self._unread or self._closing or self._lingering_until)
+
+    # Ending.
+
+    def reject(self, refusal: Refusal) -> None:
+        """Refuse what never became a request."""
+        self._clients.row.count_request(refusal.status, None)
+        if self._clients.policy.access_log:
+            client = format_ip(self.sender.address)
+            logs.access("request", client=client, status=refusal.status, reason=refusal.reason)
+        self.refuse(refusal, self._clients.policy.response_headers)
+
+    def refuse(self, refusal: Refusal, edits: HeaderEdits, with_body: bool = True) -> None:
+        self.write(own_responses.render(refusal, edits, with_body))
+        self._linger()
+
+    def cut(self) -> None:
+        """End a response early. One that only a close would end needs a reset to show it."""
+        if self.until_close:
+            self.abort(reset=True)
+        else:
+            self.hang_up()
+
+    def _linger(self) -> None:
+        now = monotonic()
+        self._lingering_until, self.deadline = now + LINGER_LONGEST, now + LINGER_QUIET
+        self._unread, self._held_back = b"", False
+        self._pace()
+        if self.transport.can_write_eof() and not self.transport.is_closing():
+            self.transport.write_eof()
+
+    def hang_up(self) -> None:
+        """Close, once what has been written is sent."""
+        self._closing, self._lingering_until = True, 0.0
+        self.await_reading()
+        self.transport.close()
+
+    def abort(self, reset: bool = False) -> None:
+        self._closing, self._whole_once_sent = True, False
+        if self.serving is not None:
+            self.serving.abandon()
+        if reset:
+            sockets.reset_on_close(self.transport)
+        self.transport.abort()
+
+    def eof_received(self) -> None:
+        """A client that closes its side has hung up, and its backend is freed."""
+        if self.serving is not None and self.until_close:
+            self.abort(reset=True)
+        elif self.serving is not None:
+            self.serving.abandon()
+        self._closing, self._lingering_until = True, 0.0
+        self.await_reading()
+
+    def connection_lost(self, exc: BaseException | None) -> None:
+        if self._whole_once_sent:
+            sockets.reset_on_close(self.transport, False)
+        if self.serving is not None:
+            self.serving.abandon()
+        if self.private is not None:
+            self.private.close()
+        if self in self._clients.open:
+            self._clients.open.remove(self)
+            self._clients.admission.closed()
+            self._clients.admission.being_refused -= self._being_refused
+        self._closing, self._unread = True, b""
+        super().connection_lost(exc)

@@ -1,0 +1,46 @@
+"""What a transport does not tell of its socket, or let us ask of it."""
+
+import asyncio
+import fcntl
+import os
+import socket
+import struct
+import termios
+from contextlib import suppress
+
+_SALVAGE = 65536
+
+
+def reset_on_close(transport: asyncio.BaseTransport, reset: bool = True) -> None:
+    """Where a close ends a body, only a reset shows that it was cut.
+
+    This holds even if the process is killed. A reset discards what has yet to be sent.
+    """
+    with suppress(OSError, AttributeError):  # it has just closed
+        transport.get_extra_info("socket").setsockopt(
+            socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", reset, 0)
+        )
+
+
+def unsent(transport: asyncio.Transport) -> int:
+    """The bytes that the other end has yet to take, those in the kernel included."""
+    backlog = transport.get_write_buffer_size()
+    with suppress(OSError, AttributeError):
+        descriptor = transport.get_extra_info("socket").fileno()
+        backlog += struct.unpack("i", fcntl.ioctl(descriptor, termios.TIOCOUTQ, bytes(4)))[0]
+    return backlog
+
+
+def salvage(transport: asyncio.BaseTransport) -> bytes:
+    """What the kernel still has of a connection that a failed write is ending."""
+    with suppress(OSError, AttributeError):
+        if transport.get_extra_info("sslcontext") is None:
+            return os.read(transport.get_extra_info("socket").fileno(), _SALVAGE)
+    return b""
+
+
+def keep_unread(transport: asyncio.BaseTransport) -> None:
+    """While it is paused, a TLS transport reads ahead, and if it meets the end of the stream it
+    drops all that it read. So let it stop as soon as it holds anything."""
+    if limit := getattr(transport, "set_read_buffer_limits", None):
+        limit(high=1, low=0)

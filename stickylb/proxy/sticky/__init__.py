@@ -1,0 +1,1 @@
+"""Sessions, as a worker sees them: keys, holds and our cookie."""

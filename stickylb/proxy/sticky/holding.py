@@ -1,0 +1,97 @@
+"""A worker's side of a pool's holds: finding a request's, and telling control what it saw."""
+
+from collections.abc import Mapping
+from time import monotonic
+
+from stickylb.holds.hold import RETURNED, Hold
+from stickylb.holds.slots import HoldReader
+from stickylb.holds.visits import Seen
+from stickylb.ipc.snapshot import Backend, Pool
+from stickylb.proxy.control import ControlLink
+from stickylb.proxy.sticky import keys
+from stickylb.proxy.sticky.session import Session
+from stickylb.routing.layout import learned_key
+
+_LOOK_AGAIN = 1.0  # at most, for a session that has asked for a hold and not yet seen it
+
+
+class Holding:
+    def __init__(
+        self,
+        pool: str,
+        spec: Pool,
+        pinned: Mapping[int, str],
+        table: HoldReader,
+        control: ControlLink,
+    ) -> None:
+        """`pinned` has the backends that holds still reach, by their tokens."""
+        self._pool, self._pinned, self._table, self._control = pool, pinned, table, control
+        self._hold, self.learned_keys = spec.hold, keys.reader(spec.learned_key)
+
+    def find(self, key: int, now: float) -> Session:
+        hold = self._table.get(key, now)
+        return Session(key) if hold is None else self._session(hold)
+
+    def find_learned(self, texts: list[str], now: float) -> Session | None:
+        for text in texts:
+            if hold := self._table.get(learned_key(text), now):
+                session = self._session(hold)
+                session.text = text
+                return session
+        return None
+
+    def _session(self, hold: Hold) -> Session:
+        session = Session(hold.key, hold.token, self._pinned.get(hold.token))
+        if hold.state == RETURNED and self._hold:
+            session.refresh_at = hold.expiry - self._hold
+        return session
+
+    def served(self, session: Session, backend: Backend, tunnel: bool) -> None:
+        """Make, refresh or move the session's hold, if that is due."""
+        if not session.stays(backend.name, tunnel) or monotonic() >= session.refresh_at:
+            self._report(session, backend, Seen.TUNNEL if tunnel else Seen.REQUEST)
+
+    def keep_alive(self, session: Session, backend: Backend, now: float) -> None:
+        """An open tunnel or a long request counts as activity."""
+        if now < session.refresh_at or not (self._hold and session.key):
+            return
+        if session.issued:  # on a tunnel or a stream that is still open, and so not to a crawler
+            session.issued = False
+            self._tell(session.key, backend, Seen.REQUESTS)
+        hold = self._table.get(session.key, now)
+        session.refresh_at = hold.expiry - self._hold if hold else now
+        if now >= session.refresh_at:
+            session.refresh_at = now + min(_LOOK_AGAIN, self._hold / 8)
+            self._report(session, backend, Seen.REQUEST)
+
+    def _report(self, session: Session, backend: Backend, seen: Seen) -> None:
+        if self._hold and session.key:
+            # A second report of one request must not pass for a client that came back.
+            again = session.reported and seen is Seen.REQUEST
+            session.reported = True
+            self._tell(session.key, backend, Seen.ACTIVE if again else seen)
+
+    def _tell(self, key: int, backend: Backend, seen: Seen) -> None:
+        self._control.visit(self._pool, key, backend.token, seen)
+
+    def learn(self, session: Session, backend: Backend, status: int, issued: keys.Issued) -> bool:
+        """Report what a response says of keys. Says whether it must wait for a hold to be made."""
+        sent, old = session.text, session.key
+        if issued.ended and old:
+            self._tell(old, backend, Seen.ENDED)
+            session.key = 0
+        # Many servers repeat the key in every response, also in one that says it is unknown.
+        unheld = status < 400 and (session.pinned is None or session.unknown)
+        new = [text for text in issued.keys if text != sent or unheld]
+        if unheld and sent and session.pinned == backend.name and not (new or issued.ended):
+            new = [sent]  # from before `learn` was turned on
+        if not new:
+            return False
+        if old and sent not in issued.keys:
+            self._tell(old, backend, Seen.REPLACED)
+        for text in new:
+            session.key = learned_key(text)
+            self._tell(session.key, backend, Seen.ISSUED)
+        session.pinned, session.reported, session.issued = backend.name, True, True
+        session.refresh_at = monotonic() + min(_LOOK_AGAIN, (self._hold or 0) / 8)
+        return True

@@ -1,0 +1,83 @@
+"""The key that a request carries, and the keys that a response issues or withdraws."""
+
+import re
+from collections.abc import Callable
+from typing import NamedTuple
+from urllib.parse import parse_qsl
+
+from stickylb.http1.request import Request
+from stickylb.http1.response import Response
+from stickylb.ipc.snapshot import KeySource
+from stickylb.proxy.sticky.set_cookie import SetCookies, path_matches
+from stickylb.routing.sources import MOST_COOKIES, CookieSource, key_in_path
+
+_MOST_SCOPES = 1024
+_USUAL_SCOPE = {hash(("", "/"))}  # until this worker has seen the cookie issued
+KeyReader = Callable[[Request], list[str]]
+
+
+def reader(source: KeySource | None) -> KeyReader | None:
+    """What finds a request's keys. There are several only if several cookies have one name."""
+    if source is None:
+        return None
+    name = source.name
+    if source.kind == "header":
+        return lambda request: _present(request.header(name))
+    if source.kind == "query":
+        return lambda request: _present(_parameter(request.target, name))
+    if source.kind == "cookie":
+        cookies = CookieSource(name)
+        return lambda request: cookies.values(request.headers("Cookie"))
+    return lambda request: _present(key_in_path(source.segments, request.target))
+
+
+def _present(value: str | None) -> list[str]:
+    return [value] if value else []
+
+
+def _parameter(target: str, name: str) -> str | None:
+    pairs = parse_qsl(target.partition("?")[2], errors="surrogateescape")
+    return next((value for its_name, value in pairs if its_name == name), None)
+
+
+class Issued(NamedTuple):
+    keys: list[str]
+    ended: bool = False  # the session that the request named is over
+
+
+class HeaderIssues:
+    def __init__(self, name: str, ends_on_delete: bool) -> None:
+        self._find = re.compile(rb"\r\n(?i:%b):([^\r]*)" % re.escape(name.encode())).search
+        self._ends_on_delete = ends_on_delete
+
+    def read(self, request: Request, response: Response) -> Issued:
+        if self._ends_on_delete and request.method == "DELETE" and 200 <= response.status < 300:
+            return Issued([], ended=True)
+        found = self._find(response.head)
+        return Issued(_present(found and found[1].strip().decode("utf-8", "surrogateescape")))
+
+
+class CookieIssues:
+    """Apps delete stray cookies of the same name, as after a change of path or domain. So a
+    deletion ends a session only if it is for a scope in which we have seen the cookie issued."""
+
+    def __init__(self, name: str) -> None:
+        self._cookies = SetCookies(name)
+        self._scopes: set[int] = set()  # hashes, as a client chooses the length of a path
+
+    def read(self, request: Request, response: Response) -> Issued:
+        cookies = self._cookies.of(response.head)
+        if live := [each for each in cookies if not each.deletes][:MOST_COOKIES]:
+            if len(self._scopes) < _MOST_SCOPES:
+                self._scopes.update(hash(each.scope(request)) for each in live)
+            return Issued([each.value for each in live])
+        known = self._scopes or _USUAL_SCOPE
+        deleted = (each.scope(request) for each in cookies)
+        return Issued([], any(hash(s) in known and path_matches(s[1], request) for s in deleted))
+
+
+def issues(source: KeySource | None) -> HeaderIssues | CookieIssues | None:
+    """What reads a response, for the kinds of key that a backend can issue."""
+    if source is not None and source.kind == "header":
+        return HeaderIssues(source.name, source.ends_on_delete)
+    return CookieIssues(source.name) if source is not None and source.kind == "cookie" else None

@@ -1,0 +1,94 @@
+"""Whether a client that has our cookie would have left it out of a request.
+
+Such a request looks like a newcomer's. To answer it with a new cookie would move the client for
+good, so it gets none.
+"""
+
+from collections.abc import Collection
+from urllib.parse import urlsplit
+
+from stickylb.http1.request import Request
+from stickylb.routing.clients import parse_ip
+
+_SAFE = frozenset({"GET", "HEAD", "OPTIONS", "TRACE"})
+_MOST_HOSTS = 1024
+_LONGEST_HOST = 253
+
+
+def host_of(request: Request) -> str:
+    return _host(f"//{request.host}")
+
+
+def _host(url: str) -> str:
+    try:
+        return (urlsplit(url).hostname or "").removesuffix(".")
+    except ValueError:
+        return ""
+
+
+def comes_from_a_page(request: Request) -> bool:
+    """Rather than from a typed address, a bookmark or a program."""
+    said = request.header("Sec-Fetch-Site")
+    if said is not None and said.lower() != "none":
+        return True
+    return _has(request, "Referer") or _has(request, "Origin")
+
+
+def _has(request: Request, name: str) -> bool:
+    return request.header(name) is not None
+
+
+def by_same_site(same_site: str, request: Request) -> bool:
+    if same_site == "none":
+        return False
+    if same_site == "strict":
+        # A link on an HTTPS page to one in clear says nothing of where it was. It shows only as a
+        # browser that opens a page, and has the site's other cookies but not ours.
+        untold = not _has(request, "Sec-Fetch-Site") and not comes_from_a_page(request)
+        returning = _has(request, "Cookie") and _has(request, "Upgrade-Insecure-Requests")
+        return (untold and returning) or _is_cross_site(request)
+    # Lax lets a cookie go with a page that a link opens.
+    destination = request.header("Sec-Fetch-Dest")
+    if destination is None:
+        destination = "" if _has(request, "Origin") else "document"
+    opens_page = request.method in _SAFE and destination.lower() == "document"
+    return not opens_page and _is_cross_site(request)
+
+
+def _is_cross_site(request: Request) -> bool:
+    """Browsers say so only over HTTPS and to localhost. Elsewhere we go by where they came from."""
+    if (said := request.header("Sec-Fetch-Site")) is not None:
+        return said.lower() == "cross-site"
+    origin = request.header("Origin") or request.header("Referer")
+    if not origin:
+        return False
+    # A proxy in front may have replaced the Host that the client asked for.
+    forwarded = (request.header("X-Forwarded-Host") or "").partition(",")[0]
+    hosts = host_of(request), _host(f"//{forwarded}")
+    return _site(_host(origin)) not in map(_site, filter(None, hosts))
+
+
+def _site(host: str) -> str:
+    """The last two labels. That takes two sites under co.uk for one, but never one for two."""
+    return host if parse_ip(host) else ".".join(host.split(".")[-2:])
+
+
+class SecureHosts:
+    """The hosts whose clients may have got a cookie over HTTPS, which they do not send in clear."""
+
+    def __init__(self) -> None:
+        self.certified: Collection[str] = ()  # the names in our certificates
+        self._seen: dict[str, None] = {}
+
+    def add(self, host: str) -> None:
+        if len(host) <= _LONGEST_HOST:
+            self._seen[host] = None
+        if len(self._seen) > _MOST_HOSTS:
+            del self._seen[next(iter(self._seen))]
+
+    def __bool__(self) -> bool:
+        return bool(self._seen or self.certified)
+
+    def __contains__(self, host: str) -> bool:
+        wildcard = "*." + host.partition(".")[2]
+        return host in self._seen or host in self.certified or wildcard in self.certified

@@ -1,0 +1,101 @@
+"""A real worker process, driven by the contract in docs/workers.md and by nothing else."""
+
+import asyncio
+import json
+import os
+import queue
+import signal
+import tempfile
+import threading
+from contextlib import contextmanager
+from itertools import count
+
+from msgspec.structs import replace
+
+from stickylb.control.supervisor import AIOHTTP_ENGINE, Seat, WorkerProcess
+from stickylb.ipc import counters
+from stickylb.ipc.memory import Memory
+from stickylb.ipc.messages import CONTRACT, Applied, Hello
+from tests.harness.wire import PATIENCE
+
+# The command that starts each engine's worker.
+ENGINES = {"aiohttp": AIOHTTP_ENGINE}
+
+
+class Worker:
+    """One process serves test after test, each by a snapshot of its own, so that they are quick."""
+
+    def __init__(self, program):
+        self.messages = []  # to control, but for those that applying a snapshot takes
+        self._answers, self._serials = queue.Queue(), count(1)
+        self._log = tempfile.TemporaryFile("a+b", buffering=0)  # noqa: SIM115
+        self._logged = 0
+        self._loop = asyncio.new_event_loop()
+        self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
+        self._thread.start()
+        memory = Memory(counters.SIZE)
+        seat = Seat(0, {}, memory, counters.region(memory.map(), 0))
+
+        async def start():
+            self._worker = WorkerProcess(seat, self._receive, program, self._log.fileno())
+            await self._worker.channel.open()
+
+        self._run(start())
+        self.process = self._worker.process
+        self.hello = self._answers.get(timeout=PATIENCE)
+        assert self.hello.contract == CONTRACT
+
+    def _receive(self, worker, message):
+        if isinstance(message, Applied):
+            worker.answered(message)
+        if isinstance(message, Applied | Hello):
+            self._answers.put(message)
+        else:
+            self.messages.append(message)
+
+    def _run(self, coroutine):
+        return asyncio.run_coroutine_threadsafe(coroutine, self._loop).result(PATIENCE)
+
+    def offer(self, snapshot, descriptors):
+        """Says whether the worker applied it."""
+        numbered = replace(snapshot, serial=next(self._serials))
+        self._loop.call_soon_threadsafe(self._worker.offer, numbered, descriptors)
+        answer = self._answers.get(timeout=PATIENCE)
+        assert answer.serial == numbered.serial
+        return answer.done
+
+    def send(self, message, descriptors=()):
+        async def send():
+            assert self._worker.channel.send(message, descriptors)
+
+        self._run(send())
+
+    def rows(self):
+        return dict(counters.read(self._worker.counters))
+
+    def new_lines(self):
+        """What it has logged since the last call. A line that is not JSON is kept as its text."""
+        data = os.pread(self._log.fileno(), 1 << 26, self._logged)
+        whole = data[: data.rfind(b"\n") + 1]
+        self._logged += len(whole)
+        lines = whole.decode().splitlines()
+        return [json.loads(x) if x.startswith("{") else {"message": x, "level": "?"} for x in lines]
+
+    @contextmanager
+    def frozen(self):
+        """So that all that happens meanwhile is waiting for it at once."""
+        self.process.send_signal(signal.SIGSTOP)
+        os.waitid(os.P_PID, self.process.pid, os.WSTOPPED)
+        try:
+            yield
+        finally:
+            self.process.send_signal(signal.SIGCONT)
+
+    def close(self):
+        self.process.kill()
+        self.process.wait()
+        self._run(self._worker.channel.closed.wait())
+        self._loop.call_soon_threadsafe(self._loop.stop)
+        self._thread.join()
+        self._loop.close()
+        self._log.close()
