@@ -15,6 +15,7 @@ from pathlib import Path
 
 import click
 
+from bench import releases
 from bench.configs import CONFIGS
 from bench.report import Report, Run
 from bench.rig import CHECKOUT, Fault, Proxy, Rig
@@ -36,7 +37,21 @@ def _version(*command: str) -> str:
     return found[0] if found else "unknown"
 
 
-def _find(kinds: list[str], pythons: list[str]) -> tuple[list[Proxy], list[str]]:
+def _releases(names: tuple[str, ...]) -> list[Proxy]:
+    try:
+        commits = dict.fromkeys([releases.resolve(name) for name in names])
+        homes = {commit: releases.install(commit) for commit in commits}
+    except Fault as fault:
+        raise click.UsageError(f"--release: {fault}") from None
+    return [
+        Proxy("stickylb", f"stickylb at {commit[:7]}", f"{home}/bin/python", commit, release=home)
+        for commit, home in homes.items()
+    ]
+
+
+def _find(
+    kinds: list[str], pythons: list[str], commits: tuple[str, ...]
+) -> tuple[list[Proxy], list[str]]:
     """The proxies to measure, and a note for each that is missing."""
     proxies: list[Proxy] = []
     notes = []
@@ -48,6 +63,7 @@ def _find(kinds: list[str], pythons: list[str]) -> tuple[list[Proxy], list[str]]
         version = _version(python, "-c", "import stickylb; print(stickylb.__version__)")
         numbers = tuple(map(int, re.findall(r"\d+", release)))
         proxies.append(Proxy("stickylb", name, python, version, numbers))
+    proxies += _releases(commits)
     for kind, (name, argument) in RIVALS.items():
         if kind not in kinds:
             continue
@@ -100,6 +116,13 @@ def _stop(number: int, _frame: object) -> None:
     help="A further interpreter that has the dependencies, for a stickylb row. Repeatable.",
 )
 @click.option(
+    "--release",
+    "commits",
+    multiple=True,
+    metavar="COMMIT",
+    help="A commit to install and measure beside the checkout. Repeatable.",
+)
+@click.option(
     "--json",
     "json_file",
     type=click.Path(dir_okay=False, writable=True, path_type=Path),
@@ -112,6 +135,7 @@ def main(
     soak_seconds: float,
     only: str,
     pythons: tuple[str, ...],
+    commits: tuple[str, ...],
     json_file: Path | None,
 ) -> None:
     """Measures stickylb beside other proxies, on Linux with two cores or more.
@@ -121,6 +145,8 @@ def main(
     kinds = only.lower().split(",")
     if unknown := [kind for kind in kinds if kind not in CONFIGS]:
         raise click.UsageError(f"--only: {unknown[0]!r} is not one of {', '.join(CONFIGS)}")
+    if commits and "stickylb" not in kinds:
+        raise click.UsageError("--release needs stickylb in --only")
     if json_file and not json_file.parent.is_dir():
         raise click.UsageError(f"--json: there is no directory {json_file.parent}")
     if missing := [p for p in ("wrk", "nginx", "taskset", "setpriv") if not shutil.which(p)]:
@@ -128,7 +154,7 @@ def main(
     cores = sorted(os.sched_getaffinity(0))
     if len(cores) < 2:
         raise click.ClickException("needs two cores: one for the proxy, and one for the load")
-    proxies, skipped = _find(kinds, [sys.executable, *map(os.path.abspath, pythons)])
+    proxies, skipped = _find(kinds, [sys.executable, *map(os.path.abspath, pythons)], commits)
     if not proxies:
         raise click.ClickException(" ".join(skipped))
 
@@ -159,6 +185,8 @@ def main(
                 report = SCENARIOS[name](rig)
             except Fault as fault:
                 report = Report("Did not run.", runs={name: [Run(faults=[str(fault)])]})
+            report.notes += rig.left_out
+            rig.left_out.clear()
             publish(name, report)
     sys.exit(any(report.flags() for report in reports.values()))
 

@@ -2,7 +2,7 @@
 
 import statistics
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 from bench.configs import Setup
@@ -11,6 +11,8 @@ from bench.report import Report, Run, Runs, clean, medians, outcome, spread
 from bench.rig import Fault, Proxy, Rig
 
 Load = Callable[[Instance, float], Run]  # for so many seconds
+# Our row, the row to compare it with, and the target for the ratio, if any.
+Pair = tuple[str, str, float | None]
 
 COLUMNS = {
     "rate": ("Requests/s", ",.0f"),
@@ -64,25 +66,11 @@ def warmed(load: Load, warm_up: float = 0.5) -> Callable[[Instance], Run]:
     return measure
 
 
-def throughput(title: str, runs: Runs, pairs: Iterable[tuple[str, str, float | None]]) -> Report:
-    """Each pair is our row, the row to compare it with, and the target for the ratio, if any."""
+def throughput(rig: Rig, title: str, runs: Runs, pairs: Iterable[Pair]) -> Report:
+    """Compares the given pairs, and then the checkout with each release."""
     ratios = [["Of", "To", "Ratio of rates", "Of requests per CPU second", "Target", "Result"]]
-    for ours, theirs, target in pairs:
-        rounds = [
-            (a.figures, b.figures)
-            for a, b in zip(runs[ours], runs[theirs], strict=True)
-            if not a.faults and not b.faults
-        ]
-        rates = [a["rate"] / b["rate"] for a, b in rounds]
-        work = [b["cpu_us"] / a["cpu_us"] for a, b in rounds]
-        judged = ["", ""]
-        if target:
-            met = bool(rates) and statistics.median(rates) >= target
-            result = outcome(met, runs[ours] + runs[theirs])
-            if _load_bound(runs[ours]) or _load_bound(runs[theirs]):
-                result += " (load-bound)"
-            judged = [f"{target:.2f} or more", result]
-        ratios.append([ours, theirs, spread(rates, ".2f"), spread(work, ".2f"), *judged])
+    ratios += [_ratio(runs, *pair) for pair in pairs]
+    ratios += [_ratio(runs, *pair, by_cpu_too=True) for pair in _against_releases(rig, runs)]
     notes = []
     if bound := [name for name in runs if _load_bound(runs[name])]:
         notes.append(
@@ -93,6 +81,54 @@ def throughput(title: str, runs: Runs, pairs: Iterable[tuple[str, str, float | N
         if robbed := [name for name in runs if max(clean(runs[name], figure), default=0) > 10]:
             notes.append(f"{thief} took over 10% of a core in runs of: {'; '.join(robbed)}.")
     return Report(title, [medians(runs, COLUMNS), ratios], notes, runs)
+
+
+def _against_releases(rig: Rig, runs: Runs) -> Iterator[Pair]:
+    """A row's name is its proxy's, and then perhaps a comma and the variant."""
+    for release in rig.releases:
+        checkout = rig.stickylbs[0]  # the one on the same Python as the releases
+        for name in runs:
+            proxy, comma, variant = name.partition(",")
+            ours = checkout.name + comma + variant
+            if proxy == release.name and ours in runs:
+                yield ours, name, 1.0
+
+
+def _ratio(
+    runs: Runs, ours: str, theirs: str, target: float | None, by_cpu_too: bool = False
+) -> list[str]:
+    rounds = [
+        (a.figures, b.figures)
+        for a, b in zip(runs[ours], runs[theirs], strict=True)
+        if not a.faults and not b.faults
+    ]
+    rates = [a["rate"] / b["rate"] for a, b in rounds]
+    work = [b["cpu_us"] / a["cpu_us"] for a, b in rounds]
+    judged = ["", ""]
+    if target:
+        measures = (rates, work) if by_cpu_too else (rates,)
+        met = bool(rounds) and min(map(statistics.median, measures)) >= target
+        result = outcome(met, runs[ours] + runs[theirs])
+        if _load_bound(runs[ours]) or _load_bound(runs[theirs]):
+            result += " (load-bound)"
+        judged = [f"{target:.2f} or more{' in both' if by_cpu_too else ''}", result]
+    return [ours, theirs, spread(rates, ".2f"), spread(work, ".2f"), *judged]
+
+
+def against_rivals(
+    proxies: list[Proxy], targets: dict[str, float], from_313: dict[str, float] | None = None
+) -> list[Pair]:
+    """Each stickylb with each rival. `from_313` has the targets on Python 3.13 and later."""
+    pairs: list[Pair] = []
+    for ours in proxies:
+        if ours.kind == "stickylb":
+            own = from_313 if from_313 and ours.python >= (3, 13) else targets
+            pairs += [
+                (ours.name, rival.name, None if ours.release else own.get(rival.kind))
+                for rival in proxies
+                if rival.kind != ours.kind
+            ]
+    return pairs
 
 
 def _load_bound(runs: list[Run]) -> bool:

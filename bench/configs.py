@@ -22,7 +22,7 @@ class Setup:
     scrape_every: float = 1.0
     # These three are for stickylb alone.
     trust_forwarded: bool = False
-    hold: str | None = None
+    sticky: dict[str, object] | None = None
     probe_interval: str = "1s"
 
 
@@ -53,8 +53,8 @@ def stickylb(place: Place, setup: Setup) -> list[object]:
         config["listen"] = [{"address": place.address, "tls": tls}]
     if setup.trust_forwarded:
         config["trusted_proxies"] = ["127.0.0.1"]
-    if setup.hold:
-        config["sticky"] = {"hold": setup.hold}
+    if setup.sticky:
+        config["sticky"] = setup.sticky
     return [place.program, "-m", "stickylb", "run", "-c", place.write("lb.yaml", config)]
 
 

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from bench import configs
 from bench.configs import Place, Setup
 from bench.origin import get
+from bench.provenance import check_code
 from bench.rig import Fault, Process, Proxy, Rig
 from bench.usage import Meter
 
@@ -58,7 +59,7 @@ def running(rig: Rig, proxy: Proxy, setup: Setup) -> Iterator[Instance]:
     address, admin = (f"127.0.0.1:{rig.free_port()}" for _ in range(2))
     place = Place(proxy.program, rig.directory(), address, admin)
     home = str(place.directory)
-    env = {"GOMAXPROCS": "1", "XDG_CONFIG_HOME": home, "XDG_DATA_HOME": home}
+    env = {"GOMAXPROCS": "1", "XDG_CONFIG_HOME": home, "XDG_DATA_HOME": home} | proxy.env
     tls = ssl.create_default_context(cafile=setup.certificate) if setup.certificate else None
     with rig.start(configs.CONFIGS[proxy.kind](place, setup), rig.proxy_core, env) as process:
         instance = Instance(rig, process, place, setup)
@@ -70,6 +71,7 @@ def running(rig: Rig, proxy: Proxy, setup: Setup) -> Iterator[Instance]:
         )
         with _scraping(instance):
             if proxy.kind == "stickylb":
+                check_code(proxy, instance.pid)
                 process.wait_until(instance.has_its_backends, "every backend to be up")
             yield instance
         process.check()

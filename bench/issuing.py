@@ -10,7 +10,10 @@ from contextlib import ExitStack, contextmanager
 from itertools import count
 
 from bench.origin import get, nginx_command
+from bench.provenance import check_code
 from bench.rig import Process, Proxy, Rig
+
+STICKY = {"by": "header:Mcp-Session-Id", "learn": True, "hold": "30m", "place": "least_sessions"}
 
 _KEY = re.compile(rb"(?i)\r\nmcp-session-id: ([^\r]+)")
 
@@ -55,14 +58,13 @@ class Trio:
 
     def _stickylb(self, number: int) -> list[object]:
         file = self._rig.directory() / "lb.yaml"
-        sticky = {"by": "header:Mcp-Session-Id", "learn": True, "hold": "30m"}
         config = {
             "listen": self.listen[number],
             "admin": {"listen": self.admin[number]},
             "cluster": {"node": f"lb{number}", "listen": self._peers[number], "peers": self._peers},
             "workers": 2,
             "backends": self._backends,
-            "sticky": sticky | {"place": "least_sessions"},
+            "sticky": STICKY,
             "state_dir": "state",
         }
         file.write_text(json.dumps(config))
@@ -86,12 +88,14 @@ class Trio:
 
     def _launch(self, number: int) -> Process:
         core = self._rig.load_core if number else self._rig.proxy_core
-        return self._stack.enter_context(self._rig.start(self._commands[number], core))
+        started = self._rig.start(self._commands[number], core, self._proxy.env)
+        return self._stack.enter_context(started)
 
     def _wait_for(self, number: int) -> None:
         process = self.processes[number]
         if self._proxy.kind == "stickylb":
             process.wait_until(lambda: get(self.admin[number], "/readyz"), "/readyz")
+            check_code(self._proxy, process.popen.pid)
         process.wait_until(lambda: get(self.listen[number], "/health"), "a response")
 
     def restart(self, number: int) -> None:

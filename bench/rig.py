@@ -29,6 +29,12 @@ class Proxy:
     program: str  # for stickylb, the interpreter
     version: str
     python: tuple[int, ...] = ()  # for stickylb, the interpreter's version
+    release: Path | None = None  # for a stickylb that is not the checkout, its environment
+
+    @property
+    def env(self) -> dict[str, str]:
+        """The rig puts the checkout on PYTHONPATH, where it would hide a release's own code."""
+        return {"PYTHONPATH": ""} if self.release else {}
 
 
 @dataclass(frozen=True)
@@ -66,6 +72,7 @@ class Rig:
     proxy_core: int
     load_core: int
     scratch: Path
+    left_out: list[str] = field(default_factory=list)  # notes for the present scenario's report
     _ports: set[int] = field(default_factory=set)
     _running: list[subprocess.Popen[bytes]] = field(default_factory=list)
 
@@ -79,6 +86,10 @@ class Rig:
     @property
     def stickylbs(self) -> list[Proxy]:
         return [proxy for proxy in self.proxies if proxy.kind == "stickylb"]
+
+    @property
+    def releases(self) -> list[Proxy]:
+        return [proxy for proxy in self.proxies if proxy.release]
 
     def directory(self) -> Path:
         path = Path(tempfile.mkdtemp(dir=self.scratch))

@@ -12,7 +12,9 @@ from collections.abc import Callable
 from contextlib import ExitStack, closing
 
 from bench import usage
-from bench.issuing import Trio, Users, issuing_origin
+from bench.abilities import able
+from bench.configs import Setup
+from bench.issuing import STICKY, Trio, Users, issuing_origin
 from bench.report import Report, Run, Runs, medians
 from bench.rig import Fault, Rig
 
@@ -36,6 +38,7 @@ def learning(rig: Rig) -> Report:
     runs: Runs = {}
     proxies = [proxy for proxy in rig.proxies if proxy.kind in ("stickylb", "haproxy")]
     with issuing_origin(rig) as backends:
+        proxies = able(rig, proxies, Setup(backends, sticky=STICKY))
         for _ in range(rig.rounds):
             for proxy in proxies:
                 try:

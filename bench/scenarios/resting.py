@@ -8,7 +8,10 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from functools import partial
 
+from bench.abilities import able
+from bench.configs import Setup
 from bench.origin import echo_origin, get
+from bench.provenance import check_code
 from bench.report import Report, Run, Runs, medians
 from bench.rig import Fault, Proxy, Rig
 from bench.usage import cpu_seconds, megabytes
@@ -33,8 +36,10 @@ def resting(rig: Rig) -> Report:
         f"{WEBSOCKETS:,} idle WebSockets": (1, WEBSOCKETS, _websockets),
     }
     with echo_origin(rig) as backends:
+        sticky = {"by": "header:X-User", "hold": "30m"}
+        proxies = able(rig, rig.stickylbs, Setup(backends, sticky=sticky))
         for _ in range(rig.rounds):
-            for proxy in rig.stickylbs:
+            for proxy in proxies:
                 for name, case in cases.items():
                     measure = partial(_measure, rig, proxy, backends[0], *case)
                     try:
@@ -65,8 +70,10 @@ def _measure(
     }
     file = rig.directory() / "lb.yaml"
     file.write_text(json.dumps(config))
-    with rig.start([proxy.program, "-m", "stickylb", "run", "-c", file], rig.proxy_core) as process:
+    command = [proxy.program, "-m", "stickylb", "run", "-c", file]
+    with rig.start(command, rig.proxy_core, proxy.env) as process:
         process.wait_until(lambda: get(admin, "/readyz"), "/readyz")
+        check_code(proxy, process.popen.pid)
         with fill(listen, pools):
             time.sleep(3)
             start, before = time.monotonic(), cpu_seconds(process.popen.pid)

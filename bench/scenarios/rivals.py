@@ -3,8 +3,9 @@
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 
+from bench.abilities import able
 from bench.certificate import write_certificate
-from bench.compare import Entry, Load, interleave, throughput, warmed
+from bench.compare import Entry, Load, against_rivals, interleave, throughput, warmed
 from bench.configs import Setup
 from bench.origin import echo_origin, http_origin
 from bench.report import Report
@@ -57,9 +58,6 @@ def _race(
 ) -> Report:
     with origin(rig) as backends:
         setup = Setup(backends, write_certificate(rig.directory()) if secure else None)
-        runs = interleave(rig, {p.name: Entry(p, setup, warmed(load)) for p in rig.proxies})
-    pairs = []
-    for ours in rig.stickylbs:
-        own = from_313 if from_313 and ours.python >= (3, 13) else targets
-        pairs += [(ours.name, p.name, own.get(p.kind)) for p in rig.proxies if p.kind != ours.kind]
-    return throughput(title, runs, pairs)
+        proxies = able(rig, rig.proxies, setup)
+        runs = interleave(rig, {p.name: Entry(p, setup, warmed(load)) for p in proxies})
+    return throughput(rig, title, runs, against_rivals(proxies, targets, from_313))

@@ -29,9 +29,14 @@ COLUMNS = {
 
 def sessions(rig: Rig) -> Report:
     runs: Runs = {}
+    rig.left_out += [
+        f"{release.name} is left out, as the saved sessions are in the checkout's format."
+        for release in rig.releases
+    ]
+    checkouts = [proxy for proxy in rig.stickylbs if not proxy.release]
     with http_origin(rig) as backends:
         for _ in range(rig.rounds):
-            for proxy in rig.stickylbs:
+            for proxy in checkouts:
                 for workers in 2, 4:
                     try:
                         run = _measure(rig, proxy, backends, workers)

@@ -17,6 +17,7 @@ import aiohttp
 import uvloop
 
 from bench import usage
+from bench.abilities import able
 from bench.compare import Entry, interleave
 from bench.configs import Setup
 from bench.instance import Instance
@@ -116,7 +117,8 @@ def _expect(condition: bool) -> None:
 def soak(rig: Rig) -> Report:
     with echo_origin(rig) as echoes, http_origin(rig, 5, echoes[0]) as (spare, *backends):
         setup = Setup(backends, trust_forwarded=True)
-        entries = {p.name: Entry(p, setup, partial(_soak, spare)) for p in rig.stickylbs}
+        proxies = able(rig, rig.stickylbs, setup)
+        entries = {p.name: Entry(p, setup, partial(_soak, spare)) for p in proxies}
         runs = interleave(rig, entries, rounds=1)
     report = Report(f"{rig.soak_seconds:g} s of mixed load with aborts and reloads.", runs=runs)
     trends = [["Proxy", "Figure", "First", "Last", "Slope a minute", "Target", "Result"]]

@@ -4,6 +4,7 @@ import time
 from dataclasses import replace
 from functools import partial
 
+from bench.abilities import able
 from bench.compare import Entry, interleave, throughput, warmed
 from bench.configs import Setup
 from bench.instance import Instance
@@ -24,7 +25,7 @@ def backends(rig: Rig) -> Report:
         many = Setup(addresses, trust_forwarded=True)
         quiet = replace(many, probe_interval="1h", scrape_every=3600)
         few = replace(many, backends=addresses[:4])
-        for proxy in rig.stickylbs:
+        for proxy in able(rig, rig.stickylbs, few):
             base, ours = f"{proxy.name}, 4 backends", f"{proxy.name}, 1,000 backends"
             entries[base] = Entry(proxy, few, warmed(LOAD, WARM_UP))
             entries[ours] = Entry(proxy, many, partial(_then_change_the_ring, spare))
@@ -32,7 +33,7 @@ def backends(rig: Rig) -> Report:
             entries[f"{ours}, quiet control"] = Entry(proxy, quiet, entries[ours].measure)
         runs = interleave(rig, entries)
     unjudged = [(f"{ours}, quiet control", base, None) for ours, base, _ in pairs]
-    report = throughput(f"1,000 backends against 4: {WORK}.", runs, [*pairs, *unjudged])
+    report = throughput(rig, f"1,000 backends against 4: {WORK}.", runs, [*pairs, *unjudged])
     stalls = [["Longest request, ms", "Steady", "Across ring changes", "Target", "Result"]]
     for name, _, judged in [*pairs, *unjudged]:
         steady, changing = clean(runs[name], "max_ms"), clean(runs[name], "change_max_ms")
@@ -82,20 +83,23 @@ def clients(rig: Rig) -> Report:
             entries[many] = Entry(proxy, setup, warmed(LOAD, WARM_UP))
             pairs.append((many, one, None))
         runs = interleave(rig, entries)
-    return throughput(f"{WORK}, against one client that sends no X-Forwarded-For.", runs, pairs)
+    return throughput(
+        rig, f"{WORK}, against one client that sends no X-Forwarded-For.", runs, pairs
+    )
 
 
 def hold(rig: Rig) -> Report:
     entries, pairs = {}, []
     with http_origin(rig) as addresses:
         plain = Setup(addresses, trust_forwarded=True)
-        for proxy in rig.stickylbs:
+        holding = replace(plain, sticky={"hold": "30m"})
+        for proxy in able(rig, rig.stickylbs, holding):
             ours = f"{proxy.name}, hold"
             entries[proxy.name] = Entry(proxy, plain, warmed(LOAD, WARM_UP))
-            entries[ours] = Entry(proxy, replace(plain, hold="30m"), _holding)
+            entries[ours] = Entry(proxy, holding, _holding)
             pairs.append((ours, proxy.name, 0.9))
         runs = interleave(rig, entries)
-    return throughput(f"`sticky.hold: 30m` against none: {WORK}.", runs, pairs)
+    return throughput(rig, f"`sticky.hold: 30m` against none: {WORK}.", runs, pairs)
 
 
 def _holding(instance: Instance) -> Run:
