@@ -20,8 +20,8 @@ class Setup:
     backends: list[str]
     certificate: Path | None = None
     scrape_every: float = 1.0
-    # These three are for stickylb alone.
-    trust_forwarded: bool = False
+    trust_forwarded: bool = False  # 127.0.0.1 may name the client in X-Forwarded-For
+    # The rest are for stickylb alone.
     sticky: dict[str, object] | None = None
     probe_interval: str = "1s"
 
@@ -60,6 +60,12 @@ def stickylb(place: Place, setup: Setup) -> list[object]:
 
 def haproxy(place: Place, setup: Setup) -> list[object]:
     servers = "\n".join(f"server b{i} {b} check inter 1s" for i, b in enumerate(setup.backends))
+    # `set-src` would make `forwardfor` append the client again, and not the peer.
+    by_forwarded = """
+        http-request set-var(txn.client) src
+        http-request set-var(txn.client) req.hdr_ip(x-forwarded-for,-1) if { src 127.0.0.1 }
+        balance hash var(txn.client)
+    """
     config = f"""
         global
             nbthread 1
@@ -75,7 +81,7 @@ def haproxy(place: Place, setup: Setup) -> list[object]:
             http-request use-service prometheus-exporter
         listen app
             bind {place.address} {f"ssl crt {setup.certificate}" if setup.certificate else ""}
-            balance source
+            {by_forwarded if setup.trust_forwarded else "balance source"}
             hash-type consistent
             http-reuse always
             option forwardfor
@@ -114,35 +120,61 @@ def nginx(place: Place, setup: Setup) -> list[object]:
             location / {{ stub_status; }}
         }}
     """
-    return nginx_command(place.program, place.directory, http_block)
+    if not setup.trust_forwarded:
+        return nginx_command(place.program, place.directory, http_block)
+    # With realip, $proxy_add_x_forwarded_for would append the client again, and not the peer.
+    realip = """
+        set_real_ip_from 127.0.0.1;
+        real_ip_header X-Forwarded-For;
+        map $http_x_forwarded_for $with_peer {
+            "" $realip_remote_addr;
+            default "$http_x_forwarded_for, $realip_remote_addr";
+        }
+    """
+    return nginx_command(place.program, place.directory, realip + http_block, "$with_peer")
 
 
 def traefik(place: Place, setup: Setup) -> list[object]:
-    router: dict[str, object] = {
-        "rule": "PathPrefix(`/`)",
-        "entryPoints": ["app"],
-        "service": "app",
-    }
-    balancer = {
-        "strategy": "hrw",  # rendezvous hashing of the client's address
-        "servers": [{"url": f"http://{backend}"} for backend in setup.backends],
-        "healthCheck": {"path": "/health", "interval": "1s", "timeout": "1s"},
-    }
-    routes: dict[str, object] = {
-        "http": {"routers": {"app": router}, "services": {"app": {"loadBalancer": balancer}}}
-    }
+    entry_point: dict[str, object] = {"address": place.address}
+    shares = {"PathPrefix(`/`)": setup.backends}
+    if setup.trust_forwarded:
+        entry_point["forwardedHeaders"] = {"trustedIPs": ["127.0.0.1"]}
+        shares = _by_last_digit(setup.backends)
+    routers, services = {}, {}
+    for number, (rule, backends) in enumerate(shares.items()):
+        name = f"app{number}"
+        router = {"rule": rule, "entryPoints": ["app"], "service": name}
+        routers[name] = router | ({"tls": {}} if setup.certificate else {})
+        balancer = {
+            "strategy": "hrw",  # rendezvous hashing of the client's address
+            "servers": [{"url": f"http://{backend}"} for backend in backends],
+            "healthCheck": {"path": "/health", "interval": "1s", "timeout": "1s"},
+        }
+        services[name] = {"loadBalancer": balancer}
+    routes: dict[str, object] = {"http": {"routers": routers, "services": services}}
     if setup.certificate:
-        router["tls"] = {}
         pair = {"certFile": str(setup.certificate), "keyFile": str(setup.certificate)}
         routes["tls"] = {"stores": {"default": {"defaultCertificate": pair}}}
     config = {
         "global": {"checkNewVersion": False, "sendAnonymousUsage": False},
-        "entryPoints": {"app": {"address": place.address}, "metrics": {"address": place.admin}},
+        "entryPoints": {"app": entry_point, "metrics": {"address": place.admin}},
         "metrics": {"prometheus": {"entryPoint": "metrics"}},
         "serversTransport": {"maxIdleConnsPerHost": POOL},
         "providers": {"file": {"filename": str(place.write("routes.yml", routes))}},
     }
     return [place.program, f"--configFile={place.write('traefik.yml', config)}"]
+
+
+def _by_last_digit(backends: list[str]) -> dict[str, list[str]]:
+    """Traefik's rules for placing by X-Forwarded-For, which a file cannot make `hrw` hash.
+
+    Traefik tries the longest rule first, so the first backend takes what the others leave.
+    """
+    shares = {"PathPrefix(`/`)": backends[:1]}
+    for number, backend in enumerate(backends[1:], 1):
+        digits = "0123456789"[number :: len(backends)]
+        shares[f"HeaderRegexp(`X-Forwarded-For`, `[{digits}]$`)"] = [backend]
+    return shares
 
 
 def caddy(place: Place, setup: Setup) -> list[object]:
@@ -154,7 +186,7 @@ def caddy(place: Place, setup: Setup) -> list[object]:
             "routes": [{"handle": [handler]}],
         }
 
-    proxy = {
+    proxy: dict[str, object] = {
         "handler": "reverse_proxy",
         "upstreams": [{"dial": backend} for backend in setup.backends],
         "load_balancing": {"selection_policy": {"policy": "ip_hash"}},
@@ -165,6 +197,10 @@ def caddy(place: Place, setup: Setup) -> list[object]:
             "keep_alive": {"max_idle_conns_per_host": POOL},
         },
     }
+    if setup.trust_forwarded:
+        # `client_ip_hash` needs Caddy 2.7. This policy is a rendezvous hash too.
+        policy = {"policy": "header", "field": "X-Forwarded-For"}
+        proxy |= {"trusted_proxies": ["127.0.0.1"], "load_balancing": {"selection_policy": policy}}
     app = server(place.address, proxy) | {"metrics": {}}
     # With no `pki` app and no automatic HTTPS, there is no local authority to install.
     tls: dict[str, object] = {"disable_ocsp_stapling": True, "session_tickets": {}}

@@ -3,16 +3,23 @@
 import http.client
 import ssl
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
 from pathlib import Path
 
 from bench.rig import Fault, Rig
 
 SIZES = {"/small": 1 << 10, "/large": 1 << 20, "/huge": 1 << 30}
+# It lies under /small so that any route which takes the load takes this too.
+WHICH = "/small/backend"
 
 
-def get(address: str, path: str, tls: ssl.SSLContext | None = None) -> bytes:
+def get(
+    address: str,
+    path: str,
+    tls: ssl.SSLContext | None = None,
+    headers: Mapping[str, str] | None = None,
+) -> bytes:
     connection = (
         http.client.HTTPSConnection(address, timeout=10, context=tls)
         if tls
@@ -20,7 +27,7 @@ def get(address: str, path: str, tls: ssl.SSLContext | None = None) -> bytes:
     )
     with closing(connection):
         try:
-            connection.request("GET", path)
+            connection.request("GET", path, headers=headers or {})
             response = connection.getresponse()
             body = response.read()
         except http.client.HTTPException as error:
@@ -30,7 +37,18 @@ def get(address: str, path: str, tls: ssl.SSLContext | None = None) -> bytes:
     return body
 
 
-def nginx_command(program: str, directory: Path, http_block: str) -> list[object]:
+def reached(address: str, headers: Mapping[str, str]) -> tuple[str, str]:
+    """The backend of `http_origin` that a request reaches, and the X-Forwarded-For that it gets."""
+    backend, _, forwarded = get(address, WHICH, headers=headers).decode().partition(" ")
+    return backend, forwarded
+
+
+def nginx_command(
+    program: str,
+    directory: Path,
+    http_block: str,
+    forwarded_for: str = "$proxy_add_x_forwarded_for",
+) -> list[object]:
     """Writes the configuration of a one-worker nginx that keeps to `directory`."""
     temporary = ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
     file = directory / "nginx.conf"
@@ -49,7 +67,7 @@ def nginx_command(program: str, directory: Path, http_block: str) -> list[object
             proxy_set_header Host $http_host;
             proxy_set_header Upgrade $http_upgrade;
             proxy_set_header Connection $connection_upgrade;
-            proxy_set_header X-Forwarded-For $proxy_add_x_forwarded_for;
+            proxy_set_header X-Forwarded-For {forwarded_for};
             proxy_set_header X-Forwarded-Proto $scheme;
             proxy_set_header X-Forwarded-Host $http_host;
             {http_block}
@@ -76,6 +94,7 @@ def http_origin(rig: Rig, count: int = 4, echo: str | None = None) -> Iterator[l
             open_file_cache max=8;
             location = /small {{ return 200 {"x" * SIZES["/small"]}; }}
             location = /health {{ return 200 "for $http_x_forwarded_for"; }}
+            location = {WHICH} {{ return 200 "127.0.0.1:$server_port $http_x_forwarded_for"; }}
             # `return` would answer before the body is in; proxy_pass reads it all first.
             location = /upload {{
                 client_body_buffer_size 1m;

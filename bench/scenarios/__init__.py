@@ -5,7 +5,7 @@ from collections.abc import Callable
 from bench import gossip
 from bench.report import Report
 from bench.rig import Fault, Rig
-from bench.scenarios import learning, memory, resting, rivals, sessions, soak, variants
+from bench.scenarios import clients, learning, memory, resting, rivals, sessions, soak, variants
 
 Scenario = Callable[[Rig], Report]
 
@@ -25,8 +25,8 @@ DEFAULT: dict[str, Scenario] = {
     "connect": rivals.connect,
     "tls": rivals.tls,
     "tls-connect": rivals.tls_connect,
+    "clients": clients.clients,
     "backends": variants.backends,
-    "clients": variants.clients,
     "hold": variants.hold,
     "stalled": memory.stalled,
     "idle": memory.idle,

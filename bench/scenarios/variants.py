@@ -73,21 +73,6 @@ def _has_logged(instance: Instance, line: str) -> bool:
     return line in instance.process.log.read_text()
 
 
-def clients(rig: Rig) -> Report:
-    entries, pairs = {}, []
-    with http_origin(rig) as addresses:
-        setup = Setup(addresses, trust_forwarded=True)
-        for proxy in rig.stickylbs:
-            one, many = f"{proxy.name}, one client", f"{proxy.name}, {LOAD.clients:,} clients"
-            entries[one] = Entry(proxy, setup, warmed(Wrk(), WARM_UP))
-            entries[many] = Entry(proxy, setup, warmed(LOAD, WARM_UP))
-            pairs.append((many, one, None))
-        runs = interleave(rig, entries)
-    return throughput(
-        rig, f"{WORK}, against one client that sends no X-Forwarded-For.", runs, pairs
-    )
-
-
 def hold(rig: Rig) -> Report:
     entries, pairs = {}, []
     with http_origin(rig) as addresses:
