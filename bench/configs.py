@@ -7,7 +7,7 @@ compresses, buffers on disk or calls out. JSON is written where YAML is read, be
 
 import json
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from bench.origin import nginx_command
@@ -24,6 +24,8 @@ class Setup:
     # The rest are for stickylb alone.
     sticky: dict[str, object] | None = None
     probe_interval: str = "1s"
+    pools: dict[str, list[str]] = field(default_factory=dict)  # the backends of each further one
+    routes: list[dict[str, str]] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,9 @@ def stickylb(place: Place, setup: Setup) -> list[object]:
         config["listen"] = [{"address": place.address, "tls": tls}]
     if setup.trust_forwarded:
         config["trusted_proxies"] = ["127.0.0.1"]
+    if setup.routes:
+        config["pools"] = {name: {"backends": own} for name, own in setup.pools.items()}
+        config["routes"] = setup.routes
     if setup.sticky:
         config["sticky"] = setup.sticky
     return [place.program, "-m", "stickylb", "run", "-c", place.write("lb.yaml", config)]

@@ -51,7 +51,8 @@ class Instance:
 
     def has_its_backends(self) -> bool:
         """For stickylb: whether as many backends are up as the file has."""
-        return self.metric("stickylb_backend_up") == len(self.setup.backends)
+        pools = self.setup.backends, *self.setup.pools.values()
+        return self.metric("stickylb_backend_up") == sum(map(len, pools))
 
 
 @contextmanager

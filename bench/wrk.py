@@ -29,6 +29,7 @@ class Wrk:
     connections: int = 64
     keep_alive: bool = True
     clients: int = 0  # named in turn by X-Forwarded-For; at most 65,536
+    host: str | None = None  # in place of the proxy's address
 
     def __call__(self, instance: Instance, seconds: float) -> Run:
         return self.during(instance, lambda: time.sleep(seconds))
@@ -36,6 +37,8 @@ class Wrk:
     def during(self, instance: Instance, action: Callable[[], object]) -> Run:
         """Keeps up the load for as long as `action` takes."""
         headers = (*HEADERS, f"Connection: {'keep-alive' if self.keep_alive else 'close'}")
+        if self.host:
+            headers += (f"Host: {self.host}",)
         command = [
             *("wrk", "-t1", f"-c{self.connections}", "-d24h", "--timeout", "5s"),
             *(word for header in headers for word in ("-H", header)),

@@ -5,7 +5,17 @@ from collections.abc import Callable
 from bench import gossip
 from bench.report import Report
 from bench.rig import Fault, Rig
-from bench.scenarios import clients, learning, memory, resting, rivals, sessions, soak, variants
+from bench.scenarios import (
+    clients,
+    learning,
+    memory,
+    resting,
+    rivals,
+    routes,
+    sessions,
+    soak,
+    variants,
+)
 
 Scenario = Callable[[Rig], Report]
 
@@ -28,6 +38,7 @@ DEFAULT: dict[str, Scenario] = {
     "clients": clients.clients,
     "backends": variants.backends,
     "hold": variants.hold,
+    "routes": routes.routes,
     "stalled": memory.stalled,
     "idle": memory.idle,
 }
