@@ -21,6 +21,7 @@ class Setup:
     certificate: Path | None = None
     scrape_every: float = 1.0
     trust_forwarded: bool = False  # 127.0.0.1 may name the client in X-Forwarded-For
+    max_headers: int | None = None  # for HAProxy, the only one whose default is too low
     # The rest are for stickylb alone.
     sticky: dict[str, object] | None = None
     probe_interval: str = "1s"
@@ -75,6 +76,7 @@ def haproxy(place: Place, setup: Setup) -> list[object]:
         global
             nbthread 1
             maxconn 5000
+            {f"tune.http.maxhdr {setup.max_headers}" if setup.max_headers else ""}
         defaults
             mode http
             timeout connect 2s

@@ -19,11 +19,12 @@ def get(
     path: str,
     tls: ssl.SSLContext | None = None,
     headers: Mapping[str, str] | None = None,
+    timeout: float = 10,
 ) -> bytes:
     connection = (
-        http.client.HTTPSConnection(address, timeout=10, context=tls)
+        http.client.HTTPSConnection(address, timeout=timeout, context=tls)
         if tls
-        else http.client.HTTPConnection(address, timeout=10)
+        else http.client.HTTPConnection(address, timeout=timeout)
     )
     with closing(connection):
         try:

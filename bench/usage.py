@@ -45,6 +45,11 @@ def megabytes(pid: int) -> float:
     return _total(pid, read)
 
 
+def available_megabytes() -> float:
+    words = Path("/proc/meminfo").read_text().split()
+    return int(words[words.index("MemAvailable:") + 1]) * 1024 / 1e6
+
+
 def descriptors(pid: int) -> float:
     return _total(pid, lambda process: len(os.listdir(process / "fd")))
 

@@ -29,6 +29,19 @@ HANDSHAKE = (
     b"GET /ws HTTP/1.1\r\nHost: localhost\r\nUpgrade: websocket\r\nConnection: Upgrade\r\n"
     b"Sec-WebSocket-Key: c3RpY2t5bGIgYmVuY2ghIQ==\r\nSec-WebSocket-Version: 13\r\n\r\n"
 )
+SLOW = "/slow"  # the origin reads a request for this, and never answers
+SLOW_COUNT = "/count"  # answered with the number of those so far
+
+
+@contextmanager
+def connected(instance: Instance, count: int) -> Iterator[list[socket.socket]]:
+    with ExitStack() as stack:
+        yield [stack.enter_context(_connect(instance)) for _ in range(count)]
+
+
+def _connect(instance: Instance) -> socket.socket:
+    host, _, port = instance.place.address.partition(":")
+    return socket.create_connection((host, int(port)), timeout=10)
 
 
 @contextmanager
@@ -36,11 +49,10 @@ def opened(
     instance: Instance, count: int, request: bytes = HANDSHAKE, status: int = 101
 ) -> Iterator[list[socket.socket]]:
     """Connections that have each sent `request` and read the start of a reply with `status`."""
-    host, _, port = instance.place.address.partition(":")
     with ExitStack() as stack:
         clients = []
         for _ in range(count):
-            client = stack.enter_context(socket.create_connection((host, int(port)), timeout=10))
+            client = stack.enter_context(_connect(instance))
             client.sendall(request)
             head = b""
             while b"\r\n\r\n" not in head and (data := client.recv(4096)):
@@ -95,7 +107,10 @@ def _answer(head: bytes) -> bytes:
             b"HTTP/1.1 101 Switching Protocols\r\nUpgrade: websocket\r\nConnection: Upgrade\r\n"
             b"Sec-WebSocket-Accept: %b\r\n\r\n" % base64.b64encode(digest)
         )
-    body = b"for " + headers.get(b"x-forwarded-for", b"")
+    return _ok(b"for " + headers.get(b"x-forwarded-for", b""))
+
+
+def _ok(body: bytes) -> bytes:
     return b"HTTP/1.1 200 OK\r\nContent-Length: %d\r\n\r\n%b" % (len(body), body)
 
 
@@ -106,6 +121,7 @@ def serve(ports: list[int]) -> None:
     listeners = {server.fileno(): server for server in servers}
     for fd in listeners:
         poller.register(fd, select.EPOLLIN)
+    unanswered = 0
     while True:
         for fd, _ in poller.poll(-1, 64):
             if fd in listeners:
@@ -119,7 +135,11 @@ def serve(ports: list[int]) -> None:
                 if data.startswith(b"GET "):
                     while not data.endswith(b"\r\n\r\n") and (rest := read(fd, 4096)):
                         data += rest
-                    write(fd, _answer(data))
+                    path = data.split(b" ", 2)[1].decode()
+                    if path == SLOW:
+                        unanswered += 1
+                    else:
+                        write(fd, _ok(b"%d" % unanswered) if path == SLOW_COUNT else _answer(data))
                     continue
             except ConnectionError:
                 pass

@@ -9,6 +9,7 @@ from bench.scenarios import (
     clients,
     learning,
     memory,
+    pipelining,
     resting,
     rivals,
     routes,
@@ -40,6 +41,7 @@ DEFAULT: dict[str, Scenario] = {
     "hold": variants.hold,
     "routes": routes.routes,
     "stalled": memory.stalled,
+    "pipelining": pipelining.pipelining,
     "idle": memory.idle,
 }
 ON_REQUEST: dict[str, Scenario] = {
