@@ -6,6 +6,8 @@ compresses, buffers on disk or calls out. JSON is written where YAML is read, be
 """
 
 import json
+import re
+import subprocess
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -21,6 +23,7 @@ class Setup:
     certificate: Path | None = None
     scrape_every: float = 1.0
     trust_forwarded: bool = False  # 127.0.0.1 may name the client in X-Forwarded-For
+    tcp: bool = False  # relay bytes, and not HTTP; for stickylb, HAProxy and nginx
     max_headers: int | None = None  # for HAProxy, the only one whose default is too low
     # The rest are for stickylb alone.
     sticky: dict[str, object] | None = None
@@ -54,6 +57,8 @@ def stickylb(place: Place, setup: Setup) -> list[object]:
     if setup.certificate:
         tls = {"cert": str(setup.certificate), "key": str(setup.certificate)}
         config["listen"] = [{"address": place.address, "tls": tls}]
+    if setup.tcp:
+        config["listen"] = [{"address": place.address, "tcp": "default"}]
     if setup.trust_forwarded:
         config["trusted_proxies"] = ["127.0.0.1"]
     if setup.routes:
@@ -71,6 +76,10 @@ def haproxy(place: Place, setup: Setup) -> list[object]:
         http-request set-var(txn.client) src
         http-request set-var(txn.client) req.hdr_ip(x-forwarded-for,-1) if { src 127.0.0.1 }
         balance hash var(txn.client)
+    """
+    http = """
+        http-reuse always
+        option forwardfor
     """
     config = f"""
         global
@@ -90,8 +99,7 @@ def haproxy(place: Place, setup: Setup) -> list[object]:
             bind {place.address} {f"ssl crt {setup.certificate}" if setup.certificate else ""}
             {by_forwarded if setup.trust_forwarded else "balance source"}
             hash-type consistent
-            http-reuse always
-            option forwardfor
+            {"mode tcp" if setup.tcp else http}
             option httpchk GET /health
             {servers}
     \n"""
@@ -100,6 +108,17 @@ def haproxy(place: Place, setup: Setup) -> list[object]:
 
 def nginx(place: Place, setup: Setup) -> list[object]:
     """Open-source nginx has no probes, and stub_status is all it has for metrics."""
+    servers = " ".join(f"server {backend};" for backend in setup.backends)
+    status = f"server {{ listen {place.admin}; location / {{ stub_status; }} }}"
+    if setup.tcp:
+        stream = f"""
+            {nginx_stream_loader(place.program)}
+            stream {{
+                upstream app {{ hash $remote_addr consistent; {servers} }}
+                server {{ listen {place.address} backlog=4096; proxy_pass app; }}
+            }}
+        """
+        return nginx_command(place.program, place.directory, status, preamble=stream)
     tls = f"""
         ssl_protocols TLSv1.2 TLSv1.3;
         ssl_certificate {setup.certificate};
@@ -108,7 +127,7 @@ def nginx(place: Place, setup: Setup) -> list[object]:
     http_block = f"""
         upstream app {{
             hash $remote_addr consistent;
-            {" ".join(f"server {backend};" for backend in setup.backends)}
+            {servers}
             keepalive {POOL};
             keepalive_requests 1000000000;
         }}
@@ -122,10 +141,7 @@ def nginx(place: Place, setup: Setup) -> list[object]:
                 proxy_buffers 8 32k;  # the default would move a large body 4 KiB at a time
             }}
         }}
-        server {{
-            listen {place.admin};
-            location / {{ stub_status; }}
-        }}
+        {status}
     """
     if not setup.trust_forwarded:
         return nginx_command(place.program, place.directory, http_block)
@@ -139,6 +155,17 @@ def nginx(place: Place, setup: Setup) -> list[object]:
         }
     """
     return nginx_command(place.program, place.directory, realip + http_block, "$with_peer")
+
+
+def nginx_stream_loader(program: str) -> str | None:
+    """The directive that loads the stream module: empty if it is built in, None if it is absent."""
+    build = subprocess.run([program, "-V"], capture_output=True, text=True).stderr
+    if "--with-stream" in build.split():
+        return ""
+    modules = re.search(r"--modules-path=(\S+)", build)
+    if modules and (module := Path(modules[1], "ngx_stream_module.so")).exists():
+        return f"load_module {module};"
+    return None
 
 
 def traefik(place: Place, setup: Setup) -> list[object]:

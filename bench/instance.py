@@ -67,9 +67,8 @@ def running(rig: Rig, proxy: Proxy, setup: Setup) -> Iterator[Instance]:
         ready = "/readyz" if proxy.kind == "stickylb" else "/metrics"
         process.wait_until(lambda: get(admin, ready) is not None, ready)
         # The origin repeats the X-Forwarded-For that it gets.
-        process.wait_until(
-            lambda: get(address, "/health", tls) == b"for 127.0.0.1", "a forwarded request", 10
-        )
+        reply = b"for " if setup.tcp else b"for 127.0.0.1"
+        process.wait_until(lambda: get(address, "/health", tls) == reply, "a forwarded request", 10)
         with _scraping(instance):
             if proxy.kind == "stickylb":
                 check_code(proxy, instance.pid)

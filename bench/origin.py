@@ -49,11 +49,13 @@ def nginx_command(
     directory: Path,
     http_block: str,
     forwarded_for: str = "$proxy_add_x_forwarded_for",
+    preamble: str = "",
 ) -> list[object]:
     """Writes the configuration of a one-worker nginx that keeps to `directory`."""
     temporary = ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
     file = directory / "nginx.conf"
     file.write_text(f"""
+        {preamble}
         daemon off;
         worker_processes 1;
         pid {directory}/pid;
@@ -111,7 +113,7 @@ def http_origin(rig: Rig, count: int = 4, echo: str | None = None) -> Iterator[l
 
 @contextmanager
 def echo_origin(rig: Rig) -> Iterator[list[str]]:
-    """Yields the addresses of four backends that echo WebSocket messages."""
+    """Yields the addresses of four backends that echo WebSocket messages, or bare ones."""
     ports = [rig.free_port() for _ in range(4)]
     backends = [f"127.0.0.1:{port}" for port in ports]
     with rig.start([sys.executable, "-m", "bench.websocket", *ports], rig.load_core) as process:

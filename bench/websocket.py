@@ -1,4 +1,4 @@
-"""Both ends of a WebSocket echo. `python -m bench.websocket PORT...` is the origin.
+"""Both ends of a WebSocket or TCP echo. `python -m bench.websocket PORT...` is the origin.
 
 Together the two ends make as many system calls as the proxy between them, so they add as little
 as they can: bare epoll, and one message whose frames are built once. A frame is small enough
@@ -64,9 +64,25 @@ def opened(
 
 
 def echo_load(instance: Instance, seconds: float) -> Run:
-    """Keeps one message in flight on each of 64 connections."""
+    with opened(instance, 64) as clients:
+        return _echo(instance, seconds, clients, SENT, ECHOED)
+
+
+def bare_echo_load(instance: Instance, seconds: float) -> Run:
+    with connected(instance, 64) as clients:
+        for client in clients:  # so that, as after a handshake, the backend is dialled already
+            client.sendall(MESSAGE)
+            if (data := client.recv(256)) != MESSAGE:
+                raise Fault(f"expected the echo, got {data[:40]!r}")
+        return _echo(instance, seconds, clients, MESSAGE, MESSAGE)
+
+
+def _echo(
+    instance: Instance, seconds: float, clients: list[socket.socket], sent: bytes, echoed: bytes
+) -> Run:
+    """Keeps one message in flight on each connection."""
     read, write, clock = os.read, os.write, time.perf_counter
-    with opened(instance, 64) as clients, select.epoll() as poller:
+    with select.epoll() as poller:
         meter = instance.meter()
         latencies: list[float] = []
         sent_at = {}
@@ -74,20 +90,20 @@ def echo_load(instance: Instance, seconds: float) -> Run:
         for client in clients:
             poller.register(client, select.EPOLLIN)
             sent_at[client.fileno()] = clock()
-            client.sendall(SENT)
+            client.sendall(sent)
         while sent_at:
             events = poller.poll(5, 64)
             if not events:
                 raise Fault(f"{len(sent_at)} messages were never echoed")
             more = now - start < seconds
             for fd, _ in events:
-                if (data := read(fd, 256)) != ECHOED:
+                if (data := read(fd, 256)) != echoed:
                     raise Fault(f"expected the echo, got {data[:40]!r}")
                 now = clock()
                 latencies.append(now - sent_at[fd])
                 if more:
                     sent_at[fd] = now
-                    write(fd, SENT)
+                    write(fd, sent)
                 else:
                     del sent_at[fd]
         figures = meter.read(len(latencies))
@@ -131,6 +147,9 @@ def serve(ports: list[int]) -> None:
                 data = read(fd, 448)  # small enough for Python's fast allocator
                 if data == SENT:
                     write(fd, ECHOED)
+                    continue
+                if data == MESSAGE:
+                    write(fd, MESSAGE)
                     continue
                 if data.startswith(b"GET "):
                     while not data.endswith(b"\r\n\r\n") and (rest := read(fd, 4096)):

@@ -15,6 +15,7 @@ from bench.scenarios import (
     routes,
     sessions,
     soak,
+    tcp,
     variants,
 )
 
@@ -45,6 +46,7 @@ DEFAULT: dict[str, Scenario] = {
     "idle": memory.idle,
 }
 ON_REQUEST: dict[str, Scenario] = {
+    "tcp": tcp.tcp,
     "sessions": sessions.sessions,
     "learning": learning.learning,
     "resting": resting.resting,
