@@ -13,13 +13,13 @@ from stickylb.admin import status
 from stickylb.admin.guard import Problem
 from stickylb.cluster.changes import Change, Fields, Refused
 from stickylb.cluster.records import BackendId
-from stickylb.config import listeners, values
+from stickylb.config import listeners
 from stickylb.config.faults import ConfigError
 from stickylb.control.balancer import Balancer
 from stickylb.control.state import CannotSave
 from stickylb.routing.explain import Meaning, Running, explain
 from stickylb.routing.router import Router
-from stickylb.settings import DEFAULT_POOL, MAX_WEIGHT
+from stickylb.settings import DEFAULT_POOL, MAX_WEIGHT, values
 
 Weight = Annotated[float, Meta(gt=0, le=MAX_WEIGHT)]
 _T = TypeVar("_T")

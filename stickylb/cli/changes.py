@@ -4,7 +4,7 @@ from stickylb.cli import text, waiting
 from stickylb.cli.client import Client, Unknown, backend_target
 from stickylb.cli.errors import Failure
 from stickylb.cli.replies import Outcome, Pool
-from stickylb.config.faults import closest
+from stickylb.settings.spelling import closest
 
 
 class Changes:

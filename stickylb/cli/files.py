@@ -5,9 +5,10 @@ from pathlib import Path
 from typing import TypeVar
 
 from stickylb.cli.errors import BadFile, Mistake
-from stickylb.config.faults import ConfigError, suggest
+from stickylb.config.faults import ConfigError
 from stickylb.config.loading import load
 from stickylb.settings import Settings
+from stickylb.settings.spelling import suggest
 
 _T = TypeVar("_T")
 

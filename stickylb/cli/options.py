@@ -13,7 +13,7 @@ _NUMBER = r"[0-9]+\.?[0-9]*|\.[0-9]+"
 
 
 def duration(text: str) -> float:
-    from stickylb.config import values
+    from stickylb.settings import values
 
     try:
         return values.duration(text)
@@ -22,7 +22,7 @@ def duration(text: str) -> float:
 
 
 def name(text: str) -> str:
-    from stickylb.config import values
+    from stickylb.settings import values
 
     try:
         return values.name(text)

@@ -2,6 +2,6 @@
 
 import json
 
-from stickylb.config.schema import json_schema
+from stickylb.config.models import json_schema
 
 print(json.dumps(json_schema(), indent=2))

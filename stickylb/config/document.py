@@ -14,7 +14,8 @@ from ruamel.yaml import YAML, nodes
 from ruamel.yaml.error import MarkedYAMLError
 from ruamel.yaml.reader import ReaderError
 
-from stickylb.config.faults import ConfigError, closest
+from stickylb.config.faults import ConfigError
+from stickylb.settings.spelling import closest
 
 MAX_BYTES = 1 << 20
 MAX_VALUES = 200_000  # this and the next two count every use of an alias

@@ -3,6 +3,8 @@
 import socket
 from itertools import combinations
 
+from msgspec.structs import replace
+
 from stickylb import address
 from stickylb.config import schema
 from stickylb.config.document import Node
@@ -15,23 +17,24 @@ MAX_SECRETS = 4
 
 
 def build(
-    file: schema.File, root: Node, files: Files
+    file: schema.File, root: Node, files: Files, trusted_proxies: tuple[str, ...]
 ) -> tuple[tuple[Listener, ...], Admin, Cluster | None]:
     def listener(entry: schema.AdminListener, at: Node) -> Listener:
         redirect = isinstance(entry, schema.Listener) and entry.redirect is not None
         if redirect and entry.tls:
             at["redirect"].fault("this listener has TLS already; redirect on the plain one")
-        if entry.proxy_protocol and not file.trusted_proxies and root["trusted_proxies"].intact:
+        made = entry.over(Listener(*entry.address, redirect=redirect))
+        if made.proxy_protocol and not trusted_proxies and root["trusted_proxies"].intact:
             at["proxy_protocol"].fault("needs trusted_proxies; list the proxies that may send it")
         pairs = [files.certificate(pair, at["tls"][i]) for i, pair in enumerate(entry.tls)]
-        return Listener(*entry.address, tuple(pairs), entry.proxy_protocol, redirect)
+        return replace(made, certificates=tuple(pairs))
 
     at = root["listen"]
     if not 0 < len(file.listen) <= MAX_LISTENERS and at.intact:
         at.fault(f"takes 1 to {MAX_LISTENERS} addresses")
     entries = [] if at.dropped else file.listen[:MAX_LISTENERS]
     listeners = [(listener(entry, at[i]), at[i]) for i, entry in enumerate(entries)]
-    admin = Admin(listener(file.admin.listen, root["admin"]["listen"]), file.admin.token)
+    admin = file.admin.over(Admin(listener(file.admin.listen, root["admin"]["listen"])))
     cluster = _cluster(file.cluster, root["cluster"]) if "cluster" in root else None
 
     bound = [*listeners, (admin.listen, root["admin"]["listen"])]
@@ -86,11 +89,11 @@ def _cluster(section: schema.Cluster, at: Node) -> Cluster:
         )
     if (elsewhere or not loopback) and not secrets and at["secret"].intact:
         at["secret"].fault("is required off loopback; `stickylb keygen` makes one")
-    return Cluster(
+    cluster = Cluster(
         node=section.node or socket.gethostname(),
-        name=section.name,
         listen=listen,
         advertise=with_port(section.advertise) if section.advertise else None,
         peers=tuple(dict.fromkeys(map(with_port, section.peers))),
         secrets=secrets,
     )
+    return section.over(cluster)

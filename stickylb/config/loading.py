@@ -10,13 +10,14 @@ from functools import reduce
 from operator import getitem
 from pathlib import Path
 
+from msgspec.structs import replace
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from stickylb.config import document, listeners, pools, schema
+from stickylb.config import document, listeners, models, pools, schema
 from stickylb.config.document import Node
 from stickylb.config.machine import Files, cpus
-from stickylb.settings import Headers, Limits, Log, Settings, Timeouts
+from stickylb.settings import Headers, Settings
 
 
 def load(path: str | Path, environ: Mapping[str, str] = os.environ) -> Settings:
@@ -24,20 +25,18 @@ def load(path: str | Path, environ: Mapping[str, str] = os.environ) -> Settings:
     root = document.read(path, environ)
     file = _validate(root)
     files = Files(os.path.dirname(os.path.abspath(path)), environ)
-    listen, admin, cluster = listeners.build(file, root, files)
-    named_pools, routes = pools.build(file, root, files, listen)
-    settings = Settings(
+    plain = file.over(Settings(pools={}, state_dir=""))  # the keys that need no more work
+    listen, admin, cluster = listeners.build(file, root, files, plain.trusted_proxies)
+    named_pools = pools.build(file, root, files, listen, plain.routes)
+    _check_headers(plain.headers, root["headers"])
+    settings = replace(
+        plain,
         pools=named_pools,
-        routes=routes,
         listeners=listen,
         admin=admin,
         cluster=cluster,
         workers=file.workers or min(cpus(), schema.MAX_WORKERS),
-        trusted_proxies=tuple(dict.fromkeys(file.trusted_proxies)),
-        timeouts=Timeouts(**dict(file.timeouts)),
-        limits=Limits(**dict(file.limits)),
-        headers=_headers(file.headers, root["headers"]),
-        log=Log(**dict(file.log)),
+        trusted_proxies=tuple(dict.fromkeys(plain.trusted_proxies)),
         state_dir=files.state_dir(file.state_dir, root["state_dir"]),
     )
     if root.faults:
@@ -49,7 +48,7 @@ def _validate(root: Node) -> schema.File:
     """What is left of the file once each value that the schema refuses is reported and dropped."""
     while True:
         try:
-            return schema.File.model_validate(root.plain())
+            return models.read(schema.File, root.plain())
         except ValidationError as refusal:
             # Pydantic lists a missing key before the unknown one that was meant to be it.
             for error in sorted(refusal.errors(), key=lambda error: error["type"] == "missing"):
@@ -82,12 +81,11 @@ def _report(root: Node, error: ErrorDetails) -> Node:
     return node
 
 
-def _headers(section: schema.Headers, at: Node) -> Headers:
-    for side, headers in section:
+def _check_headers(section: Headers, at: Node) -> None:
+    for side, headers in ("request", section.request), ("response", section.response):
         seen: dict[str, str] = {}
         for name, value in headers.items():
             if (first := seen.setdefault(name.lower(), name)) != name:
                 at[side][name].fault(f"also given as {first}; keep one")
             if (side, name.lower()) == ("request", "host") and not value:
                 at[side][name].fault("every request needs a Host; give a value, or leave it out")
-    return Headers(section.request, section.response)

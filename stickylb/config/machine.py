@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NoReturn
 
-from stickylb.config import schema
 from stickylb.config.document import Node
 from stickylb.settings import Certificate
 
@@ -44,7 +43,7 @@ class Files:
                 at.fault(f"{path} holds no certificate; give a PEM file")
         return path
 
-    def certificate(self, pair: schema.Certificate, at: Node) -> Certificate:
+    def certificate(self, pair: Certificate, at: Node) -> Certificate:
         cert, key = self.absolute(pair.cert), self.absolute(pair.key)
         if all([_readable(cert, at["cert"]), _readable(key, at["key"])]):
             try:

@@ -1,14 +1,15 @@
 """Pools, with what they inherit, and the routes to them."""
 
 from collections.abc import Sequence
-from typing import Any
+
+from msgspec.structs import replace
 
 from stickylb import address
-from stickylb.config import schema, sticky
+from stickylb.config import models, schema, sticky
 from stickylb.config.document import Node
-from stickylb.config.faults import suggest
 from stickylb.config.listeners import answers
 from stickylb.config.machine import Files
+from stickylb.config.sections import V
 from stickylb.routing.layout import NGINX_VNODES
 from stickylb.routing.ring import point_count
 from stickylb.settings import (
@@ -18,73 +19,81 @@ from stickylb.settings import (
     MAX_POOLS,
     Backend,
     Discovery,
-    Health,
     Listener,
     Placement,
     Pool,
     Route,
-    Sticky,
 )
+from stickylb.settings.spelling import suggest
 
 
 def build(
-    file: schema.File, root: Node, files: Files, listeners: Sequence[Listener]
-) -> tuple[dict[str, Pool], tuple[Route, ...]]:
-    sections: dict[str, tuple[schema.Pool, Node]] = {
-        name: (pool or schema.Pool(), root["pools"][name]) for name, pool in file.pools.items()
-    }
+    file: schema.File,
+    root: Node,
+    files: Files,
+    listeners: Sequence[Listener],
+    routes: Sequence[Route],
+) -> dict[str, Pool]:
+    empty = models.read(schema.Pool, {})
+    sections = {name: (pool or empty, root["pools"][name]) for name, pool in file.pools.items()}
     if root["backends"].value not in (None, "", []) or (not sections and root["pools"].intact):
         if DEFAULT_POOL in sections:
             sections.pop(DEFAULT_POOL)[1].fault("the top-level backends are this pool; keep one")
         sections = {DEFAULT_POOL: (file, root)} | sections
     if len(sections) > MAX_POOLS:
         root["pools"].fault(f"{len(sections)} pools are too many; the most is {MAX_POOLS}")
-        return {}, ()
+        return {}
 
+    top = file.over(Pool(sticky=sticky.as_written(file.sticky)))
     if DEFAULT_POOL not in sections or sections[DEFAULT_POOL][0] is not file:
-        _policy(file, root, file, root, serves=False)  # judged though it is only inherited
+        _inherit(top, root, file, root, serves=False)  # judged though it is only inherited
     pools = {}
     for name, (section, at) in sections.items():
-        ring, stickiness, health = _policy(file, root, section, at, serves=True)
+        pool = _inherit(top, root, section, at, serves=True)
         backends, discoveries = _backends(section.backends, at["backends"], files, listeners)
         if not section.backends and at["backends"].intact:
             at["backends"].fault("a pool needs a backend, such as `backends: [127.0.0.1:9001]`")
         if at["ring"].intact and root["ring"].intact:
-            _check_size(section.backends, ring, at["backends"])
-        pools[name] = Pool(backends, discoveries, ring, stickiness, health)
-    return pools, _routes(file.routes, root, list(pools))
+            _check_size(section.backends, pool.ring, at["backends"])
+        pools[name] = replace(pool, backends=backends, discoveries=discoveries)
+    _check_routes(routes, root, list(pools))
+    return pools
 
 
-def _policy(
-    top: schema.Pool, root: Node, own: schema.Pool, at: Node, serves: bool
-) -> tuple[Placement, Sticky, Health]:
-    """The pool's ring, sticky and health: its own keys over those of the top level."""
-    ring = dict(top.ring) | own.ring.given()
-    keys = dict(top.sticky) | own.sticky.given()
-    health = dict(top.health) | own.health.given()
+def _inherit(top: Pool, root: Node, own: schema.Pool, at: Node, serves: bool) -> Pool:
+    """The pool without its backends: its own keys over those of the top level."""
 
-    def rule_out(section: str, merged: dict[str, Any], key: str, why: str) -> None:
+    def rule_out(value: V, section: str, keys: tuple[str, ...], why: str) -> V:
         """A key that cannot apply is a fault if the pool sets it, and is not inherited."""
-        if getattr(own, section).given().get(key) is not None:
-            at[section][key].fault(why)
-        del merged[key]
+        for key in keys:
+            if own.given(section).get(key) is not None:
+                at[section][key].fault(why)
+        return _without(value, *keys)
 
-    if not own.health.status and at["health"]["status"].intact:
+    pool = own.over(top)
+    ring, stickiness, health = pool.ring, own.sticky.over(top.sticky), pool.health
+    if own.given("health").get("status") == () and at["health"]["status"].intact:
         at["health"]["status"].fault("no status would pass; give one, such as 2xx")
-    health["status"] = tuple(health["status"])
-    if health["path"] is None and at["health"].intact and root["health"].intact:
-        for key in ("host", "status"):
-            rule_out("health", health, key, "needs health.path; without it a probe only connects")
-    if ring["layout"] == "nginx" and at["ring"]["layout"].intact:
-        rule_out("ring", ring, "vnodes", "layout nginx has 160 points per weight; remove it")
-        for key in ("ipv4_prefix", "ipv6_prefix"):
-            rule_out("sticky", keys, key, "layout nginx hashes the whole address; remove it")
-    stickiness = sticky.build(keys, top.sticky, own.sticky, root["sticky"], at["sticky"], serves)
-    return Placement(**ring), stickiness, Health(**health)
+    if health.path is None and at["health"].intact and root["health"].intact:
+        why = "needs health.path; without it a probe only connects"
+        health = rule_out(health, "health", ("host", "status"), why)
+    if ring.layout == "nginx" and at["ring"]["layout"].intact:
+        why = "layout nginx has 160 points per weight; remove it"
+        ring = rule_out(ring, "ring", ("vnodes",), why)
+        why = "layout nginx hashes the whole address; remove it"
+        stickiness = rule_out(stickiness, "sticky", ("ipv4_prefix", "ipv6_prefix"), why)
+    stickiness = sticky.settle(stickiness, own.sticky, root["sticky"], at["sticky"], serves)
+    return replace(pool, ring=ring, sticky=stickiness, health=health)
+
+
+def _without(value: V, *keys: str) -> V:
+    """With those keys back at their defaults."""
+    defaults = type(value)()
+    return replace(value, **{key: getattr(defaults, key) for key in keys})
 
 
 def _backends(
-    entries: list[schema.Backend], at: Node, files: Files, listeners: Sequence[Listener]
+    entries: Sequence[schema.Backend], at: Node, files: Files, listeners: Sequence[Listener]
 ) -> tuple[tuple[Backend, ...], tuple[Discovery, ...]]:
     backends, discoveries = [], []
     lines: dict[str, int] = {}
@@ -107,16 +116,15 @@ def _backends(
         if any(answers(listener, target.host, target.port) for listener in listeners):
             here.fault(f"{target} is where this balancer listens, a loop; change one of the ports")
 
-        ca = files.authorities(entry.ca, here["ca"]) if entry.ca and target.tls else None
+        path = entry.given().get("ca")
+        ca = files.authorities(path, here["ca"]) if path and target.tls else None
         if entry.dns:
             identity, mend = f"the dns entry {target}", "keep one"
-            discoveries.append(Discovery(text, entry.weight, entry.refresh, ca, entry.server_name))
+            discoveries.append(replace(entry.over(Discovery(text)), ca=ca))
         else:
             name = entry.name or str(target)
             identity, mend = f"the name {name!r}", "give each backend its own name"
-            backends.append(
-                Backend(name, text, entry.weight, entry.draining, ca, entry.server_name)
-            )
+            backends.append(replace(entry.over(Backend(name, text)), ca=ca))
         if identity in lines and here["name"].intact:
             here.fault(f"{identity} is also on line {lines[identity]}; {mend}")
         lines.setdefault(identity, here.line)
@@ -126,29 +134,32 @@ def _backends(
 def _inapplicable(entry: schema.Backend, target: address.Address) -> dict[str, str]:
     keys = {} if target.tls else dict.fromkeys(("ca", "server_name"), "is only for https://")
     if entry.dns:
-        return keys | dict.fromkeys(("name", "draining"), "is for one backend, not for `dns`")
-    return keys | {"refresh": "is only for `dns`"}
+        fields, why = Discovery.__struct_fields__, "is for one backend, not for `dns`"
+    else:
+        fields, why = Backend.__struct_fields__, "is only for `dns`"
+    return keys | {key: why for key in entry.given() if key not in fields}
 
 
-def _check_size(entries: list[schema.Backend], ring: Placement, at: Node) -> None:
+def _check_size(entries: Sequence[schema.Backend], ring: Placement, at: Node) -> None:
     nginx = ring.layout == "nginx"
     vnodes = NGINX_VNODES if nginx else ring.vnodes
-    for index, entry in enumerate(entries):
-        if nginx and not entry.weight.is_integer():
+    weights = [entry.over(Backend("", "")).weight for entry in entries]
+    for index, weight in enumerate(weights):
+        if nginx and not weight.is_integer():
             at[index]["weight"].fault("must be a whole number with layout nginx")
-        elif point_count(entry.weight, vnodes) < 1:
+        elif point_count(weight, vnodes) < 1:
             at[index]["weight"].fault(f"gives no point at {vnodes} vnodes; raise one of the two")
-    points = sum(point_count(entry.weight, vnodes) for entry in entries)
+    points = sum(point_count(weight, vnodes) for weight in weights)
     if len(entries) > MAX_BACKENDS:
         at.fault(f"{len(entries)} backends are too many; a pool takes {MAX_BACKENDS}")
     elif points > MAX_POINTS:
         # Rounding adds at most half a point to each backend.
-        fits = int((MAX_POINTS - len(entries) / 2) / sum(entry.weight for entry in entries))
+        fits = int((MAX_POINTS - len(entries) / 2) / sum(weights))
         mend = "lower the weights" if nginx else f"lower ring.vnodes to {fits} or less"
         at.fault(f"the ring would have {points:,} points, and takes {MAX_POINTS:,}; {mend}")
 
 
-def _routes(routes: list[schema.Route], root: Node, pools: list[str]) -> tuple[Route, ...]:
+def _check_routes(routes: Sequence[Route], root: Node, pools: list[str]) -> None:
     named = {route.pool for route in routes}
     for index, route in enumerate(routes):
         if route.pool not in pools and route.pool not in root["pools"] and pools:
@@ -158,4 +169,3 @@ def _routes(routes: list[schema.Route], root: Node, pools: list[str]) -> tuple[R
         if name != DEFAULT_POOL and name not in named and root["routes"].intact:
             mend = f"add one, such as `routes: [{{path: /{name}, pool: {name}}}]`"
             root["pools"][name].fault(f"no route leads to this pool; {mend}")
-    return tuple(Route(**dict(route)) for route in routes)

@@ -3,31 +3,30 @@
 A key that cannot apply is a fault where a pool sets it, and is dropped where a pool inherits it.
 """
 
-from typing import Any
-
 from msgspec.structs import replace
 
 from stickylb.config import schema
 from stickylb.config.document import Node
-from stickylb.settings import Cookie, Sticky
+from stickylb.settings import Sticky
 
 
-def build(
-    keys: dict[str, Any], top: schema.Sticky, own: schema.Sticky, root: Node, at: Node, serves: bool
-) -> Sticky:
-    """`keys` are the pool's over the top level's, whose sections are at `at` and `root`.
+def as_written(top: schema.Sticky) -> Sticky:
+    """The top level's keys, before they are judged. `place` holds either of its spellings."""
+    return replace(top.over(Sticky()), place=_given_place(top, None))
+
+
+def settle(merged: Sticky, own: schema.Sticky, root: Node, at: Node, serves: bool) -> Sticky:
+    """`merged` is the pool's `own` keys, which are at `at`, over the top level's, at `root`.
 
     A top level that `serves` no backends of its own may leave it to its pools to complete it.
     """
-    cookie = dict(top.cookie) | own.cookie.given()
-    if cookie["same_site"] == "none" and cookie["secure"] is False:
-        for key in sorted(own.cookie.given().keys() & {"same_site", "secure"})[-1:]:
+    sticky = replace(merged, place=None)
+    if sticky.cookie.same_site == "none" and sticky.cookie.secure is False:
+        for key in sorted(own.given("cookie").keys() & {"same_site", "secure"})[-1:]:
             at["cookie"][key].fault(
                 "browsers refuse `same_site: none` with `secure: false`; change one"
             )
-    place = _given_place(own, at) or _given_place(top, None)
-    keys = keys | {"cookie": Cookie(**cookie), "place": None}
-    sticky = Sticky(**keys)
+    place = _given_place(own, at) or merged.place
 
     def rule_out(key: str, why: str) -> None:
         if serves and at.intact and root.intact and key in own.given():
@@ -52,7 +51,7 @@ def build(
 
 def _given_place(section: schema.Sticky, at: Node | None) -> str | None:
     """`place`, or else its older spelling."""
-    new, old = section.given().get("place"), section.cookie.given().get("place")
+    new, old = section.given().get("place"), section.given("cookie").get("place")
     if at is not None and new and old and new != old:
         at["cookie"]["place"].fault(f"is the older spelling of sticky.place, {new}; remove it")
     return new or old

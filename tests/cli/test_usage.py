@@ -13,7 +13,7 @@ import pytest
 from ruamel.yaml import YAML
 
 from stickylb.cli.main import main
-from stickylb.config import values
+from stickylb.settings import values
 from tests.cli.running import cli, rows
 from tests.harness.balancers import COMMAND, ENVIRONMENT, ROOT
 from tests.harness.tools import tool

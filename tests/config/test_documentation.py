@@ -7,7 +7,7 @@ from textwrap import dedent
 
 import pytest
 
-from stickylb.config.schema import json_schema
+from stickylb.config.models import json_schema
 
 ROOT = Path(__file__).parents[2]
 BLOCKS = [
@@ -62,9 +62,47 @@ def test_the_schema_for_editors_is_current():
     assert committed == json_schema(), "run: python -m stickylb.config > examples/lb.schema.json"
 
 
-def test_the_reference_has_a_row_for_every_key():
-    page = (ROOT / "docs/configuration.md").read_text()
-    rows = set(re.findall(r"^\| \[?`(?:\w+\.)?(\w+)`", page, re.M))
+SECTIONS = {  # the name in the schema of each section that has a table, by the table's heading
+    "Top level": None,
+    "listen": "Listener",
+    "backends": "Backend",
+    "pools and routes": "Route",
+}
+INNER = {"tls": "Certificate", "cookie": "Cookie"}  # whose rows are in the outer section's table
+
+
+def documented_defaults():
+    """Each row's Default, by the schema's name for its section and by its key."""
+    page, found = (ROOT / "docs/configuration.md").read_text(), {}
+    for heading, text in re.findall(r"^## (.*?)\n(.*?)(?=^## |\Z)", page, re.M | re.S):
+        rows = re.findall(r"^\| \[?`(?:(\w+)\.)?(\w+)`[^|]*\|([^|]*)\|", text, re.M)
+        for inner, key, default in rows:
+            section = INNER[inner] if inner else SECTIONS.get(heading, heading.title())
+            found[section, key] = default.strip()
+    return found
+
+
+def declared_defaults():
     schema = json_schema()
-    keys = {key for section in (schema, *schema["$defs"].values()) for key in section["properties"]}
-    assert keys <= rows
+    return {
+        (name, key): entry.get("default", "required")
+        for name, section in ({None: schema} | schema["$defs"]).items()
+        for key, entry in section["properties"].items()
+        if name not in ("AdminListener", "Pool")  # their keys have rows under listen and the top
+    }
+
+
+def test_the_reference_has_a_row_for_every_key_and_no_other():
+    assert documented_defaults().keys() == declared_defaults().keys()
+
+
+def test_the_reference_gives_the_declared_defaults():
+    documented = documented_defaults()
+    for row, default in declared_defaults().items():
+        if default in (None, [], {}):  # words say what applies, so the cell must not be a value
+            assert not re.fullmatch(r"`[^`]*`|required", documented[row]), row
+        elif default == "required":
+            assert documented[row] == default, row
+        else:
+            written = default if isinstance(default, str) else json.dumps(default)
+            assert documented[row] == f"`{written}`", row

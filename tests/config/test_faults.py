@@ -9,7 +9,7 @@ from cryptography.hazmat.primitives import serialization
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from stickylb.config import loading, schema
+from stickylb.config import loading, models
 from stickylb.config.faults import ConfigError
 
 SECRET = "hunter2" * 5
@@ -264,7 +264,7 @@ def test_no_fault_shows_a_secret(faults, text):
     assert "hunter2" not in "".join(faults(text.replace("SECRET", SECRET)))
 
 
-KEYS = sorted({key for s in schema.json_schema()["$defs"].values() for key in s["properties"]})
+KEYS = sorted({key for s in models.json_schema()["$defs"].values() for key in s["properties"]})
 WORDS = ["a:1", "https://a", "unix:a", "80", "0", "/", "", "off", "nginx", "default", "${X}", "\n"]
 TREES = st.recursive(
     st.none() | st.sampled_from(WORDS) | st.text(max_size=4),
@@ -274,7 +274,9 @@ TREES = st.recursive(
 
 
 @settings(suppress_health_check=list(HealthCheck), max_examples=100)
-@given(st.dictionaries(st.sampled_from(list(schema.File.model_fields)), TREES, max_size=4))
+@given(
+    st.dictionaries(st.sampled_from(list(models.json_schema()["properties"])), TREES, max_size=4)
+)
 def test_any_tree_loads_or_has_faults_of_one_line_each(load, tree):
     try:
         pools, faults = load(json.dumps({"backends": "a:1"} | tree)).pools, []

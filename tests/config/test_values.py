@@ -1,6 +1,6 @@
 import pytest
 
-from stickylb.config import values
+from stickylb.settings import values
 
 
 @pytest.mark.parametrize(
@@ -45,3 +45,13 @@ def test_a_name_is_kept_as_it_is(name):
 def test_a_bad_name(name):
     with pytest.raises(ValueError, match="a name is"):
         values.name(name)
+
+
+@pytest.mark.parametrize("text", ["0s", "250ms", "1500ms", "2s", "60s", "75s", "30m", "1h", "30d"])
+def test_a_duration_is_written_as_a_file_would_have_it(text):
+    assert values.write_duration(values.duration(text)) == text
+
+
+@pytest.mark.parametrize("text", ["1000B", "64KiB", "1536KiB", "1GiB"])
+def test_a_size_is_written_as_a_file_would_have_it(text):
+    assert values.write_size(values.size(text)) == text

@@ -14,6 +14,7 @@ NUMBER = rf"[-+]?{_DECIMAL}(?:[eE][-+]?[0-9]+)?"
 DURATION = rf"(?:{_DECIMAL} ?(?:[mM][sS]|[smhdSMHD]) ?)+"
 SIZE = rf"({_DECIMAL}) ?((?:[kmgtKMGT][iI]?)?[bB])"
 TOKEN = r"[!#$%&'*+.^_`|~0-9A-Za-z-]+"  # RFC 9110, 5.6.2
+POOL_NAME = r"[A-Za-z0-9_.-]{1,64}"
 
 _MILLISECONDS = {"ms": 1, "s": 1000, "m": 60_000, "h": 3_600_000, "d": 86_400_000}
 _BYTES = {"b": 1} | {
@@ -33,6 +34,10 @@ def boolean(text: str) -> bool:
     return text.lower() in TRUE
 
 
+def write_number(number: float) -> float:
+    return int(number) if number == int(number) else number
+
+
 def duration(value: str | float) -> float:
     """Seconds, from `250ms`, `1.5s`, `1h30m` or a bare number of seconds."""
     text, seconds = str(value).strip().lower(), math.nan
@@ -46,6 +51,14 @@ def duration(value: str | float) -> float:
     return seconds
 
 
+def write_duration(seconds: float) -> str:
+    """In the largest unit that fits, but a minute is `60s`, which compares better with `75s`."""
+    milliseconds = round(seconds * 1000)
+    units = "dhms" if seconds > 60 else "s"
+    unit = next((unit for unit in units if milliseconds % _MILLISECONDS[unit] == 0), "ms")
+    return f"{milliseconds // _MILLISECONDS[unit]}{unit}"
+
+
 def size(text: str) -> int:
     """Bytes, from `64KiB`, `10MB` or a bare number of bytes."""
     count = math.nan
@@ -56,6 +69,12 @@ def size(text: str) -> int:
     if not count.is_integer():
         raise ValueError("not a size; write 64KiB, 10MB or a number of bytes")
     return int(count)
+
+
+def write_size(count: int) -> str:
+    units = ("TiB", "GiB", "MiB", "KiB", "B")
+    unit = next(unit for unit in units if count % _BYTES[unit.lower()] == 0)
+    return f"{count // _BYTES[unit.lower()]}{unit}"
 
 
 def name(text: str) -> str:
@@ -160,6 +179,10 @@ def status_range(text: str) -> tuple[int, int]:
         if low <= high:
             return low, high
     raise ValueError("must be a status from 100 to 599, written as 204, 2xx or 200-299")
+
+
+def write_status_range(statuses: tuple[int, int]) -> str:
+    return f"{statuses[0]}-{statuses[1]}"
 
 
 def route_host(text: str) -> str | None:

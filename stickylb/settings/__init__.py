@@ -1,0 +1,315 @@
+"""A balancer's settings, with short forms spelled out and inheritance applied.
+
+`stickylb.config` makes these from a file. They are plain immutable values, so that they can be
+compared on a reload, sent to a worker and, for pools, to peers. Durations are in seconds, sizes
+in bytes, and paths are absolute. The names and defaults of whatever a `Pool` holds are part of
+the gossip format.
+
+A field that is written `name: Annotated[type, form, "Description."] = default` is also a key of
+the file, and needs nothing more than its row in docs/configuration.md. A bool, a Literal or a
+section needs no form. The other fields are worked out by the loader, mostly from the keys in
+`stickylb.config.schema`, which a file writes in another shape than they have here.
+"""
+
+from typing import Annotated, Literal
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from stickylb.address import Address
+from stickylb.settings import values
+from stickylb.settings.forms import (
+    BOOLEAN,
+    FILE_PATH,
+    NAME,
+    POOL_NAME,
+    OneOrMore,
+    Pairs,
+    Scalar,
+    duration,
+    matching,
+    or_auto,
+    or_off,
+    positive,
+    size,
+    text_only,
+    whole,
+)
+
+DEFAULT_POOL = "default"
+DEFAULT_WORKERS = 1
+MAX_POOLS = 100  # two descriptors each must fit in one message to a worker
+MAX_BACKENDS = 2000  # in one pool
+MAX_WEIGHT = 1000
+MAX_POINTS = 5_000_000  # on one ring
+MAX_HOLD = 30 * 86_400
+MAX_CAPACITY = 100_000_000
+
+_WEIGHT = 1.0  # the default, for one backend and for a DNS name alike
+_TIMEOUT = duration("10ms", "30d")
+_WAIT = duration("0s", "1d")
+_COUNT = whole(1, 100)
+_HEADERS = Pairs(Scalar(values.header_name, strip=False), Scalar(values.header_value))
+
+
+class Value(Struct, frozen=True, omit_defaults=True):
+    pass
+
+
+class Backend(Value, frozen=True):
+    name: str
+    address: str  # as it was typed, which the nginx layout hashes
+    weight: Annotated[float, positive(MAX_WEIGHT), "Its share, relative to the others."] = _WEIGHT
+    draining: Annotated[bool, "Take no new sessions."] = False
+    ca: Annotated[
+        str | None, FILE_PATH, "For https: the authorities to trust, not the system's."
+    ] = None
+    server_name: Annotated[
+        str | None,
+        Scalar(values.server_name),
+        "For https: the name to verify, if not the address's host.",
+    ] = None
+    source: str | None = None  # the `dns` entry that found it
+    send_proxy: bool = False
+
+
+class Discovery(Value, frozen=True):
+    """A DNS name, each of whose addresses is a backend.
+
+    It takes those of a `Backend`'s keys for which it has a field of the same name.
+    """
+
+    dns: str
+    weight: float = _WEIGHT
+    refresh: Annotated[float, duration("100ms", "1d"), "How often `dns` is looked up."] = 5.0
+    ca: str | None = None
+    server_name: str | None = None
+    send_proxy: bool = False
+
+
+class Placement(Value, frozen=True):
+    """The `ring` section."""
+
+    vnodes: Annotated[int, whole(1, 1_000_000), "Points per unit of weight."] = 4096
+    layout: Annotated[
+        Literal["stickylb", "nginx"], "nginx places clients as `hash $remote_addr consistent` does."
+    ] = "stickylb"
+
+
+class Cookie(Value, frozen=True):
+    name: Annotated[
+        str,
+        matching(values.TOKEN, "not a cookie name; use letters, digits, _ -"),
+        "POOL stands for the pool's name.",
+    ] = "stickylb_POOL"
+    place: Annotated[Literal["random", "ip"], "Older spelling of sticky.place."] = "random"
+    max_age: Annotated[
+        float | None,
+        or_off(duration("1s", "400d")),
+        "How long the cookie lasts. Off: for the browser's session.",
+    ] = None
+    path: Annotated[
+        str,
+        matching(r"/[!-:<-~]*", "must begin with / and have no ; or space"),
+        "The cookie's Path.",
+    ] = "/"
+    domain: Annotated[
+        str | None,
+        matching(r"[A-Za-z0-9_.-]{1,254}", "must be a domain name", str.lower),
+        "The cookie's Domain.",
+    ] = None
+    same_site: Annotated[Literal["lax", "strict", "none"], "Its SameSite."] = "lax"
+    http_only: Annotated[bool, "Hide the cookie from scripts."] = True
+    secure: Annotated[bool | None, or_auto(BOOLEAN), "Auto: if the client used TLS."] = None
+
+    def name_in(self, pool: str) -> str:
+        return self.name.replace("POOL", pool)
+
+    def second_name(self, pool: str) -> str:
+        """For clients that have a backend's cookie under the first."""
+        name = f"stickylb_{pool}_2"
+        return f"{name}_2" if name == self.name_in(pool) else name
+
+
+class Sticky(Value, frozen=True):
+    by: Annotated[
+        str,  # with a header's name in lower case
+        text_only(values.sticky_by),
+        "What identifies a session: ip, cookie, cookie:NAME, header:NAME, query:NAME, "
+        "path:/rooms/{key} or none.",
+    ] = "ip"
+    cookie: Annotated[Cookie, "The cookie that `by: cookie` sets."] = Cookie()
+    ipv4_prefix: Annotated[int, whole(0, 32), "Bits of an IPv4 address in the key."] = 32
+    ipv6_prefix: Annotated[int, whole(0, 128), "Bits of an IPv6 address in the key."] = 64
+    hold: Annotated[
+        float | None,
+        or_off(duration("1s", "30d")),
+        "A session keeps its backend until it has been idle this long.",
+    ] = None
+    capacity: Annotated[int, whole(1, MAX_CAPACITY), "The most sessions held."] = 1_000_000
+    grace: Annotated[
+        float, _WAIT, "A backend keeps its held sessions until it has been down this long."
+    ] = 10.0
+    learn: Annotated[bool, "Backends issue the key, in that header or cookie. Needs hold."] = False
+    # least_requests or least_sessions. The others are in `cookie.place`, where every release looks.
+    place: str | None = None
+
+    @property
+    def placement(self) -> str:
+        """How a request that nothing binds is placed, in a pool that `chooses`."""
+        return self.place or self.cookie.place
+
+    @property
+    def chooses(self) -> bool:
+        """Whether a balancer chooses a newcomer's backend, where otherwise its key would."""
+        return self.learn or self.by in ("cookie", "none")
+
+    def placing(self, placement: str) -> "Sticky":
+        if placement in ("random", "ip"):
+            return replace(self, place=None, cookie=replace(self.cookie, place=placement))
+        return replace(self, place=placement)
+
+
+class Health(Value, frozen=True):
+    path: Annotated[
+        str | None,
+        matching(r"/[!-~]*", "must begin with / and be ASCII with no spaces"),
+        "What a probe GETs. Without it, a probe only connects.",
+    ] = None
+    host: Annotated[
+        str | None,
+        matching(r"[A-Za-z0-9_.:\[\]-]+", "must be HOST or HOST:PORT", str.lower),
+        "The probe's Host header.",
+    ] = None
+    status: Annotated[
+        tuple[tuple[int, int], ...],  # inclusive ranges
+        OneOrMore(Scalar(values.status_range, write=values.write_status_range), commas=True),
+        "The statuses that pass: 204, 2xx, 200-299, or a list of these.",
+    ] = ((200, 399),)
+    interval: Annotated[float, duration("50ms", "1h"), "Time between probes."] = 1.0
+    timeout: Annotated[float, duration("10ms", "1h"), "How long a probe may take."] = 1.0
+    fall: Annotated[int, _COUNT, "Failed probes in a row before an observer votes down."] = 2
+    rise: Annotated[int, _COUNT, "Passed probes in a row before it votes up again."] = 3
+    observers: Annotated[int, _COUNT, "How many balancers probe each backend."] = 3
+
+
+class Pool(Value, frozen=True):
+    backends: tuple[Backend, ...] = ()
+    discoveries: tuple[Discovery, ...] = ()
+    ring: Annotated[Placement, "How backends are placed on the ring."] = Placement()
+    sticky: Sticky = Sticky()
+    health: Annotated[Health, "How backends are probed."] = Health()
+
+
+class Route(Value, frozen=True):
+    pool: Annotated[str, POOL_NAME, "The pool that serves what matches."]
+    host: Annotated[
+        str | None,  # in lower case, with no port or last dot
+        Scalar(values.route_host),
+        "example.com or *.example.com. By default, any host.",
+    ] = None
+    path: Annotated[
+        str | None,  # begins with a slash and does not end with one
+        Scalar(values.route_path),
+        "A prefix of whole segments. By default, any path.",
+    ] = None
+
+
+class Certificate(Value, frozen=True):
+    cert: Annotated[str, FILE_PATH, "PEM file with the certificate, then its chain."]
+    key: Annotated[str, FILE_PATH, "PEM file with the private key, not encrypted."]
+
+
+class Listener(Value, frozen=True):
+    host: str  # empty: every interface, IPv4 and IPv6
+    port: int
+    certificates: tuple[Certificate, ...] = ()  # the first serves names that none matches
+    proxy_protocol: Annotated[bool, "Expect a PROXY header from trusted_proxies."] = False
+    redirect: bool = False  # to HTTPS
+    tcp: str | None = None  # the pool that gets its raw bytes; None for HTTP
+
+    def __str__(self) -> str:
+        return str(Address(self.host or "*", self.port))
+
+
+DEFAULT_LISTENER = Listener("127.0.0.1", 8080)
+DEFAULT_ADMIN_LISTENER = Listener("127.0.0.1", 9180)
+DEFAULT_GOSSIP_LISTENER = Listener("127.0.0.1", 7946)
+
+
+class Timeouts(Value, frozen=True):
+    connect: Annotated[float, _TIMEOUT, "Connecting to a backend."] = 2.0
+    request_head: Annotated[
+        float, _TIMEOUT, "From a request's first byte to the end of its head."
+    ] = 10.0
+    response: Annotated[float, _TIMEOUT, "The longest silence from a backend."] = 60.0
+    idle: Annotated[float, _TIMEOUT, "Keep-alive, and a client that stalls in a body."] = 75.0
+    tunnel: Annotated[float, _TIMEOUT, "An idle WebSocket."] = 3600.0
+    shutdown_delay: Annotated[
+        float, _WAIT, "After SIGTERM: /readyz fails, but accepting goes on."
+    ] = 0.0
+    shutdown: Annotated[float, _WAIT, "Then, the time to finish what is in flight."] = 25.0
+
+
+class Limits(Value, frozen=True):
+    connections: Annotated[int, whole(1, 10_000_000), "Open client connections."] = 20_000
+    head: Annotated[int, size("1KiB", "1MiB"), "A request's or response's head."] = 65_536
+    body: Annotated[int | None, or_off(size("1B", "1024TiB")), "A request's body."] = None
+
+
+class Headers(Value, frozen=True):
+    request: Annotated[
+        dict[str, str | None], _HEADERS, "Headers to set on each request. Null removes one."
+    ] = {}
+    response: Annotated[
+        dict[str, str | None], _HEADERS, "Headers to set on each response. Null removes one."
+    ] = {}
+
+
+class Cluster(Value, frozen=True):
+    node: str
+    name: Annotated[str, NAME, "Only balancers with the same cluster name join."] = "stickylb"
+    listen: Listener = DEFAULT_GOSSIP_LISTENER
+    advertise: str | None = None  # HOST:PORT
+    peers: tuple[str, ...] = ()  # HOST:PORT each
+    secrets: tuple[str, ...] = ()  # the first seals, all open
+
+
+class Admin(Value, frozen=True):
+    listen: Listener = DEFAULT_ADMIN_LISTENER
+    token: Annotated[
+        str | None,
+        Scalar(values.token),
+        "Bearer token for /api. Without one, /api answers loopback callers only.",
+    ] = None
+
+
+class Log(Value, frozen=True):
+    level: Annotated[
+        Literal["debug", "info", "warning", "error"], "The least severe lines to write."
+    ] = "info"
+    format: Annotated[Literal["text", "json"], "The form of each line."] = "text"
+    access: Annotated[bool, "Write a line for every request."] = False
+
+
+class Settings(Value, frozen=True):
+    pools: dict[str, Pool]  # has DEFAULT_POOL only if the file has top-level backends
+    state_dir: str
+    routes: Annotated[
+        tuple[Route, ...],
+        OneOrMore(Route),
+        "Which pool serves a request. The first match wins, else `default`.",
+    ] = ()
+    listeners: tuple[Listener, ...] = (DEFAULT_LISTENER,)
+    workers: int = DEFAULT_WORKERS
+    trusted_proxies: Annotated[
+        tuple[str, ...],  # as ADDRESS/LENGTH
+        OneOrMore(text_only(values.network), commas=True),
+        "Addresses or networks whose X-Forwarded-For or PROXY header is believed.",
+    ] = ()
+    timeouts: Annotated[Timeouts, "How long to wait."] = Timeouts()
+    limits: Annotated[Limits, "How much to take."] = Limits()
+    headers: Annotated[Headers, "Headers to set or remove."] = Headers()
+    cluster: Cluster | None = None
+    admin: Admin = Admin()
+    log: Annotated[Log, "What goes to stderr."] = Log()
