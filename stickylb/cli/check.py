@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from stickylb.cli import files, tables, text
-from stickylb.config import warnings
+from stickylb.config import reach, warnings
 from stickylb.routing import moves, plan
-from stickylb.settings import Pool, Route
+from stickylb.settings import Listener, Pool, Route
 
 
 def check(path: Path) -> None:
@@ -14,14 +14,14 @@ def check(path: Path) -> None:
     text.say(f"{path} is valid")
     for name, pool in settings.pools.items():
         text.say()
-        _show(name, pool)
+        _show(name, pool, [each for each in settings.listeners if each.tcp == name])
     _warn_of_hidden(settings.routes)
     for doubt in warnings.about(settings):
         text.warn(doubt)
 
 
-def _show(name: str, pool: Pool) -> None:
-    tables.pool_heading(name, pool.ring, pool.sticky)
+def _show(name: str, pool: Pool, tcp: Sequence[Listener]) -> None:
+    tables.pool_heading(name, pool.ring, pool.sticky, *_about_tcp(pool, tcp))
     shares = moves.shares(plan.router(name, plan.as_written(pool)))
     rows = [
         (
@@ -39,6 +39,15 @@ def _show(name: str, pool: Pool) -> None:
         tables.paragraph(plan.not_looked_up(entry))
     if pool.backends and not pool.discoveries and all(each.draining for each in pool.backends):
         text.warn(f"every backend of pool {name} is draining, so all get clients all the same")
+
+
+def _about_tcp(pool: Pool, listeners: Sequence[Listener]) -> list[str]:
+    if not listeners:
+        return []
+    where = " and ".join(f"{each}{' (TLS)' * bool(each.certificates)}" for each in listeners)
+    # The heading has just named a key, which these connections cannot carry.
+    how = "" if pool.sticky.by in reach.TCP_STICKY_BY else " by the client's address"
+    return [f"TCP from {where}{how}"]
 
 
 def _warn_of_hidden(routes: Sequence[Route]) -> None:

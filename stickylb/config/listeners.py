@@ -21,9 +21,11 @@ def build(
 ) -> tuple[tuple[Listener, ...], Admin, Cluster | None]:
     def listener(entry: schema.AdminListener, at: Node) -> Listener:
         redirect = isinstance(entry, schema.Listener) and entry.redirect is not None
-        if redirect and entry.tls:
-            at["redirect"].fault("this listener has TLS already; redirect on the plain one")
         made = entry.over(Listener(*entry.address, redirect=redirect))
+        if redirect and made.tcp:
+            at["redirect"].fault("a tcp listener reads no HTTP, so it cannot redirect; remove one")
+        elif redirect and entry.tls:
+            at["redirect"].fault("this listener has TLS already; redirect on the plain one")
         if made.proxy_protocol and not trusted_proxies and root["trusted_proxies"].intact:
             at["proxy_protocol"].fault("needs trusted_proxies; list the proxies that may send it")
         pairs = [files.certificate(pair, at["tls"][i]) for i, pair in enumerate(entry.tls)]

@@ -1,15 +1,14 @@
-"""Pools, with what they inherit, and the routes to them."""
+"""The pools of a file, and their backends."""
 
 from collections.abc import Sequence
 
 from msgspec.structs import replace
 
 from stickylb import address
-from stickylb.config import models, schema, sticky
+from stickylb.config import inheritance, models, reach, schema
 from stickylb.config.document import Node
 from stickylb.config.listeners import answers
 from stickylb.config.machine import Files
-from stickylb.config.sections import V
 from stickylb.routing.layout import NGINX_VNODES
 from stickylb.routing.ring import point_count
 from stickylb.settings import (
@@ -24,7 +23,6 @@ from stickylb.settings import (
     Pool,
     Route,
 )
-from stickylb.settings.spelling import suggest
 
 
 def build(
@@ -44,52 +42,27 @@ def build(
         root["pools"].fault(f"{len(sections)} pools are too many; the most is {MAX_POOLS}")
         return {}
 
-    top = file.over(Pool(sticky=sticky.as_written(file.sticky)))
-    if DEFAULT_POOL not in sections or sections[DEFAULT_POOL][0] is not file:
-        _inherit(top, root, file, root, serves=False)  # judged though it is only inherited
+    top, tcp_only = inheritance.top_level(file), reach.only_by_tcp(listeners, routes)
+    # The top level's keys are its backends' own. But if those get only TCP while other pools get
+    # HTTP, the keys were written for the others, and the backends inherit them like any pool.
+    top_is_a_pool = any(section is file for section, _ in sections.values()) and (
+        DEFAULT_POOL not in tcp_only or sections.keys() <= tcp_only
+    )
+    if not top_is_a_pool:
+        inheritance.inherit(top, root, file, root, serves=False)  # judged though only inherited
     pools = {}
     for name, (section, at) in sections.items():
-        pool = _inherit(top, root, section, at, serves=True)
+        own = empty if section is file and not top_is_a_pool else section
+        inherited = inheritance.for_tcp(top) if name in tcp_only else top
+        pool = inheritance.inherit(inherited, root, own, at, serves=True)
         backends, discoveries = _backends(section.backends, at["backends"], files, listeners)
         if not section.backends and at["backends"].intact:
             at["backends"].fault("a pool needs a backend, such as `backends: [127.0.0.1:9001]`")
         if at["ring"].intact and root["ring"].intact:
             _check_size(section.backends, pool.ring, at["backends"])
         pools[name] = replace(pool, backends=backends, discoveries=discoveries)
-    _check_routes(routes, root, list(pools))
+    reach.check(listeners, routes, pools, root)
     return pools
-
-
-def _inherit(top: Pool, root: Node, own: schema.Pool, at: Node, serves: bool) -> Pool:
-    """The pool without its backends: its own keys over those of the top level."""
-
-    def rule_out(value: V, section: str, keys: tuple[str, ...], why: str) -> V:
-        """A key that cannot apply is a fault if the pool sets it, and is not inherited."""
-        for key in keys:
-            if own.given(section).get(key) is not None:
-                at[section][key].fault(why)
-        return _without(value, *keys)
-
-    pool = own.over(top)
-    ring, stickiness, health = pool.ring, own.sticky.over(top.sticky), pool.health
-    if own.given("health").get("status") == () and at["health"]["status"].intact:
-        at["health"]["status"].fault("no status would pass; give one, such as 2xx")
-    if health.path is None and at["health"].intact and root["health"].intact:
-        why = "needs health.path; without it a probe only connects"
-        health = rule_out(health, "health", ("host", "status"), why)
-    if ring.layout == "nginx" and at["ring"]["layout"].intact:
-        why = "layout nginx has 160 points per weight; remove it"
-        ring = rule_out(ring, "ring", ("vnodes",), why)
-        why = "layout nginx hashes the whole address; remove it"
-        stickiness = rule_out(stickiness, "sticky", ("ipv4_prefix", "ipv6_prefix"), why)
-    stickiness = sticky.settle(stickiness, own.sticky, root["sticky"], at["sticky"], serves)
-    return replace(pool, ring=ring, sticky=stickiness, health=health)
-
-
-def _without(value: V, *keys: str) -> V:
-    """With those keys back at their defaults."""
-    defaults = type(value)()
-    return replace(value, **{key: getattr(defaults, key) for key in keys})
 
 
 def _backends(
@@ -157,15 +130,3 @@ def _check_size(entries: Sequence[schema.Backend], ring: Placement, at: Node) ->
         fits = int((MAX_POINTS - len(entries) / 2) / sum(weights))
         mend = "lower the weights" if nginx else f"lower ring.vnodes to {fits} or less"
         at.fault(f"the ring would have {points:,} points, and takes {MAX_POINTS:,}; {mend}")
-
-
-def _check_routes(routes: Sequence[Route], root: Node, pools: list[str]) -> None:
-    named = {route.pool for route in routes}
-    for index, route in enumerate(routes):
-        if route.pool not in pools and route.pool not in root["pools"] and pools:
-            mend = suggest(route.pool, pools)
-            root["routes"][index]["pool"].drop(f"no pool is named {route.pool}; {mend}")
-    for name in pools:
-        if name != DEFAULT_POOL and name not in named and root["routes"].intact:
-            mend = f"add one, such as `routes: [{{path: /{name}, pool: {name}}}]`"
-            root["pools"][name].fault(f"no route leads to this pool; {mend}")

@@ -1,7 +1,7 @@
 """The keys that a file writes in another shape than the setting that they become.
 
 Every other key is declared by its field in `stickylb.settings`, which these sections share. Each
-value is judged alone by its form. Rules that join several keys are in `pools` and `listeners`.
+value is judged alone by its form. The modules that build the settings judge keys together.
 """
 
 from typing import ClassVar

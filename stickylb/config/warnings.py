@@ -1,12 +1,19 @@
-"""Doubts about a file that loads: settings that work, and will probably lose sessions."""
+"""Doubts about a file that loads: settings that work, and will probably not do as meant."""
 
 from collections.abc import Iterator
 from itertools import combinations
 
+from stickylb.config import reach
 from stickylb.settings import Cookie, Route, Settings
 
 
 def about(settings: Settings) -> Iterator[str]:
+    if settings.routes and not reach.has_http(settings.listeners):
+        yield (
+            "no request follows the routes, as every listener has `tcp`; "
+            "add a listener without it, or remove the routes"
+        )
+    yield from _proxy_headers(settings)
     yield from _learning_apart(settings)
     cookies = {
         name: pool.sticky.cookie
@@ -22,7 +29,8 @@ def about(settings: Settings) -> Iterator[str]:
                 f"{first.path}, so each overwrites the other's; give each its own "
                 "sticky.cookie.name, or put POOL in the name"
             )
-    secure = {bool(each.certificates) for each in settings.listeners if not each.redirect}
+    serving = [each for each in settings.listeners if not each.redirect and not each.tcp]
+    secure = {bool(each.certificates) for each in serving}
     for pool, cookie in cookies.items():
         name = cookie.name_in(pool)
         if name.lower().startswith("__host-") and (cookie.domain or cookie.path != "/"):
@@ -35,6 +43,27 @@ def about(settings: Settings) -> Iterator[str]:
                 f"pool {pool}: a cookie that is set over HTTPS is not sent over HTTP, where "
                 "clients are placed by their address instead; give the plain listener "
                 "`redirect: https`, or set `sticky.cookie.secure: false`"
+            )
+
+
+def _proxy_headers(settings: Settings) -> Iterator[str]:
+    listeners = settings.listeners
+    http = reach.by_http(listeners, settings.routes) if reach.has_http(listeners) else set()
+    for name, pool in settings.pools.items():
+        expecting = [backend.name for backend in pool.backends if backend.send_proxy]
+        expecting += [entry.dns for entry in pool.discoveries if entry.send_proxy]
+        if not expecting:
+            continue
+        if name not in reach.by_tcp(listeners):
+            yield (
+                f"pool {name}: {expecting[0]} has send_proxy, but no tcp listener names the pool, "
+                "so probes get a PROXY header and HTTP requests get none; remove send_proxy, or "
+                f"give a listener `tcp: {name}`"
+            )
+        elif name in http:
+            yield (
+                f"pool {name}: {expecting[0]} has send_proxy, but HTTP requests reach the pool "
+                "too, and get no PROXY header; give the tcp listener a pool of its own"
             )
 
 

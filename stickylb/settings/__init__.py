@@ -70,7 +70,9 @@ class Backend(Value, frozen=True):
         "For https: the name to verify, if not the address's host.",
     ] = None
     source: str | None = None  # the `dns` entry that found it
-    send_proxy: bool = False
+    send_proxy: Annotated[
+        bool, "Send a PROXY v2 header on connections from a tcp listener, and on probes."
+    ] = False
 
 
 class Discovery(Value, frozen=True):
@@ -226,7 +228,11 @@ class Listener(Value, frozen=True):
     certificates: tuple[Certificate, ...] = ()  # the first serves names that none matches
     proxy_protocol: Annotated[bool, "Expect a PROXY header from trusted_proxies."] = False
     redirect: bool = False  # to HTTPS
-    tcp: str | None = None  # the pool that gets its raw bytes; None for HTTP
+    tcp: Annotated[
+        str | None,
+        POOL_NAME,
+        "Pass raw bytes to this pool, by the client's address, instead of serving HTTP.",
+    ] = None
 
     def __str__(self) -> str:
         return str(Address(self.host or "*", self.port))
@@ -244,7 +250,9 @@ class Timeouts(Value, frozen=True):
     ] = 10.0
     response: Annotated[float, _TIMEOUT, "The longest silence from a backend."] = 60.0
     idle: Annotated[float, _TIMEOUT, "Keep-alive, and a client that stalls in a body."] = 75.0
-    tunnel: Annotated[float, _TIMEOUT, "An idle WebSocket."] = 3600.0
+    tunnel: Annotated[float, _TIMEOUT, "An idle WebSocket, other upgrade, or TCP connection."] = (
+        3600.0
+    )
     shutdown_delay: Annotated[
         float, _WAIT, "After SIGTERM: /readyz fails, but accepting goes on."
     ] = 0.0

@@ -51,6 +51,14 @@ listen: {address: 1, tls: {cert: c, key: a.key}} | listen.tls.cert: cannot read
 listen: {address: 1, tls: {cert: a.pem, key: b.key}} | listen.tls: cannot use
 listen: {address: 1, redirect: https, tls: {cert: a.pem, key: a.key}} | listen.redirect: this
 admin: {listen: {address: 1, redirect: https}} | admin.listen.redirect: unknown key
+listen: {address: 1, tcp: default, redirect: https} | listen.redirect: a tcp listener reads no HTTP
+listen: {address: 1, tcp: a/b}           | listen.tcp: a pool's name is 1 to 64
+listen: [1, {address: 2, tcp: defualt}]  | listen[1].tcp: no pool is named defualt; did you mean def
+{listen: {address: 1, tcp: cach}, pools: {cache: {backends: a:1}}} | listen.tcp: no pool is named
+{listen: {address: 1, tcp: default}, pools: {a: {backends: a:1}}} | listen.tcp: no pool is named def
+{listen: {address: x, tcp: a}, pools: {a: {backends: a:1}}} | listen.address: 'x' has no port
+admin: {listen: {address: 1, tcp: default}} | admin.listen.tcp: unknown key
+backends: [{address: a:1, send_proxy: v2}] | backends[0].send_proxy: must be true or false
 admin: {listen: [1, 2]}                  | admin.listen: expected `key: value` pairs
 admin: {token: false}                    | admin.token: is the token itself
 admin: {token: $STICKYLB_TOKEN}          | admin.token: a variable needs braces
