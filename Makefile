@@ -38,7 +38,7 @@ pins:
 		--extra dev -c requirements.txt pyproject.toml -o requirements-dev.txt
 
 clean:
-	rm -rf $(RUN) $(DEV) dist
+	rm -rf $(RUN) $(DEV) .venv-releases dist
 
 $(RUN)/installed: requirements.txt pyproject.toml
 $(DEV)/installed: requirements-dev.txt pyproject.toml

@@ -1,6 +1,7 @@
 """`stickylb check`: a file's faults, or each backend's share."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import product
 from pathlib import Path
 
 from stickylb.cli import files, tables, text
@@ -51,14 +52,16 @@ def _about_tcp(pool: Pool, listeners: Sequence[Listener]) -> list[str]:
 
 
 def _warn_of_hidden(routes: Sequence[Route]) -> None:
+    firsts: dict[tuple[str, str], int] = {}
     for index, route in enumerate(routes):
-        first = next(i for i, earlier in enumerate(routes) if _covers(earlier, route))
+        host, path = route.host or "*", route.path or ""
+        firsts.setdefault((host, path), index)
+        first = min(firsts.get(wider, index) for wider in _covering(host, path))
         if first < index:
             text.warn(f"routes[{index}] never serves, as routes[{first}] matches first; move it up")
 
 
-def _covers(wide: Route, narrow: Route) -> bool:
-    """Whether `wide` matches every request that `narrow` does."""
-    host, path = wide.host or "*", wide.path or ""
-    hosts = host == narrow.host or (host[0] == "*" and (narrow.host or "").endswith(host[1:]))
-    return hosts and f"{narrow.path or ''}/".startswith(f"{path}/")
+def _covering(host: str, path: str) -> Iterator[tuple[str, str]]:
+    """Each host and path of a route that would match every request that these do."""
+    hosts = {"*", host, *("*" + host[at:] for at, each in enumerate(host) if each == ".")}
+    return product(hosts, {path, *(path[:at] for at, each in enumerate(path) if each == "/")})

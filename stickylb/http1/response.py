@@ -87,7 +87,7 @@ class ResponseParser:
             elif action == _OPTIONS:
                 options += b"," + value
             elif action == _CODING:
-                codings += syntax.members(value.lower())
+                codings += syntax.members(value.lower()) or [b""]
             elif action == _UPGRADE:
                 upgrade += b"," + value
 

@@ -1,5 +1,8 @@
 """Each limit, at its edge."""
 
+import resource
+import sys
+
 import pytest
 
 from stickylb.ipc.counters import REFUSED
@@ -142,3 +145,20 @@ def test_connections_past_the_limit_are_refused_at_once_until_there_is_room(stag
     eventually(lambda: stage.gauges()[2] == 1)
     stage.connect().send(GET)
     backend.expect(forwarded(GET))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs prlimit")
+def test_pipelined_heads_of_many_tiny_headers_fit_under_a_cap_on_memory(last_stage):
+    """Parsed, each head would take forty times its bytes."""
+    stage, head = last_stage.start(), request(*(b"%x: 1" % number for number in range(990)))
+    cap = stage.worker.memory() + (64 << 20)
+    resource.prlimit(stage.worker.process.pid, resource.RLIMIT_DATA, (cap, cap))
+    waiting = [stage.ask(head * 40) for _ in range(100)]
+    client, backend = stage.ask()
+    backend.send(OK)
+    client.expect(OK)
+    client, backend = waiting[0]
+    for _ in range(39):
+        backend.send(OK).expect(forwarded(head))
+        client.expect(OK)
+    assert stage.complaints() == []

@@ -234,7 +234,7 @@ def test_a_pipelined_fault_is_refused_in_its_turn(stage):
         (request(line=b"head / HTTP/1.1"), 400),
         (b"GET /\r\n", 400),
         (request(line=b"GET / HTTP/2.0"), 505),
-        (request(line=b"CONNECT h:443 HTTP/1.1"), 501),
+        *((request(line=b"CONNECT %b HTTP/1.1" % x), 501) for x in (b"h:443", b"/")),
     ],
 )
 def test_a_faulty_request_reaches_no_backend_and_ends_its_connection(stage, sent, status):

@@ -162,7 +162,7 @@ def test_what_a_backend_says_unasked_reaches_nobody(stage):
         response(b"Content-Length: 5", b"Transfer-Encoding: chunked"),
         response(b"Transfer-Encoding: chunked", b"Content-Length: 5"),
         response(b"Transfer-Encoding: chunked", b"Transfer-Encoding: chunked"),
-        *(response(b"Transfer-Encoding: " + x) for x in (b"gzip", b"gzip, chunked")),
+        *(response(b"Transfer-Encoding: " + x) for x in (b"gzip", b"gzip, chunked", b"")),
         CHUNKED.replace(b"1.1", b"1.0"),
         CHUNKED + b"zz\r\n",
     ],

@@ -9,7 +9,7 @@ import pytest
 from stickylb.ipc.counters import FAILOVERS
 from stickylb.settings import Timeouts
 from tests.harness.stage import CHUNKED, GET, OK, forwarded, post
-from tests.harness.wire import Wire, eventually
+from tests.harness.wire import eventually
 
 CLOSED = 502, "the backend closed the connection"
 UNREACHABLE = 502, "no backend could be reached"
@@ -27,14 +27,6 @@ def kept_alive(stage):
     return client.expect(OK), backend
 
 
-def unresponsive(stage):
-    """An origin whose queue is full, so that the kernel ignores whoever dials it."""
-    origin = stage.origin()
-    origin.socket.listen(0)
-    origin.wires.append(Wire.to(origin.port))
-    return origin
-
-
 def test_any_request_moves_on_if_nothing_was_sent(stage):
     c = stage.origin()
     stage.start(stage.origin(listening=False), stage.origin(listening=False), c)
@@ -47,14 +39,16 @@ def test_any_request_moves_on_if_nothing_was_sent(stage):
 
 def test_a_backend_that_does_not_accept_is_left_at_the_connect_timeout(stage):
     b = stage.origin()
-    client = stage.start(unresponsive(stage), b, timeouts=Timeouts(connect=0.5)).connect().send(GET)
+    client = (
+        stage.start(stage.unresponsive(), b, timeouts=Timeouts(connect=0.5)).connect().send(GET)
+    )
     b.asked().send(OK)
     client.expect(OK)
     assert stage.logged("cannot connect to a backend")[0]["reason"] == "connection timed out"
 
 
 def test_a_client_that_hangs_up_ends_the_dialling(stage):
-    client = stage.start(unresponsive(stage), timeouts=Timeouts(connect=600)).connect().send(GET)
+    client = stage.start(stage.unresponsive(), timeouts=Timeouts(connect=600)).connect().send(GET)
     eventually(lambda: stage.gauges() == (1, 0, 1))
     client.close()
     eventually(lambda: stage.gauges() == (0, 0, 0))

@@ -1,8 +1,6 @@
 """Listeners that speak TLS, and those that send clients there."""
 
-import asyncio
 import random
-import shutil
 import socket
 import ssl
 import time
@@ -11,11 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from stickylb.settings import Listener, Timeouts
-from tests.harness.clients import fetch
-from tests.harness.ports import free_port
 from tests.harness.stage import GET, OK, PLAIN, SWITCHED, UPGRADE, closing, forwarded, post, request
-from tests.harness.waiting import until
-from tests.harness.wire import Wire, eventually
+from tests.harness.wire import eventually
 
 REDIRECTING = Listener("127.0.0.1", 0, redirect=True)
 SECURE_GET = forwarded(GET).replace(b"Proto: http", b"Proto: https")
@@ -84,32 +79,21 @@ def test_sni_chooses_an_exact_name_then_a_wildcard_then_the_first(stage, authori
         assert names(stage.connect().secure(context, asked)) == [expected]
 
 
-async def test_a_reload_takes_renewed_certificates_and_keeps_connections(rig, authority):
-    first, second, port = authority.issue("localhost"), authority.issue("old.test"), free_port()
-    pairs = [{"cert": each.cert, "key": each.key} for each in (first, second)]
-    plain = free_port()
-    listen = [f"127.0.0.1:{plain}", {"address": f"127.0.0.1:{port}", "tls": pairs}]
-    balancer = await rig.balancer([await rig.app("A")], listen=listen)
-    old = Wire.to(port).secure(authority.client(), "old.test")
+def test_a_server_name_that_is_not_ascii_is_refused_in_silence(stage, authority):
+    certificates = authority.issue("a.test"), authority.issue("b.test")
+    client = stage.start(listeners=[Listener("127.0.0.1", 0, certificates)]).connect()
+    assert client.send(hello_for(b"caf\xe9.test")).ended()[:1] != b"\x16"
+    assert stage.complaints() == []
 
-    renewed = authority.issue("new.test")
-    shutil.copy(renewed.cert, second.cert)
-    shutil.copy(renewed.key, second.key)
-    await balancer.reload()
 
-    def is_renewed():
-        try:
-            Wire.to(port).secure(authority.client(), "new.test").close()
-        except ssl.SSLCertVerificationError:
-            return False
-        return True
-
-    await until(is_renewed)
-    assert Wire.to(port).send(hello_for(b"caf\xe9.test")).ended()[:1] != b"\x16"
-    assert (await asyncio.to_thread(old.send(GET).head)).startswith(b"HTTP/1.1 200 ")
-    assert (await fetch(f"http://127.0.0.1:{plain}")).backend == "A"
-    old.close()
-    assert all(line.startswith("{") for line in balancer.log_text().splitlines())
+def test_a_snapshot_brings_renewed_certificates_and_connections_go_on(stage, authority):
+    old, new = (Listener("127.0.0.1", 0, (authority.issue(x),)) for x in ("old.test", "new.test"))
+    client = stage.start(listeners=[old]).connect().secure(authority.client(), "old.test")
+    stage.change(listeners=(new, PLAIN))
+    assert names(stage.connect().secure(authority.client(), "new.test")) == ["new.test"]
+    client.send(GET)
+    stage.backend.asked().send(OK)
+    client.expect(OK)
 
 
 @pytest.mark.parametrize("first", [0, 1], ids=["client", "backend"])

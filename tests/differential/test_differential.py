@@ -33,7 +33,14 @@ DIFFERENCES = {
         "response: an empty coding and a length",
     ],
     "A chunked response in HTTP/1.0": ["response: chunked in HTTP/1.0"],
-    "A status of more than three digits": ["response: a status of four digits"],
+    "A status that is not from 100 to 999": [
+        "response: a status of two digits",
+        "response: a status of four digits",
+        "response: the status 000",
+        "response: the status 099",
+    ],
+    "A response in another protocol": ["response: RTSP/1.0"],
+    "A NUL in a response's head": ["response: a NUL in the reason"],
     "A Host with a URL's delimiters": [
         "request: the Host 'user@app.test'",
         "request: the Host 'app.test?a'",

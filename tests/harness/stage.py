@@ -68,6 +68,13 @@ class Stage:
         self._origins.append(Origin(**options))
         return self._origins[-1]
 
+    def unresponsive(self):
+        """An origin whose queue is full, so that the kernel ignores whoever dials it."""
+        origin = self.origin()
+        origin.socket.listen(0)
+        origin.wires.append(Wire.to(origin.port))
+        return origin
+
     def start(self, *backends, listeners=(PLAIN,), pools=None, **settings):
         """Every client prefers a pool's backends in the order given. Each is an origin, or one
         with fields of its `Backend` or its status. Without any, there is one: `self.backend`."""
@@ -152,8 +159,12 @@ class Stage:
             sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, size)
 
     def connect(self, listener=0, source="127.0.0.1"):
-        self._clients.append(Wire.to(self.ports[listener], source))
-        return self._clients[-1]
+        return self.keep(Wire.to(self.ports[listener], source))
+
+    def keep(self, wire):
+        """To be closed with the clients."""
+        self._clients.append(wire)
+        return wire
 
     def ask(self, head=GET):
         """A new client and a new backend connection, once the head has crossed."""

@@ -9,6 +9,7 @@ import tempfile
 import threading
 from contextlib import contextmanager
 from itertools import count
+from pathlib import Path
 
 from msgspec.structs import replace
 
@@ -72,6 +73,14 @@ class Worker:
 
     def rows(self):
         return dict(counters.read(self._worker.counters))
+
+    def pulse(self):
+        return counters.pulse(self._worker.counters)
+
+    def memory(self):
+        """The bytes of private memory that it has mapped, on Linux."""
+        status = Path(f"/proc/{self.process.pid}/status").read_text()
+        return int(status.split("VmData:")[1].split()[0]) << 10
 
     def new_lines(self):
         """What it has logged since the last call. A line that is not JSON is kept as its text."""

@@ -62,7 +62,7 @@ async def test_the_parser_goes_on_for_as_long_as_its_messages_are_consumed():
         *(request(x) for x in (b"A: 1\r\n 2", b"A:\r\n 2", b"A: 1\nB: 2", b"A: 1\rB: 2", b"A: \0")),
         *(request(x) for x in (b"A : 1", b"A", b"Host: other")),
         *(request(line=b"GET /%c HTTP/1.1" % byte) for byte in (*range(32), 127)),
-        *(request(line=x) for x in (b"get / HTTP/1.1", b"CONNECT / HTTP/1.1", b"GET / RTSP/1.1")),
+        request(line=b"get / HTTP/1.1"),
         b"GET / HTTP/1.1\r\n\r\n",
     ],
 )

@@ -1,0 +1,179 @@
+"""What a worker asks of control, and does when control asks: holds, relays, snapshots, stopping."""
+
+import socket
+import time
+
+import pytest
+
+from stickylb.holds.hold import RETURNED, Hold
+from stickylb.holds.visits import Seen
+from stickylb.ipc import counters, messages
+from stickylb.routing.layout import learned_key, text_key
+from stickylb.routing.router import token
+from stickylb.settings import Listener, Route, Sticky, Timeouts
+from tests.harness.proxy_headers import SIGNATURE
+from tests.harness.stage import GET, OK, PLAIN, SWITCHED, UPGRADE, closing, forwarded, request
+from tests.harness.wire import Wire, eventually
+
+TCP = Listener("127.0.0.1", 0, tcp="default")
+ADDRESS_KEY = text_key("127.0.0.1", "stickylb").session
+LEARNING = Sticky("header:session", hold=600, learn=True).placing("ip")
+ISSUING = OK.replace(b"OK", b"OK\r\nSession: s3cret")
+CONFIRMED = b"\x01"
+
+
+def hold(stage, key, backend):
+    stage.tables["default"].add(
+        Hold(key, token("default", backend), time.monotonic() + 750, 0, 0, RETURNED)
+    )
+
+
+@pytest.mark.parametrize(("listener", "seen"), [(PLAIN, Seen.REQUEST), (TCP, Seen.TUNNEL)])
+def test_a_first_visit_is_reported(stage, listener, seen):
+    stage.start(listeners=[listener], sticky=Sticky(hold=600)).ask()[1].send(OK)
+    assert stage.told(messages.Visits).visits == [(ADDRESS_KEY, token("default", "A"), seen)]
+
+
+@pytest.mark.parametrize("listener", [PLAIN, TCP], ids=["HTTP", "TCP"])
+def test_a_hold_beats_the_ring_until_its_backend_is_released(stage, listener):
+    a, b = stage.origin(), stage.origin()
+    stage.start(a, (b, {"draining": True}), listeners=[listener], sticky=Sticky(hold=600))
+    hold(stage, ADDRESS_KEY, "B")
+    stage.connect().send(GET)
+    b.asked()
+    stage.change(a, (b, {"state": "down", "released": True})).connect().send(GET)
+    stage.worker.send(messages.Waited(stage.told(messages.CatchUp).ticket, True))
+    a.asked()
+
+
+def test_a_response_that_issues_a_key_asks_for_its_hold_to_be_confirmed(stage):
+    client, backend = stage.start(sticky=LEARNING).ask()
+    backend.send(ISSUING)
+    issued = learned_key("s3cret"), token("default", "A"), Seen.ISSUED
+    assert stage.told(messages.Visits).visits == [issued]
+    stage.worker.send(messages.Waited(stage.told(messages.Confirm).ticket, by_all=False))
+    client.expect(ISSUING)
+    assert stage.count(counters.UNCONFIRMED) == 1
+
+
+def test_a_key_that_is_unknown_waits_for_the_peers_holds(stage):
+    a, b = stage.origin(), stage.origin()
+    stage.start(a, b, sticky=LEARNING).connect().send(request(b"Session: s3cret"))
+    asked = stage.told(messages.CatchUp)
+    hold(stage, learned_key("s3cret"), "B")
+    stage.worker.send(messages.Waited(asked.ticket, True))
+    b.asked()
+
+
+def test_our_cookie_is_set_and_followed(stage):
+    a, b = stage.origin(), stage.origin()
+    client = stage.start(a, b, sticky=Sticky("cookie").placing("ip")).connect().send(GET)
+    a.asked().send(OK)
+    assert b"\r\nSet-Cookie: stickylb_default=%016x; " % token("default", "A") in client.head()
+    stage.connect().send(request(b"Cookie: stickylb_default=%016x" % token("default", "B")))
+    b.asked()
+
+
+def relay_for(stage):
+    """Answer the worker's next request for a relay, and return the peer's end of it."""
+    asked, (ours, theirs) = stage.told(messages.OpenRelay), socket.socketpair()
+    with theirs:
+        stage.worker.send(messages.RelayOpened(asked.ticket), [theirs.fileno()])
+    return stage.keep(Wire(ours))
+
+
+@pytest.mark.parametrize("known", [False, True], ids=["after a refusal", "when told to"])
+def test_a_request_goes_through_a_relay(stage, known):
+    stage.start((stage.origin(listening=False), {"relayed": known}), has_peers=True)
+    client = stage.connect().send(GET)
+    relay_for(stage).send(CONFIRMED).expect(forwarded(GET)).send(OK)
+    client.expect(OK)
+    assert (stage.count(counters.RELAYS), stage.reported) == (1, [] if known else ["A"])
+
+
+def test_a_tcp_connection_goes_through_a_relay_with_its_proxy_header(stage):
+    stage.start((stage.origin(), {"relayed": True, "send_proxy": True}), listeners=[TCP])
+    client = stage.connect().send(b"up")
+    peer = relay_for(stage).send(CONFIRMED + b"banner").expect(SIGNATURE)
+    client.expect(b"banner").half_close()
+    assert peer.rest()[16:] == b"up"
+
+
+def test_a_relay_that_no_peer_takes_is_a_failure_to_connect(stage):
+    b = stage.origin()
+    stage.start((stage.origin(), {"relayed": True}), b).connect().send(GET)
+    stage.worker.send(messages.RelayOpened(stage.told(messages.OpenRelay).ticket))
+    b.asked()
+
+
+@pytest.mark.parametrize("name", ["A", "B", "nobody"])
+def test_a_peers_relay_is_confirmed_only_once_the_backend_is_reached(stage, name):
+    a, (ours, theirs) = stage.origin(), socket.socketpair()
+    stage.start((a, {"send_proxy": True}), stage.origin(listening=False))
+    with theirs:
+        stage.worker.send(messages.ServeRelay("default", name), [theirs.fileno()])
+    peer = stage.keep(Wire(ours))
+    if name != "A":
+        assert peer.ended() == b""
+        return
+    peer.expect(CONFIRMED).send(b"up").half_close()
+    backend = a.accept()
+    assert backend.rest() == b"up"
+    backend.send(b"down").close()
+    assert peer.rest() == b"down"
+
+
+def test_a_backend_that_moves_loses_its_idle_connections_and_keeps_its_counts(stage):
+    client, backend = stage.start().ask()
+    backend.send(OK)
+    client.expect(OK)
+    stage.change(moved := stage.origin())
+    assert backend.ended() == b""
+    client.send(GET)
+    moved.asked().send(OK)
+    client.expect(OK)
+    assert stage.codes("A") == {200: 2}
+
+
+def test_a_request_outlives_its_pool(stage):
+    client, backend = stage.start().ask()
+    stage.change(pools={"other": [stage.origin()]})
+    assert backend.send(OK).ended() == b""
+    assert client.expect(OK).send(GET).refusal()[0] == 404
+
+
+def test_a_snapshot_may_bring_any_number_of_descriptors(stage):
+    origin, names = stage.origin(), [f"p{number}" for number in range(260)]
+    routes = tuple(Route(name, path=f"/{name}") for name in names)
+    stage.start(pools={name: [origin] for name in names}, routes=routes, sticky=Sticky(hold=600))
+    stage.connect().send(request(line=b"GET /p259 HTTP/1.1"))
+    origin.asked().send(OK)
+    assert stage.told(messages.Visits).pool == "p259"
+
+
+def test_a_stop_finishes_what_is_in_flight_and_takes_nothing_new(last_stage):
+    stage = last_stage.start()
+    (client, backend), (tunnelled, far) = stage.ask(), stage.ask(UPGRADE)
+    far.send(SWITCHED)
+    tunnelled.expect(SWITCHED)
+    stage.worker.send(messages.Stop())
+    stage.settle()
+    backend.send(OK)
+    assert client.rest() == closing(OK)
+    tunnelled.send(b"still open")
+    far.expect(b"still open")
+    for wire in client, tunnelled, far:
+        wire.close()
+    assert stage.worker.process.wait(30) == 0
+
+
+def test_a_stop_cuts_what_outlasts_its_time(last_stage):
+    client, _ = last_stage.start(timeouts=Timeouts(shutdown=0.1)).ask()
+    last_stage.worker.send(messages.Stop())
+    client.expect_reset()
+    assert last_stage.worker.process.wait(30) == 0
+
+
+def test_the_pulse_rises(stage):
+    before = stage.start().worker.pulse()
+    assert eventually(lambda: stage.worker.pulse() > before)
