@@ -58,7 +58,7 @@ class Detector:
     def forget(self, node: str) -> None:
         self._watches.pop(node, None)
 
-    def excuse_all(self, now: float) -> None:
+    def allow_for_stall(self, now: float) -> None:
         """This process was stalled, so the silence was its own."""
         for node in self._watches:
             self.heard(node, now, direct=False)

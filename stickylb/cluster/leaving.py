@@ -34,7 +34,7 @@ class Leaving:
         if pool is not None and key[1] in pool.leaving:
             self._keep(key, pool.backends[key[1]], now)
 
-    def excuse_all(self, now: float) -> None:
+    def allow_for_stall(self, now: float) -> None:
         """This process was stalled, so it saw no use of them however much there was."""
         self._kept = {key: (backend, now) for key, (backend, _) in self._kept.items()}
 

@@ -19,8 +19,8 @@ from msgspec.structs import replace
 from stickylb.cluster import records
 from stickylb.cluster.author import Author
 from stickylb.cluster.detector import INTERVAL, Detector
-from stickylb.cluster.messages import Ack, Ping, PingFor, Vouch
-from stickylb.cluster.outbox import Letter, Outbox
+from stickylb.cluster.messages import Ack, IndirectAck, Ping, PingRequest
+from stickylb.cluster.outbox import Outbox, Outgoing
 from stickylb.cluster.records import Entry, Member, MemberState
 from stickylb.cluster.store import Store
 
@@ -140,17 +140,17 @@ class Membership:
         if asked.address in self.seeds:
             self._answers_at[asked.address] = member.node
         if asked.on_behalf is not None:
-            self._outbox.send(asked.on_behalf[0], Vouch(asked.on_behalf[1], sender.raw))
+            self._outbox.send(asked.on_behalf[0], IndirectAck(asked.on_behalf[1], sender.raw))
         self._answered(member, sender, now, direct=True)
         return True
 
-    def on_ping_for(self, sender: Member, request: PingFor, now: float) -> None:
+    def on_ping_request(self, sender: Member, request: PingRequest, now: float) -> None:
         if target := self._store.members.get(request.node):
             self._ping(target.address, target.node, now, (sender, request.serial))
 
-    def on_vouch(self, vouch: Vouch, now: float) -> None:
-        entry = records.decode(vouch.member)
-        if self._asked.pop(vouch.serial, None) and entry and isinstance(entry.record, Member):
+    def on_indirect_ack(self, ack: IndirectAck, now: float) -> None:
+        entry = records.decode(ack.member)
+        if self._asked.pop(ack.serial, None) and entry and isinstance(entry.record, Member):
             self._answered(entry.record, entry, now, direct=False)
 
     def _answered(self, member: Member, entry: Entry, now: float, direct: bool) -> None:
@@ -171,12 +171,12 @@ class Membership:
 
     def tick(self, now: float, stalled: bool) -> None:
         if stalled:
-            self._detector.excuse_all(now)
+            self._detector.allow_for_stall(now)
             self._since = dict.fromkeys(self._since, now)
             self._reported_dead.clear()
             self._candidates.clear()
         self._asked = {serial: a for serial, a in self._asked.items() if now - a.at < REPLY_WITHIN}
-        self._court_candidates(now)
+        self._ping_candidates(now)
         self._believe_deaths(now)
         new_round = now >= self._next_round
         for node, finding in self._detector.judge(now):
@@ -185,7 +185,7 @@ class Membership:
                 self._accuse(member, finding, now)
             if finding != "dead":
                 self._ping(member.address, node, now)
-                self._ask_others(member, now)
+                self._ping_indirectly(member, now)
         if new_round:
             self._next_round = max(self._next_round + INTERVAL, now + INTERVAL / 2)
             for node in self._detector.round([peer.node for peer in self.peers], now):
@@ -194,12 +194,12 @@ class Membership:
         if new_round or not self.me.incarnation:
             self._retry(now)
 
-    def _court_candidates(self, now: float) -> None:
+    def _ping_candidates(self, now: float) -> None:
         for node, (since, member) in list(self._candidates.items()):
             if now - since < ADMIT_WITHIN:
                 self._ping(member.address, node, now)
                 if node != self.me.node:
-                    self._ask_others(member, now)
+                    self._ping_indirectly(member, now)
                 continue
             del self._candidates[node]
             if node != self.me.node:
@@ -284,14 +284,14 @@ class Membership:
         accused = known and isinstance(known.record, Member) and known.record.state != "alive"
         serial = self._expect(_Asked(now, address, on_behalf))
         ping = Ping(serial, known.raw if known and accused else None)
-        self._outbox.letters.append(Letter(address, node, ping))
+        self._outbox.messages.append(Outgoing(address, node, ping))
 
-    def _ask_others(self, member: Member, now: float) -> None:
+    def _ping_indirectly(self, member: Member, now: float) -> None:
         peers = self.peers
         chosen = self._rng.sample(peers, min(HELPERS + 1, len(peers)))
         for helper in [peer for peer in chosen if peer.node != member.node][:HELPERS]:
             serial = self._expect(_Asked(now, member.address))
-            self._outbox.send(helper, PingFor(serial, member.node))
+            self._outbox.send(helper, PingRequest(serial, member.node))
 
     def _expect(self, asked: _Asked) -> int:
         serial = self._rng.getrandbits(32)

@@ -1,7 +1,7 @@
 """What balancers say to each other. Records travel as the bytes of `records.encode`.
 
-These names are a released format. A later release may add fields and kinds, which this one
-passes over, and may change none.
+The tags and field names are a released format. A later release may add fields and kinds, which
+this one passes over, and may change none.
 """
 
 from stickylb.cluster.records import Count, Name
@@ -24,15 +24,15 @@ class Ack(_Message, frozen=True, tag="ack"):
     about: bytes | None = None
 
 
-class PingFor(_Message, frozen=True, tag="ping_for"):
-    """Ping a member that does not answer me."""
+class PingRequest(_Message, frozen=True, tag="ping_for"):
+    """SWIM's ping-req: ping a member that does not answer me."""
 
     serial: Count
     node: Name
 
 
-class Vouch(_Message, frozen=True, tag="vouch"):
-    """It answered, with this record of itself."""
+class IndirectAck(_Message, frozen=True, tag="vouch"):
+    """The member of a `PingRequest` answered, with this record of itself."""
 
     serial: Count
     member: bytes
@@ -50,7 +50,7 @@ class Repair(_Message, frozen=True, tag="repair"):
     opening: bool = False  # and send your fingerprints too
 
 
-class Look(_Message, frozen=True, tag="look"):
+class ProbeRequest(_Message, frozen=True, tag="look"):
     """A connection to this backend failed: probe it now."""
 
     pool: Name
@@ -60,7 +60,7 @@ class Look(_Message, frozen=True, tag="look"):
 class Envelope(_Message, frozen=True, tag="envelope"):
     sender: bytes  # its member record
     clock: Count
-    body: Ping | Ack | PingFor | Vouch | Rumor | Repair | Look
+    body: Ping | Ack | PingRequest | IndirectAck | Rumor | Repair | ProbeRequest
     # Whom it is for, so that it cannot be replayed to another member or to a later process.
     # A ping names the node if it knows it, and everything else names the boot.
     to: str | int | None = None

@@ -16,7 +16,16 @@ from stickylb.cluster.agreement import Agreement
 from stickylb.cluster.author import Author, Clock
 from stickylb.cluster.leaving import Leaving
 from stickylb.cluster.membership import Membership
-from stickylb.cluster.messages import Ack, Envelope, Look, Ping, PingFor, Repair, Rumor, Vouch
+from stickylb.cluster.messages import (
+    Ack,
+    Envelope,
+    IndirectAck,
+    Ping,
+    PingRequest,
+    ProbeRequest,
+    Repair,
+    Rumor,
+)
 from stickylb.cluster.observer import SOONEST, Observer, Probe, Watch
 from stickylb.cluster.outbox import Notice, Outbox
 from stickylb.cluster.records import BackendId, Entry, ListedPool, Listing, Member, Override, Vote
@@ -52,7 +61,7 @@ class Node:
         self._pools: dict[str, ListedPool] = {}
         self._holding: Mapping[str, str | None] = {}
         self._reconsider: set[BackendId] = set()
-        self._next_look: dict[BackendId, float] = {}
+        self._next_probe_request: dict[BackendId, float] = {}
         self._relist = False
         self._started = self._last_tick = now
         self._next_tick = now
@@ -107,16 +116,16 @@ class Node:
             case Ack():
                 if self.membership.on_ack(member, sender, body, now):
                     self._compare(member, body.digest, now, urgent=not in_touch)
-            case PingFor():
-                self.membership.on_ping_for(member, body, now)
-            case Vouch():
-                self.membership.on_vouch(body, now)
+            case PingRequest():
+                self.membership.on_ping_request(member, body, now)
+            case IndirectAck():
+                self.membership.on_indirect_ack(body, now)
             case Rumor():
                 self.learn(body.records, now)
             case Repair():
                 self._has_records |= body.have is not None and not body.opening
                 self._repairer.answer(member, body, self.learn(body.records, now))
-            case Look():
+            case ProbeRequest():
                 self.observer.hurry((body.pool, body.backend), now)
         self.membership.hear(member, sender, now)
 
@@ -149,17 +158,19 @@ class Node:
             self._reconsider.add((probe.pool, probe.backend.name))
 
     def connection_failed(self, backend: BackendId, now: float) -> None:
-        """A worker could not reach a backend: probe it from here, and ask its observers to look."""
+        """A worker could not reach a backend: probe it, and ask its observers to do the same."""
         verdict = self.agreement.verdicts.get(backend)
         if verdict is None or verdict.state == "down":
             return
-        if now < self._next_look.get(backend, -math.inf):
+        if now < self._next_probe_request.get(backend, -math.inf):
             return
-        self._next_look[backend] = now + SOONEST * self._watch(backend, now).health.interval
+        self._next_probe_request[backend] = (
+            now + SOONEST * self._watch(backend, now).health.interval
+        )
         self.observer.hurry(backend, now)
         for vote in verdict.votes:
             if vote.passing and vote.node != self.author.me.node:
-                self._outbox.send(self.store.members[vote.node], Look(*backend))
+                self._outbox.send(self.store.members[vote.node], ProbeRequest(*backend))
 
     def leave(self) -> list[tuple[str, Envelope]]:
         """The last word, which every envelope carries, to every peer. Nothing may follow it."""
@@ -178,10 +189,12 @@ class Node:
             stalled = now - self._last_tick > STALL
             self.membership.tick(now, stalled)
             if stalled:
-                self.leaving.excuse_all(now)
+                self.leaving.allow_for_stall(now)
             self._last_tick, self._next_tick = now, now + TICK
             self.store.tidy(now, self.agreement.unattended)
-            self._next_look = {b: at for b, at in self._next_look.items() if at > now}
+            self._next_probe_request = {
+                b: at for b, at in self._next_probe_request.items() if at > now
+            }
         if not self.joined and self._has_joined(now):
             self._raise_incarnation(now)
         if self.joined:
@@ -194,9 +207,9 @@ class Node:
         return Output(self._envelopes(now), self.observer.take_due(now), notices)
 
     def _envelopes(self, now: float) -> list[tuple[str, Envelope]]:
-        letters, self._outbox.letters = self._outbox.letters, []
+        messages, self._outbox.messages = self._outbox.messages, []
         sender, clock = self.author.raw, self.clock.read(now)
-        return [(address, Envelope(sender, clock, body, to)) for address, to, body in letters]
+        return [(address, Envelope(sender, clock, body, to)) for address, to, body in messages]
 
     def _compare(self, peer: Member, digest: int, now: float, urgent: bool) -> None:
         if not peer.incarnation or peer.node == self.author.me.node:

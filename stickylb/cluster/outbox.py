@@ -4,17 +4,25 @@ from collections.abc import Iterator, Sequence
 from random import Random
 from typing import NamedTuple
 
-from stickylb.cluster.messages import Ack, Look, Ping, PingFor, Repair, Rumor, Vouch
+from stickylb.cluster.messages import (
+    Ack,
+    IndirectAck,
+    Ping,
+    PingRequest,
+    ProbeRequest,
+    Repair,
+    Rumor,
+)
 from stickylb.cluster.records import Entry, Member
 
 FANOUT = 3
 _DATAGRAM_ROOM = 900  # for records, beside the envelope and the seal
 _MOST_DATAGRAMS = 8  # to one peer at a time; more goes as one message, over TCP
 
-Body = Ping | Ack | PingFor | Vouch | Rumor | Repair | Look
+Body = Ping | Ack | PingRequest | IndirectAck | Rumor | Repair | ProbeRequest
 
 
-class Letter(NamedTuple):
+class Outgoing(NamedTuple):
     address: str
     to: str | int | None
     body: Body
@@ -31,14 +39,14 @@ class Notice(NamedTuple):
 class Outbox:
     def __init__(self, rng: Random) -> None:
         self._rng = rng
-        self.letters: list[Letter] = []
+        self.messages: list[Outgoing] = []
         self.notices: list[Notice] = []
         # At most one of each for a record in the store.
         self._fresh: dict[tuple[str, ...], bytes] = {}
         self._told: dict[tuple[str, ...], tuple[bytes, int]] = {}  # and to how many peers
 
     def send(self, member: Member, body: Body) -> None:
-        self.letters.append(Letter(member.address, member.boot, body))
+        self.messages.append(Outgoing(member.address, member.boot, body))
 
     def notice(self, level: str, message: str, **fields: object) -> None:
         self.notices.append(Notice(level, message, fields))

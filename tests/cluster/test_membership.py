@@ -46,7 +46,7 @@ def test_unknown_stays_unknown_until_it_answers():
     assert not any(said(each, "member is alive").count("ghost") for each in cluster)
 
 
-def test_alive_stays_alive_while_a_peer_vouches_for_it():
+def test_alive_stays_alive_while_it_answers_indirect_pings():
     cluster = Cluster(3)
     a, b, _ = cluster
     cluster.partition([a], [b])
