@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from msgspec.structs import replace
 
 from stickylb.cluster import capabilities, records
-from stickylb.cluster.observer import Watch
+from stickylb.cluster.observer import Target
 from stickylb.cluster.outbox import Outbox
 from stickylb.cluster.records import (
     BackendId,
@@ -57,19 +57,19 @@ class Author:
         if old is None or not self._is_current(old) or old.pools != pools:
             self._publish(Listing(*self._signature(), pools, capabilities.OURS))
 
-    def vote(self, backend: BackendId, watch: Watch | None) -> None:
-        """Make our vote say what `watch` has concluded, or withdraw it if there is none."""
+    def vote(self, backend: BackendId, target: Target | None) -> None:
+        """Make our vote say what `target` has concluded, or withdraw it if there is none."""
         old = self._store.votes.get(backend, {}).get(self.me.node)
         if old is not None and (old.withdrawn or not self._is_current(old)):
             old = None
-        if watch is None or not watch.voting:
+        if target is None or not target.voting:
             if old is not None:
                 self._publish(Vote(*self._signature(), *backend, old.passing, withdrawn=True))
-        elif watch.opinion.confirmed:
+        elif target.opinion.confirmed:
             said = old and (old.passing, old.closes, old.damped, old.unreachable)
-            if said != watch.findings:
-                passing, closes, damped, unreachable = watch.findings
-                reason = watch.opinion.reason[:200]
+            if said != target.findings:
+                passing, closes, damped, unreachable = target.findings
+                reason = target.opinion.reason[:200]
                 vote = Vote(*self._signature(), *backend, passing, reason, closes)
                 self._publish(replace(vote, damped=damped, unreachable=unreachable))
 

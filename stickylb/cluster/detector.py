@@ -20,7 +20,7 @@ INDIRECT_FOR = 1.0
 SUSPECT_FOR = 4.0
 
 
-class _Watch:
+class _Liveness:
     __slots__ = ("accrual", "doubted", "missed")
 
     def __init__(self, now: float) -> None:
@@ -32,44 +32,47 @@ class _Watch:
 class Detector:
     def __init__(self, rng: Random) -> None:
         self._rng = rng
-        self._watches: dict[str, _Watch] = {}
+        self._monitored: dict[str, _Liveness] = {}
 
     def round(self, successors: Sequence[str], now: float) -> list[str]:
         """Whom to ping, given every live peer in the order in which they follow this member."""
-        silent = [node for node, watch in self._watches.items() if watch.missed]
-        # A silent successor is not watching its own successors. Reaching further, faster and
+        silent = [node for node, liveness in self._monitored.items() if liveness.missed]
+        # A silent successor is not monitoring its own successors. Reaching further, faster and
         # faster, lets even a lone survivor get through a large cluster in seconds.
-        reach = SUCCESSORS + 2 * sum(self._watches[node].missed > 1 for node in silent)
+        reach = SUCCESSORS + 2 * sum(self._monitored[node].missed > 1 for node in silent)
         targets = [*successors[:reach], *silent]
         if len(successors) > reach:
             targets.append(successors[self._rng.randrange(reach, len(successors))])
-        self._watches = {node: self._watches.get(node) or _Watch(now) for node in targets}
-        for watch in self._watches.values():
-            watch.missed += 1
-        return list(self._watches)
+        self._monitored = {node: self._monitored.get(node) or _Liveness(now) for node in targets}
+        for liveness in self._monitored.values():
+            liveness.missed += 1
+        return list(self._monitored)
 
     def heard(self, node: str, now: float, direct: bool) -> None:
-        if watch := self._watches.get(node):
-            if direct and watch.missed:
-                watch.accrual.heard(now)
-            watch.accrual.restart(now)
-            watch.missed, watch.doubted = 0, None
+        if liveness := self._monitored.get(node):
+            if direct and liveness.missed:
+                liveness.accrual.heard(now)
+            liveness.accrual.restart(now)
+            liveness.missed, liveness.doubted = 0, None
 
     def forget(self, node: str) -> None:
-        self._watches.pop(node, None)
+        self._monitored.pop(node, None)
 
     def allow_for_stall(self, now: float) -> None:
         """This process was stalled, so the silence was its own."""
-        for node in self._watches:
+        for node in self._monitored:
             self.heard(node, now, direct=False)
 
     def judge(self, now: float) -> Iterator[tuple[str, Literal["doubted", "suspect", "dead"]]]:
-        for node, watch in list(self._watches.items()):
-            if watch.doubted is None:
-                if watch.accrual.phi(now) < PHI and watch.accrual.silence(now) < LONGEST_SILENCE:
+        for node, liveness in list(self._monitored.items()):
+            if liveness.doubted is None:
+                if (
+                    liveness.accrual.phi(now) < PHI
+                    and liveness.accrual.silence(now) < LONGEST_SILENCE
+                ):
                     continue
-                watch.doubted = now
-            waited = now - watch.doubted
+                liveness.doubted = now
+            waited = now - liveness.doubted
             if waited < INDIRECT_FOR:
                 yield node, "doubted"
             else:

@@ -26,7 +26,7 @@ from stickylb.cluster.messages import (
     Repair,
     Rumor,
 )
-from stickylb.cluster.observer import SOONEST, Observer, Probe, Watch
+from stickylb.cluster.observer import SOONEST, Observer, Probe, Target
 from stickylb.cluster.outbox import Notice, Outbox
 from stickylb.cluster.records import BackendId, Entry, ListedPool, Listing, Member, Override, Vote
 from stickylb.cluster.repair import Repairer
@@ -165,7 +165,7 @@ class Node:
         if now < self._next_probe_request.get(backend, -math.inf):
             return
         self._next_probe_request[backend] = (
-            now + SOONEST * self._watch(backend, now).health.interval
+            now + SOONEST * self._track(backend, now).health.interval
         )
         self.observer.hurry(backend, now)
         for vote in verdict.votes:
@@ -275,27 +275,27 @@ class Node:
         )
 
     def _observe(self, backend: BackendId, now: float) -> None:
-        verdict, watch = self.agreement.verdicts.get(backend), self.observer.watches.get(backend)
+        verdict, target = self.agreement.verdicts.get(backend), self.observer.targets.get(backend)
         if verdict is not None and self.agreement.observes(self.author.me.node, backend):
-            watch = self._watch(backend, now)
-            watch.voting = True
-        elif watch is not None:
-            watch.voting = False
-            in_doubt = backend in self.observer.unreachable or not watch.probed
+            target = self._track(backend, now)
+            target.voting = True
+        elif target is not None:
+            target.voting = False
+            in_doubt = backend in self.observer.unreachable or not target.probed
             if verdict is None or verdict.state == "down" or not in_doubt:
                 self.observer.drop(backend)
             else:
-                self._watch(backend, now)
-        self.author.vote(backend, watch)
+                self._track(backend, now)
+        self.author.vote(backend, target)
 
-    def _watch(self, backend: BackendId, now: float) -> Watch:
+    def _track(self, backend: BackendId, now: float) -> Target:
         pool, verdict = self.agreement.pools[backend[0]], self.agreement.verdicts[backend]
         health = self._pools.get(backend[0], pool.ruling).health
         prior = None if verdict.state == "unknown" else verdict.state == "up"
-        watch = self.observer.watch(backend, pool.backends[backend[1]], health, prior, now)
-        if not watch.probed and not watch.moved:
-            watch.closes = any(vote.closes for vote in self.store.votes.get(backend, {}).values())
-        return watch
+        target = self.observer.track(backend, pool.backends[backend[1]], health, prior, now)
+        if not target.probed and not target.moved:
+            target.closes = any(vote.closes for vote in self.store.votes.get(backend, {}).values())
+        return target
 
     def _end_overrides_of_the_undiscovered(self, now: float) -> None:
         """A pod's address is soon another pod's, which must not inherit its drain."""

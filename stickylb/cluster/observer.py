@@ -23,7 +23,7 @@ class Probe(NamedTuple):
     started: float
 
 
-class Watch:
+class Target:
     """One backend that is being probed."""
 
     def __init__(self, backend: Backend, health: Health, prior: bool | None, now: float) -> None:
@@ -50,7 +50,7 @@ class Watch:
 
 class Observer:
     def __init__(self) -> None:
-        self.watches: dict[BackendId, Watch] = {}
+        self.targets: dict[BackendId, Target] = {}
         self.unreachable: set[BackendId] = set()  # the last probe could not even connect
         self._queue: list[tuple[float, BackendId]] = []  # holds outdated times too
         self._last_first = -math.inf
@@ -59,71 +59,71 @@ class Observer:
     def next_due(self) -> float:
         return self._queue[0][0] if self._queue else math.inf
 
-    def watch(
+    def track(
         self, key: BackendId, backend: Backend, health: Health, prior: bool | None, now: float
-    ) -> Watch:
-        watch = self.watches.get(key)
-        if watch is None or not watch.probes_alike(backend, health):
-            moved = watch is not None and watch.backend.address != backend.address
-            watch = self.watches[key] = Watch(backend, health, None if moved else prior, now)
-            watch.moved = moved
+    ) -> Target:
+        target = self.targets.get(key)
+        if target is None or not target.probes_alike(backend, health):
+            moved = target is not None and target.backend.address != backend.address
+            target = self.targets[key] = Target(backend, health, None if moved else prior, now)
+            target.moved = moved
             self._last_first = max(now, self._last_first + _STAGGER)
-            self._schedule(key, watch, self._last_first)
-        return watch
+            self._schedule(key, target, self._last_first)
+        return target
 
     def drop(self, key: BackendId) -> None:
-        self.watches.pop(key, None)
+        self.targets.pop(key, None)
         self.unreachable.discard(key)
 
     def hurry(self, key: BackendId, now: float) -> None:
         """Probe a passing backend soon. To hurry a failing one would shorten its rise."""
-        watch = self.watches.get(key)
-        if watch is not None and watch.opinion.passing and watch.due < math.inf:
-            soonest = max(now, watch.last_started + SOONEST * watch.health.interval)
-            if soonest < watch.due:
-                self._schedule(key, watch, soonest)
+        target = self.targets.get(key)
+        if target is not None and target.opinion.passing and target.due < math.inf:
+            soonest = max(now, target.last_started + SOONEST * target.health.interval)
+            if soonest < target.due:
+                self._schedule(key, target, soonest)
 
     def doubt_failures(self, now: float) -> None:
         """They may come from our own isolation, so only a probe that starts now confirms one."""
-        for key, watch in self.watches.items():
-            if watch.opinion.passing is False:
-                watch.opinion.confirmed = False
-                self._schedule(key, watch, now)
+        for key, target in self.targets.items():
+            if target.opinion.passing is False:
+                target.opinion.confirmed = False
+                self._schedule(key, target, now)
 
     def take_due(self, now: float) -> list[Probe]:
         probes = []
         while self._queue and self._queue[0][0] <= now:
             due, key = heapq.heappop(self._queue)
-            watch = self.watches.get(key)
-            if watch is not None and watch.due == due:
+            target = self.targets.get(key)
+            if target is not None and target.due == due:
                 # Keep the beat when only a little late, so that lateness does not add up.
-                beat = due if now - due < SOONEST * watch.health.interval else now
-                watch.due, watch.last_started = math.inf, beat
-                probes.append(Probe(key[0], watch.backend, watch.health, beat))
+                beat = due if now - due < SOONEST * target.health.interval else now
+                target.due, target.last_started = math.inf, beat
+                probes.append(Probe(key[0], target.backend, target.health, beat))
         return probes
 
     def probed(self, probe: Probe, result: Result | None, now: float) -> bool:
-        """Take in a result. Says whether the watch's vote may have changed."""
+        """Take in a result. Says whether the target's vote may have changed."""
         key, health = (probe.pool, probe.backend.name), probe.health
-        watch = self.watches.get(key)
-        if watch is None or watch.last_started != probe.started or watch.due < math.inf:
+        target = self.targets.get(key)
+        if target is None or target.last_started != probe.started or target.due < math.inf:
             return False
-        self._schedule(key, watch, max(now, probe.started + health.interval))
+        self._schedule(key, target, max(now, probe.started + health.interval))
         # A timeout that fires this late was caused by a stall of our own.
         overdue = now - probe.started > 1.5 * health.timeout + SOONEST * health.interval
         if result is None or (result.silent and overdue):
             return False
-        watch.probed = True
+        target.probed = True
         if result.connected:
             self.unreachable.discard(key)
         else:
             self.unreachable.add(key)
-        opinion = watch.opinion
-        before = opinion.confirmed, watch.findings
-        watch.closes |= result == CLOSED
-        opinion.observe(CLOSED if result == UNCLOSED and not watch.closes else result, now)
-        return not watch.voting or before != (opinion.confirmed, watch.findings)
+        opinion = target.opinion
+        before = opinion.confirmed, target.findings
+        target.closes |= result == CLOSED
+        opinion.observe(CLOSED if result == UNCLOSED and not target.closes else result, now)
+        return not target.voting or before != (opinion.confirmed, target.findings)
 
-    def _schedule(self, key: BackendId, watch: Watch, due: float) -> None:
-        watch.due = due
+    def _schedule(self, key: BackendId, target: Target, due: float) -> None:
+        target.due = due
         heapq.heappush(self._queue, (due, key))

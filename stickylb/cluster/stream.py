@@ -1,5 +1,5 @@
 """Sealed frames over TCP. Unless told to, it reads nothing ahead, so that the socket can go on as a
-plain tunnel."""
+relay to a backend."""
 
 import asyncio
 import errno
@@ -47,14 +47,14 @@ class Stream:
         return self.socket.recv(1, socket.MSG_PEEK)
 
     async def _until_ready(
-        self, watch: Callable[[int, Callable[[], None]], object], unwatch: Callable[[int], object]
+        self, add: Callable[[int, Callable[[], None]], object], remove: Callable[[int], object]
     ) -> None:
         ready = asyncio.Event()
-        watch(self.socket.fileno(), ready.set)
+        add(self.socket.fileno(), ready.set)
         try:
             await ready.wait()
         finally:
-            unwatch(self.socket.fileno())
+            remove(self.socket.fileno())
 
     async def greet(self, keys: wire.Keys, calling: bool) -> None:
         self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
