@@ -186,7 +186,7 @@ def _cluster(balancer: Balancer) -> Iterator[Family]:
         (((state,), states[state]) for state in ("alive", "suspect", "dead", "left")),
     )
     yield _single(
-        "config_drift", "1 if the live balancers' files differ.", int(bool(node.agreement.drift))
+        "config_drift", "1 if the live balancers' files differ.", int(bool(node.derived.drift))
     )
     yield _family(
         "gossip_bytes_total",

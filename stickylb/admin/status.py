@@ -6,7 +6,7 @@ import msgspec
 
 from stickylb import __version__
 from stickylb.cluster import union
-from stickylb.cluster.agreement import routing_digest
+from stickylb.cluster.derived import routing_digest
 from stickylb.cluster.records import BackendId, Member
 from stickylb.control.balancer import Balancer
 from stickylb.control.driver import NOWHERE
@@ -25,8 +25,8 @@ def status(balancer: Balancer) -> dict[str, object]:
         "version": __version__,
         "ready": balancer.ready and not balancer.stopping,
         "routing_digest": routing_digest(views),
-        "config_drift": bool(node.agreement.drift),
-        "drift": node.agreement.drift,
+        "config_drift": bool(node.derived.drift),
+        "drift": node.derived.drift,
         "warnings": [warning._asdict() for warning in balancer.warnings.current()],
         "members": [
             {
@@ -73,7 +73,7 @@ def _pool(balancer: Balancer, name: str, view: View, totals: dict[int, Total]) -
 def backend(
     balancer: Balancer, key: BackendId, standing: Standing, total: Total
 ) -> dict[str, object]:
-    verdict, words = balancer.node.agreement.verdicts.get(key), total.words
+    verdict, words = balancer.node.derived.verdicts.get(key), total.words
     return {
         "name": key[1],
         "address": standing.backend.address,
@@ -108,7 +108,7 @@ def backend(
 
 def _overrides(balancer: Balancer, key: BackendId) -> dict[str, object]:
     """What operators have set, and what the files say, if any has this backend."""
-    pool = balancer.node.agreement.pools.get(key[0])
+    pool = balancer.node.derived.pools.get(key[0])
     listed = pool.listed.get(key[1]) if pool else None
     fields = ("address", "weight", "draining")
     return {

@@ -3,7 +3,7 @@
 from typing import Literal, get_args
 
 from stickylb.cluster import union
-from stickylb.cluster.agreement import Agreement
+from stickylb.cluster.derived import DerivedState
 from stickylb.cluster.records import BackendId, Field
 from stickylb.cluster.store import Store
 from stickylb.routing.layout import footprint
@@ -22,12 +22,12 @@ class Refused(Exception):
 class Change:
     """Each method returns the fields to write, where None returns a field to the files."""
 
-    def __init__(self, backend: BackendId, store: Store, agreement: Agreement) -> None:
+    def __init__(self, backend: BackendId, store: Store, derived: DerivedState) -> None:
         self._pool_name, self._name = backend
-        if self._pool_name not in agreement.pools:
-            pools = ", ".join(sorted(agreement.pools))
+        if self._pool_name not in derived.pools:
+            pools = ", ".join(sorted(derived.pools))
             raise Refused("unknown", f"there is no pool {self._pool_name!r}; there is {pools}")
-        self._pool = agreement.pools[self._pool_name]
+        self._pool = derived.pools[self._pool_name]
         self._listed = self._pool.listed.get(self._name)
         self._current = self._pool.backends.get(self._name)
         self._overrides = union.values(store.overrides.get(backend, {}))

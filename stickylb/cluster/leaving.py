@@ -4,7 +4,7 @@ Each balancer keeps such a backend in its own listing until it is idle here, or 
 in the pool, off the ring, until it is idle everywhere.
 """
 
-from stickylb.cluster.agreement import Agreement
+from stickylb.cluster.derived import DerivedState
 from stickylb.cluster.records import BackendId
 from stickylb.cluster.union import UnitedPool
 from stickylb.settings import MAX_BACKENDS, Backend
@@ -14,8 +14,8 @@ COOKIES_QUIET = 60.0  # unless `hold` says otherwise: no table tells who still h
 
 
 class Leaving:
-    def __init__(self, agreement: Agreement) -> None:
-        self._agreement = agreement
+    def __init__(self, derived: DerivedState) -> None:
+        self._derived = derived
         self._before: dict[str, UnitedPool] = {}
         self._kept: dict[BackendId, tuple[Backend, float]] = {}  # and when it was last in use
         self._adopted: set[BackendId] = set()  # kept, and not yet in our listing
@@ -30,7 +30,7 @@ class Leaving:
         self._adopted.add(key)
 
     def in_use(self, key: BackendId, now: float) -> None:
-        pool = self._agreement.pools.get(key[0])
+        pool = self._derived.pools.get(key[0])
         if pool is not None and key[1] in pool.leaving:
             self._keep(key, pool.backends[key[1]], now)
 
@@ -40,7 +40,7 @@ class Leaving:
 
     def update(self, now: float) -> bool:
         """Says whether the backends that we keep have changed."""
-        pools = self._agreement.pools
+        pools = self._derived.pools
         if pools is not self._before:
             for name in pools.keys() & self._before.keys():
                 old, new = self._before[name], pools[name]
@@ -66,12 +66,12 @@ class Leaving:
             self._kept[key] = backend, now
 
     def _is_wanted(self, key: BackendId, idle: float) -> bool:
-        pool = self._agreement.pools.get(key[0])
+        pool = self._derived.pools.get(key[0])
         if pool is None or key[1] not in pool.leaving:
             return False
-        verdict = self._agreement.verdicts[key]
+        verdict = self._derived.verdicts[key]
         # One that is down and can still be dialled keeps its sessions for `grace`, as any does.
-        released = self._agreement.views[key[0]].backends[key[1]].released
+        released = self._derived.views[key[0]].backends[key[1]].released
         gone = verdict.unreachable or (verdict.state == "down" and released)
         return idle < (_quiet(pool) or 0) and not gone
 

@@ -12,8 +12,8 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from stickylb.cluster import capabilities, records, union
-from stickylb.cluster.agreement import Agreement
 from stickylb.cluster.author import Author, Clock
+from stickylb.cluster.derived import DerivedState
 from stickylb.cluster.leaving import Leaving
 from stickylb.cluster.membership import Membership
 from stickylb.cluster.messages import (
@@ -54,9 +54,9 @@ class Node:
         self._outbox = Outbox(rng)
         self.author = Author(me, self.store, self._outbox, self.clock)
         self.membership = Membership(self.author, self.store, self._outbox, rng)
-        self.agreement = Agreement(self.store)
+        self.derived = DerivedState(self.store)
         self.observer = Observer()
-        self.leaving = Leaving(self.agreement)
+        self.leaving = Leaving(self.derived)
         self._repairer = Repairer(self.store, self._outbox)
         self._pools: dict[str, ListedPool] = {}
         self._holding: Mapping[str, str | None] = {}
@@ -159,7 +159,7 @@ class Node:
 
     def connection_failed(self, backend: BackendId, now: float) -> None:
         """A worker could not reach a backend: probe it, and ask its observers to do the same."""
-        verdict = self.agreement.verdicts.get(backend)
+        verdict = self.derived.verdicts.get(backend)
         if verdict is None or verdict.state == "down":
             return
         if now < self._next_probe_request.get(backend, -math.inf):
@@ -191,7 +191,7 @@ class Node:
             if stalled:
                 self.leaving.allow_for_stall(now)
             self._last_tick, self._next_tick = now, now + TICK
-            self.store.tidy(now, self.agreement.unattended)
+            self.store.tidy(now, self.derived.unattended)
             self._next_probe_request = {
                 b: at for b, at in self._next_probe_request.items() if at > now
             }
@@ -245,12 +245,12 @@ class Node:
             if self._relist:
                 self._relist = False
                 self._list_pools()
-            pools = self.agreement.pools
-            self._reconsider |= self.agreement.update(self.store.take_changes(), now)
+            pools = self.derived.pools
+            self._reconsider |= self.derived.update(self.store.take_changes(), now)
             if self.leaving.update(now):
                 self._relist = True
                 continue
-            if pools is not self.agreement.pools:
+            if pools is not self.derived.pools:
                 self._end_overrides_of_the_undiscovered(now)
                 self._list_pools()  # what we list for older members follows what they list
             for backend in sorted(self._reconsider):
@@ -275,8 +275,8 @@ class Node:
         )
 
     def _observe(self, backend: BackendId, now: float) -> None:
-        verdict, target = self.agreement.verdicts.get(backend), self.observer.targets.get(backend)
-        if verdict is not None and self.agreement.observes(self.author.me.node, backend):
+        verdict, target = self.derived.verdicts.get(backend), self.observer.targets.get(backend)
+        if verdict is not None and self.derived.observes(self.author.me.node, backend):
             target = self._track(backend, now)
             target.voting = True
         elif target is not None:
@@ -289,7 +289,7 @@ class Node:
         self.author.vote(backend, target)
 
     def _track(self, backend: BackendId, now: float) -> Target:
-        pool, verdict = self.agreement.pools[backend[0]], self.agreement.verdicts[backend]
+        pool, verdict = self.derived.pools[backend[0]], self.derived.verdicts[backend]
         health = self._pools.get(backend[0], pool.ruling).health
         prior = None if verdict.state == "unknown" else verdict.state == "up"
         target = self.observer.track(backend, pool.backends[backend[1]], health, prior, now)
@@ -300,7 +300,7 @@ class Node:
     def _end_overrides_of_the_undiscovered(self, now: float) -> None:
         """A pod's address is soon another pod's, which must not inherit its drain."""
         for backend, overrides in list(self.store.overrides.items()):
-            pool, values = self.agreement.pools.get(backend[0]), union.values(overrides)
+            pool, values = self.derived.pools.get(backend[0]), union.values(overrides)
             if pool is None or backend[1] in pool.listed or backend[1] in pool.backends:
                 continue
             if any(overrides[field].source in pool.fresh for field in values):

@@ -75,7 +75,7 @@ class Balancer:
         self.warnings = Warnings(self.node, self.sessions, self.history)
         self._overrides = Overrides(self.node, self._state)
         self._watcher = Watcher(self.node, self.history)
-        self._views = self.node.agreement.views
+        self._views = self.node.derived.views
         self._joined = asyncio.Event()
         self._reloading = asyncio.Lock()
         self._tasks: set[asyncio.Task[object]] = set()
@@ -163,8 +163,8 @@ class Balancer:
             self._overrides.unsaved.set()
         if self._watcher.paths_changed(monotonic()):
             self.publisher.refresh()
-        if node.agreement.views is not self._views:
-            self._views = node.agreement.views
+        if node.derived.views is not self._views:
+            self._views = node.derived.views
             self._views_changed()
         self._holds.streams.wake()  # the peers may have changed
 
@@ -175,7 +175,7 @@ class Balancer:
             each.backend for view in self._views.values() for each in view.backends.values()
         )
         self._resolver.want("pools", {address.parse(b.address).host: REFRESH for b in backends})
-        for gone in self.driver.probes.keys() - self.node.agreement.verdicts.keys():
+        for gone in self.driver.probes.keys() - self.node.derived.verdicts.keys():
             del self.driver.probes[gone]
         self.publisher.refresh()
 

@@ -175,7 +175,7 @@ class Driver:
             self.node.probed(probe, result, time.monotonic())
             self.wake()
         key = probe.pool, probe.backend.name
-        if result is not None and key in self.node.agreement.verdicts:
+        if result is not None and key in self.node.derived.verdicts:
             self.probes.setdefault(key, [0, 0])[result.passed] += 1
 
     def stop(self) -> None:

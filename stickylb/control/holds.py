@@ -52,7 +52,7 @@ class HoldKeeper:
         """After any change of the views or of the file."""
         pools = settings.pools.items()
         capacities = {name: pool.sticky.capacity for name, pool in pools if pool.sticky.hold}
-        self.sessions.configure(self._node.agreement.views, capacities)
+        self.sessions.configure(self._node.derived.views, capacities)
         self._tell_node()
 
     def needing_restart(self, settings: Settings) -> list[str]:

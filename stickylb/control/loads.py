@@ -24,7 +24,7 @@ class Loads:
     def held(self, backend: BackendId) -> int:
         """The sessions whose holds still reach a backend, or would if it came back in time."""
         table = self._sessions.tables.get(backend[0])
-        view = self._driver.node.agreement.views.get(backend[0])
+        view = self._driver.node.derived.views.get(backend[0])
         standing = view.backends.get(backend[1]) if view else None
         if table is None or standing is None or standing.released:
             return 0
@@ -32,7 +32,7 @@ class Loads:
 
     def leaving_in_use(self) -> list[BackendId]:
         """The leaving backends that are busy, or have served a request since the last call."""
-        pools = self._driver.node.agreement.pools
+        pools = self._driver.node.derived.pools
         leaving = [(name, backend) for name, pool in pools.items() for backend in pool.leaving]
         loads = self._of_each(leaving) if leaving else {}
         before, self._served = self._served, {key: load.served for key, load in loads.items()}

@@ -30,7 +30,7 @@ class Overrides:
         """Raises Refused or CannotSave, having changed nothing."""
         node = self._node
         async with self._turn:
-            change = Change(backend, node.store, node.agreement)
+            change = Change(backend, node.store, node.derived)
             new = node.author.override(backend, request(change), change.source, monotonic())
             await self._save(list({each.key: each for each in (*self._all(), *new)}.values()))
             self._learn(new)

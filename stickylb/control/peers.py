@@ -21,7 +21,7 @@ _MOST_ASKED_AT_ONCE = 64
 
 async def open_relay(node: Node, transport: Transport, backend: BackendId) -> Stream | None:
     """A stream that a peer, preferably an observer, has joined to the backend."""
-    verdict, peers = node.agreement.verdicts.get(backend), node.membership.peers
+    verdict, peers = node.derived.verdicts.get(backend), node.membership.peers
     if verdict is None:
         return None
     votes = {vote.node: vote.passing for vote in verdict.votes}

@@ -101,11 +101,11 @@ class Publisher:
                 pass  # the views may have changed meanwhile
             self._stale.clear()
             published, self._published = self._published, asyncio.Event()
-            self._publish(self._node.agreement.views)
+            self._publish(self._node.derived.views)
             published.set()
 
     def _has_all_verdicts(self) -> bool:
-        return all(each.state != "unknown" for each in self._node.agreement.verdicts.values())
+        return all(each.state != "unknown" for each in self._node.derived.verdicts.values())
 
     async def first_verdicts(self, within: float) -> None:
         await self._until(self._has_all_verdicts, within)
@@ -118,7 +118,7 @@ class Publisher:
             await asyncio.sleep(0.01)
 
     async def _build_a_ring(self) -> bool:
-        for pool, view in self._node.agreement.views.items():
+        for pool, view in self._node.derived.views.items():
             wanted, old = layout.footprints(view.on_ring, view.ring), self._rings.get(pool)
             if old is None or old.footprints != wanted:
                 self._rings[pool] = await asyncio.to_thread(_share, old, wanted)
@@ -145,7 +145,7 @@ class Publisher:
             has_peers=bool(self._node.membership.peers),
         )
         self._supervisor.publish(snapshot, memories)
-        verdicts = self._node.agreement.verdicts
+        verdicts = self._node.derived.verdicts
         self._history.record(self.routers, lambda pool, name: verdicts[pool, name].reason)
 
     def _pool_snapshot(self, pool: str, view: View) -> PoolSnapshot:
@@ -167,7 +167,7 @@ class Publisher:
 
 def unreachable(node: Node) -> set[tuple[str, str]]:
     """The backends that this balancer cannot connect to, while a peer says that it can."""
-    me, verdicts = node.author.me.node, node.agreement.verdicts
+    me, verdicts = node.author.me.node, node.derived.verdicts
     return {
         backend
         for backend in node.observer.unreachable

@@ -42,23 +42,23 @@ class Warnings:
     def troubled(self, pool: str, trouble: Trouble) -> None:
         if trouble == "unknown" and (pool, "full") in self._raised:
             return  # which is their cause, and has the opposite mend
-        if view := self._node.agreement.views.get(pool):
+        if view := self._node.derived.views.get(pool):
             level = "error" if trouble in ("clash", "nested") else "warning"
             if message := _describe(trouble, pool, view.sticky):
                 self._raise(pool, trouble, level, message)
 
     def review(self) -> None:
-        agreement, sessions, now = self._node.agreement, self._sessions, monotonic()
+        derived, sessions, now = self._node.derived, self._sessions, monotonic()
         for (pool, kind), raised in list(self._raised.items()):
-            view = agreement.views.get(pool)
+            view = derived.views.get(pool)
             if kind == _WAITING and view is not None:
-                if not agreement.pools[pool].lacking:
+                if not derived.pools[pool].lacking:
                     del self._raised[pool, kind]
                     message = "no sticky setting is waiting for an upgrade now"
                     self._history.note(Event("info", message, {"pool": pool}))
             elif view is None or view.sticky != raised.sticky or now - raised.seen > LASTS:
                 del self._raised[pool, kind]
-        for name, united in agreement.pools.items():
+        for name, united in derived.pools.items():
             if united.lacking:
                 message = (
                     f"the sticky settings that need {', '.join(united.needs)} are not in force, as "
@@ -67,7 +67,7 @@ class Warnings:
                 self._raise(name, _WAITING, "warning", message)
         crowded = sessions.refused + sessions.evicted
         for name in (
-            (crowded - self._crowded).keys() & sessions.tables.keys() & agreement.views.keys()
+            (crowded - self._crowded).keys() & sessions.tables.keys() & derived.views.keys()
         ):
             message = (
                 f"the table of holds is full, at {sessions.tables[name].capacity:,}, so sessions "
@@ -82,7 +82,7 @@ class Warnings:
         old = self._raised.get((pool, kind))
         if old is None or old.message != message:
             self._history.note(Event(level, message, {"pool": pool}))
-        sticky = self._node.agreement.views[pool].sticky
+        sticky = self._node.derived.views[pool].sticky
         self._raised[pool, kind] = _Raised(message, sticky, monotonic())
 
 

@@ -12,7 +12,7 @@ _LASTING = 2.5
 class Watcher:
     def __init__(self, node: Node, history: History) -> None:
         self._node, self._history = node, history
-        self._pools = node.agreement.pools
+        self._pools = node.derived.pools
         self._drift: list[str] = []
         self._excess: dict[str, list[str]] = {}
         self._unreachable: dict[BackendId, float] = {}  # since when
@@ -21,20 +21,20 @@ class Watcher:
 
     def pools_changed(self) -> bool:
         """Whether files, members or overrides have changed since the last call."""
-        agreement, note = self._node.agreement, self._history.note
-        if agreement.pools is self._pools:
+        derived, note = self._node.derived, self._history.note
+        if derived.pools is self._pools:
             return False
-        if agreement.drift and agreement.drift != self._drift:
-            reason = "; ".join(agreement.drift)
+        if derived.drift and derived.drift != self._drift:
+            reason = "; ".join(derived.drift)
             note(Event("warning", "the balancers' files have drifted apart", {"reason": reason}))
-        elif self._drift and not agreement.drift:
+        elif self._drift and not derived.drift:
             note(Event("info", "the balancers' files agree again", {}))
-        excess = {name: pool.excess for name, pool in agreement.pools.items() if pool.excess}
+        excess = {name: pool.excess for name, pool in derived.pools.items() if pool.excess}
         for name, left_out in excess.items():
             if left_out != self._excess.get(name):
                 fields = {"pool": name, "left_out": len(left_out), "first": left_out[0]}
                 note(Event("error", "a pool is too large for its ring; lower ring.vnodes", fields))
-        self._pools, self._drift, self._excess = agreement.pools, agreement.drift, excess
+        self._pools, self._drift, self._excess = derived.pools, derived.drift, excess
         return True
 
     def paths_changed(self, now: float) -> bool:
@@ -47,7 +47,7 @@ class Watcher:
         lasting = {b for b, since in self._unreachable.items() if now - since >= _LASTING}
         for pool, name in lasting ^ self._reported:
             fields: dict[str, object] = {"pool": pool, "backend": name}
-            verdict = self._node.agreement.verdicts.get((pool, name))
+            verdict = self._node.derived.verdicts.get((pool, name))
             if (pool, name) in lasting:
                 message = "backend cannot be reached from here; dialling through a peer"
                 self._history.note(Event("warning", message, fields))

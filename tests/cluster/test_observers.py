@@ -20,7 +20,7 @@ def probes(cluster, backend, seconds=10):
 
 
 def observers(balancer, backend):
-    return [vote.node for vote in balancer.node.agreement.verdicts["default", backend].votes]
+    return [vote.node for vote in balancer.node.derived.verdicts["default", backend].votes]
 
 
 @pytest.mark.parametrize("size", [1, 2, 3, 7, 16])
@@ -56,7 +56,7 @@ def test_a_verdict_says_who_voted_and_why():
     cluster = Cluster(5)
     cluster.servers["A"].state = "refusing"
     cluster.run(3)
-    verdict = cluster.balancers[0].node.agreement.verdicts["default", "A"]
+    verdict = cluster.balancers[0].node.derived.verdicts["default", "A"]
     assert verdict.reason == "by 3 of 3 observers: connection refused"
     assert {vote.node for vote in verdict.votes} == set(probes(cluster, "A"))
 

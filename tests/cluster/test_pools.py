@@ -24,7 +24,7 @@ def agreed(cluster):
 
 
 def drift(cluster):
-    return agreed(cluster).node.agreement.drift
+    return agreed(cluster).node.derived.drift
 
 
 def test_a_backend_joins_with_the_first_file_and_leaves_with_the_last():
@@ -84,7 +84,7 @@ def test_a_file_too_large_for_a_datagram_reaches_all():
 def test_a_backend_with_no_room_on_the_ring_is_left_out_everywhere():
     cluster = Cluster(2)
     cluster.balancers[1].configure(pool([Backend("Z", "z:80", 1e6)]))
-    assert agreed(cluster).node.agreement.pools["default"].excess == ["Z"]
+    assert agreed(cluster).node.derived.pools["default"].excess == ["Z"]
 
 
 def test_a_stale_dns_answer_counts_only_while_nobody_has_a_fresh_one():

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from stickylb.cluster import records
-from stickylb.cluster.agreement import Agreement, routing_digest
+from stickylb.cluster.derived import DerivedState, routing_digest
 from stickylb.cluster.records import Listing, Member, Override, Vote
 from stickylb.cluster.store import LAPSED_KEPT, Store
 from tests.simulator import pool
@@ -73,11 +73,11 @@ def test_the_digest_covers_what_counts_and_tidying_keeps_that(a):
 
 @given(entries, entries)
 def test_views_depend_on_the_records_and_not_on_their_history(a, b):
-    stepwise = Agreement(store := Store())
+    stepwise = DerivedState(store := Store())
     for entry in a + b:
         store.merge(entry)
         stepwise.update(store.take_changes(), 0)
-    at_once = Agreement(store := merged(b, a))
+    at_once = DerivedState(store := merged(b, a))
     at_once.update(store.take_changes(), 0)
     assert (stepwise.views, stepwise.drift) == (at_once.views, at_once.drift)
     assert routing_digest(stepwise.views) == routing_digest(at_once.views)
@@ -99,8 +99,8 @@ def test_a_vote_counts_only_at_its_authors_incarnation_and_while_it_lives():
 def test_the_last_vote_stands_however_long_its_successor_takes():
     me, listing = Member("x", "127.0.0.1:1", 1, 1), Listing("x", 1, 1, 1, pool("A"))
     last = Vote("gone", 1, 1, 1, "default", "A", True)
-    agreement = Agreement(store := merged(map(records.encode, (me, listing, last))))
+    derived = DerivedState(store := merged(map(records.encode, (me, listing, last))))
     for now in (0, LAPSED_KEPT, 2 * LAPSED_KEPT):
-        agreement.update(store.take_changes(), now)
-        store.tidy(now, agreement.unattended)
-        assert agreement.verdicts["default", "A"].state == "up"
+        derived.update(store.take_changes(), now)
+        store.tidy(now, derived.unattended)
+        assert derived.verdicts["default", "A"].state == "up"

@@ -106,7 +106,7 @@ def test_no_record_breaks_a_node(raw):
         node.receive(Envelope(peer.raw, 0, rumor, node.author.me.boot), 0.1)
     sent = [envelope for now in (0.1, 1.0) for _, envelope in node.advance(now).envelopes]
     assert all(msgpack.decode(wire.encode(each), type=Envelope) == each for each in sent)
-    assert set(node.agreement.views["default"].backends) == set("ABCD")
+    assert set(node.derived.views["default"].backends) == set("ABCD")
 
 
 def spoiled(value, number):

@@ -8,7 +8,7 @@ from random import Random
 import msgspec
 
 from stickylb.cluster import outbox, records, wire
-from stickylb.cluster.agreement import routing_digest
+from stickylb.cluster.derived import routing_digest
 from stickylb.cluster.messages import Ack, Envelope, Ping, Rumor
 from stickylb.cluster.node import Node
 from stickylb.cluster.records import ListedPool, Listing, Member, Override, Vote
@@ -80,9 +80,9 @@ def node(data):
             body = Rumor((step,))
         _receive(me, body, 2.0 * turn)
         _advance(me, 2.0 * turn)
-    for view in me.agreement.views.values():
+    for view in me.derived.views.values():
         footprints(view.on_ring, view.ring)
-    routing_digest(me.agreement.views)
+    routing_digest(me.derived.views)
 
 
 def _receive(me, body, now):

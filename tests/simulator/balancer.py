@@ -7,8 +7,8 @@ from mmap import mmap
 from random import Random
 
 from stickylb.cluster import records, wire
-from stickylb.cluster.agreement import routing_digest
 from stickylb.cluster.changes import Change
+from stickylb.cluster.derived import routing_digest
 from stickylb.cluster.node import Node
 from stickylb.holds.feed import FLUSH
 from stickylb.holds.hold import ENDED, RETURNED
@@ -74,7 +74,7 @@ class Balancer:
 
     @property
     def judged(self):
-        return all(each.state != "unknown" for each in self.node.agreement.verdicts.values())
+        return all(each.state != "unknown" for each in self.node.derived.verdicts.values())
 
     @property
     def digest(self):
@@ -128,7 +128,7 @@ class Balancer:
 
     def change(self, backend, method, *arguments, **options):
         key, node = ("default", backend), self.node
-        change = Change(key, node.store, node.agreement)
+        change = Change(key, node.store, node.derived)
         fields = getattr(change, method)(*arguments, **options)
         overrides = node.author.override(key, fields, change.source, self.now)
         node.learn([records.encode(each).raw for each in overrides], self.now)
@@ -218,7 +218,7 @@ class Balancer:
             pass
         self.node.hold(self.sessions.holding())
         for pool, table in self.sessions.tables.items():
-            united = self.node.agreement.pools.get(pool)
+            united = self.node.derived.pools.get(pool)
             for backend in united.leaving if united else ():
                 if table.held[token(pool, backend)]:
                     self.node.leaving.in_use((pool, backend), self.now)
@@ -247,8 +247,8 @@ class Balancer:
             server = cluster.servers[probe.backend.name]
             took, result = server.probe(self.name, probe.health, cluster.network)
             self.later(took, self._probed, probe, result)
-        if node.agreement.views is not self._views:
-            before, self._views, self._routers = self._views, node.agreement.views, {}
+        if node.derived.views is not self._views:
+            before, self._views, self._routers = self._views, node.derived.views, {}
             self.sessions.configure(self._views, {})
             node.hold(self.sessions.holding())
             cluster.saw(self, before, self._views)

@@ -1,4 +1,5 @@
-"""From the store to each pool's view. Balancers with the same records reach the same views.
+"""What follows from the store: the pools, the verdicts and the views. Balancers with the same
+records derive the same state.
 
 The one use of a clock is `grace`, which each balancer times from when it learned the verdict.
 """
@@ -42,7 +43,7 @@ class Verdict(NamedTuple):
         return f"by {len(agreeing)} of {self.seats} observer{'s' * (self.seats != 1)}: {reasons}"
 
 
-class Agreement:
+class DerivedState:
     def __init__(self, store: Store) -> None:
         self._store = store
         self.pools: dict[str, UnitedPool] = {}
