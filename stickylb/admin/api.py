@@ -137,7 +137,7 @@ class Api:
         balancer = self._balancer
         answers = await balancer.inquire(key)
         loads = [load for load in answers.values() if load is not None]
-        standing = self.router(key[0]).view.backends.get(key[1])
+        backend_view = self.router(key[0]).view.backends.get(key[1])
         series = balancer.publisher.series.get(key, 0)
         total = balancer.supervisor.totals({series})[series]
         return {
@@ -149,7 +149,7 @@ class Api:
             "sessions": max(load.sessions for load in loads),  # each has the whole table
             "served": sum(load.served for load in loads),
             "probes_passed": sum(load.probes_passed for load in loads),
-            "backend": standing and status.backend(balancer, key, standing, total),
+            "backend": backend_view and status.backend(balancer, key, backend_view, total),
         }
 
 

@@ -87,25 +87,25 @@ def _traffic(totals: dict[tuple[str, str], Total]) -> Iterator[Family]:
 
 def _routing(balancer: Balancer, totals: dict[tuple[str, str], Total]) -> Iterator[Family]:
     views = {pool: router.view for pool, router in balancer.publisher.routers.items()}
-    standings = {(p, b): each for p, view in views.items() for b, each in view.backends.items()}
+    backend_views = {(p, b): each for p, view in views.items() for b, each in view.backends.items()}
     shares, sessions = balancer.history.shares, balancer.sessions
     yield _family(
         "backend_up",
         "1 if the cluster's verdict is that the backend is up.",
         _BACKEND,
-        ((key, int(each.state == "up")) for key, each in standings.items()),
+        ((key, int(each.state == "up")) for key, each in backend_views.items()),
     )
     yield _family(
         "backend_draining",
         "1 if the backend gets no new clients by an operator's wish, or is leaving.",
         _BACKEND,
-        ((key, int(each.draining)) for key, each in standings.items()),
+        ((key, int(each.draining)) for key, each in backend_views.items()),
     )
     yield _family(
         "backend_ring_share",
         "The share of new clients that the backend gets now.",
         _BACKEND,
-        ((key, shares.get(key[0], {}).get(key[1], 0.0)) for key in standings),
+        ((key, shares.get(key[0], {}).get(key[1], 0.0)) for key in backend_views),
     )
     yield _family(
         "ring_moved_share_total",
@@ -119,7 +119,7 @@ def _routing(balancer: Balancer, totals: dict[tuple[str, str], Total]) -> Iterat
         (*_BACKEND, "result"),
         (
             ((*key, result), count)
-            for key in standings
+            for key in backend_views
             for result, count in zip(
                 ("fail", "pass"), balancer.driver.probes.get(key, (0, 0)), strict=True
             )
@@ -129,7 +129,7 @@ def _routing(balancer: Balancer, totals: dict[tuple[str, str], Total]) -> Iterat
         "sessions_held",
         "Held sessions in the whole cluster, as this balancer knows them.",
         _BACKEND,
-        ((key, balancer.loads.held(key)) for key in standings),
+        ((key, balancer.loads.held(key)) for key in backend_views),
     )
     yield _family(
         "sessions_moved_total",

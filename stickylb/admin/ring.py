@@ -116,8 +116,8 @@ def stretch(router: Router, position: int) -> dict[str, object]:
 
 def preview(router: Router, name: str, draining: bool) -> dict[str, object]:
     """What draining or enabling a backend would move on the ring. Holds and cookies stay."""
-    standing = router.view.backends[name]
-    changed = replace(standing, backend=replace(standing.backend, draining=draining))
+    backend_view = router.view.backends[name]
+    changed = replace(backend_view, backend=replace(backend_view.backend, draining=draining))
     view = replace(router.view, backends=router.view.backends | {name: changed})
     found = moves(router, Router(router.pool, view, router.ring))
     return {

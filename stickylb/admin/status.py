@@ -14,7 +14,7 @@ from stickylb.control.publisher import unreachable
 from stickylb.ipc import counters
 from stickylb.ipc.counters import Total
 from stickylb.routing.router import token
-from stickylb.routing.view import Standing, View
+from stickylb.routing.view import BackendView, View
 
 
 def status(balancer: Balancer) -> dict[str, object]:
@@ -58,8 +58,8 @@ def _pool(balancer: Balancer, name: str, view: View, totals: dict[int, Total]) -
         | {"cookie": msgspec.structs.asdict(view.sticky.cookie), "place": view.sticky.placement},
         "sessions": None if table is None else len(table),
         "backends": [
-            backend(balancer, (name, b), standing, totals[series[name, b]])
-            for b, standing in sorted(view.backends.items())
+            backend(balancer, (name, b), backend_view, totals[series[name, b]])
+            for b, backend_view in sorted(view.backends.items())
         ],
         # Those that are not in the pool, but have overrides: removed ones, mostly.
         "absent": [
@@ -71,25 +71,25 @@ def _pool(balancer: Balancer, name: str, view: View, totals: dict[int, Total]) -
 
 
 def backend(
-    balancer: Balancer, key: BackendId, standing: Standing, total: Total
+    balancer: Balancer, key: BackendId, backend_view: BackendView, total: Total
 ) -> dict[str, object]:
     verdict, words = balancer.node.derived.verdicts.get(key), total.words
     return {
         "name": key[1],
-        "address": standing.backend.address,
-        "weight": standing.backend.weight,
-        "source": standing.backend.source,
-        "state": standing.state,
+        "address": backend_view.backend.address,
+        "weight": backend_view.backend.weight,
+        "source": backend_view.backend.source,
+        "state": backend_view.state,
         "reason": verdict.reason if verdict else "",
         "votes": [
             {"node": vote.node, "state": "up" if vote.passing else "down", "reason": vote.reason}
             for vote in (verdict.votes if verdict else ())
         ],
         "damped": bool(verdict and verdict.damped),
-        "usable": standing.usable,
-        "draining": standing.draining,
-        "leaving": standing.leaving,
-        "released": standing.released,
+        "usable": backend_view.usable,
+        "draining": backend_view.draining,
+        "leaving": backend_view.leaving,
+        "released": backend_view.released,
         "through_peer": key in unreachable(balancer.node),
         "share": balancer.history.shares.get(key[0], {}).get(key[1], 0.0),
         "sessions": balancer.loads.held(key),

@@ -15,7 +15,7 @@ from stickylb.cluster import union
 from stickylb.cluster.records import Field
 from stickylb.routing import plan
 from stickylb.routing.plan import Present
-from stickylb.routing.view import Standing, View
+from stickylb.routing.view import BackendView, View
 from stickylb.settings import Backend, Settings
 
 _Wanted = dict[Field, str | float | bool]
@@ -70,8 +70,8 @@ def _live(url: str) -> dict[str, Present]:
 
 
 def _present(pool: replies.Pool) -> Present:
-    standings = {
-        each.name: Standing(
+    backend_views = {
+        each.name: BackendView(
             Backend(each.name, each.address, each.weight, each.draining, source=each.source),
             each.state,
             each.leaving,
@@ -86,7 +86,7 @@ def _present(pool: replies.Pool) -> Present:
     }
     held = None if pool.sessions is None else {each.name: each.sessions for each in pool.backends}
     sticky = pool.sticky.placing(pool.sticky.placement)  # as a file's would be
-    return Present(View(pool.ring, sticky, standings), overrides, held)
+    return Present(View(pool.ring, sticky, backend_views), overrides, held)
 
 
 def _other_pools(pools: dict[str, Present], new: Settings, chosen: str) -> list[str]:

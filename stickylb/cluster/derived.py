@@ -17,7 +17,7 @@ from stickylb.cluster.records import BackendId, Record, Vote
 from stickylb.cluster.store import Store
 from stickylb.cluster.union import UnitedPool
 from stickylb.health.verdict import decide, rank
-from stickylb.routing.view import Standing, State, View
+from stickylb.routing.view import BackendView, State, View
 
 
 class Verdict(NamedTuple):
@@ -115,26 +115,28 @@ class DerivedState:
 
     def _view(self, name: str, pool: UnitedPool, now: float) -> View:
         sticky = pool.ruling.sticky
-        standings = {
-            b: Standing(backend, self.verdicts[name, b].state, b in pool.leaving, b in pool.evicted)
+        backend_views = {
+            b: BackendView(
+                backend, self.verdicts[name, b].state, b in pool.leaving, b in pool.evicted
+            )
             for b, backend in pool.backends.items()
         }
         # While nothing is usable no session is released, and grace starts again afterwards.
         # Otherwise the first backend to return would take every session for good.
-        if any(standing.usable for standing in standings.values()):
+        if any(backend_view.usable for backend_view in backend_views.values()):
             serving_since = self._serving_since.setdefault(name, now)
         else:
             self._serving_since.pop(name, None)
             serving_since = math.inf
         grace = sticky.grace if sticky.hold or pool.ruling.holding else 0.0
-        for b, standing in standings.items():
+        for b, backend_view in backend_views.items():
             release = max(self._down_since.get((name, b), math.inf), serving_since) + grace
-            if standing.evicted or release <= now:
-                standings[b] = msgspec.structs.replace(standing, released=True)
+            if backend_view.evicted or release <= now:
+                backend_views[b] = msgspec.structs.replace(backend_view, released=True)
             else:
                 self._next_release = min(self._next_release, release)
         return View(
-            pool.ruling.ring, sticky, standings, pool.ruling.holding, pool.ruling.learned_by
+            pool.ruling.ring, sticky, backend_views, pool.ruling.holding, pool.ruling.learned_by
         )
 
     def observes(self, node: str, backend: BackendId) -> bool:

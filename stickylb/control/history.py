@@ -11,7 +11,7 @@ from stickylb.routing import moves
 from stickylb.routing.key_changes import rekeying
 from stickylb.routing.layout import Footprint, footprints
 from stickylb.routing.router import Router
-from stickylb.routing.view import Standing, View
+from stickylb.routing.view import BackendView, View
 
 MOST_EVENTS = 200
 CAUSES = ("join", "removed", "down", "up", "drain", "enable", "weight", "settings")
@@ -110,10 +110,12 @@ def _changes(
         yield "", Event("info", "ring or sticky settings changed", {"pool": pool}, "settings")
     for name in before.keys() - new.backends.keys():
         yield name, Event("info", "backend removed", {"pool": pool, "backend": name}, "removed")
-    for name, standing in new.backends.items():
-        if standing == before.get(name):
+    for name, backend_view in new.backends.items():
+        if backend_view == before.get(name):
             continue
-        for level, message, cause, fields in _steps(before.get(name), standing, old is not None):
+        for level, message, cause, fields in _steps(
+            before.get(name), backend_view, old is not None
+        ):
             if message.endswith((" up", " down")):
                 fields = {"reason": reason(pool, name)}
             yield name, Event(level, message, {"pool": pool, "backend": name, **fields}, cause)
@@ -127,7 +129,7 @@ def _changes(
 
 
 def _steps(
-    old: Standing | None, new: Standing, running: bool
+    old: BackendView | None, new: BackendView, running: bool
 ) -> Iterator[tuple[str, str, str | None, dict[str, object]]]:
     backend, state = new.backend, old.state if old else "unknown"
     if running and (old is None or (old.leaving and not new.leaving)):

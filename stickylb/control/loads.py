@@ -25,8 +25,8 @@ class Loads:
         """The sessions whose holds still reach a backend, or would if it came back in time."""
         table = self._sessions.tables.get(backend[0])
         view = self._driver.node.derived.views.get(backend[0])
-        standing = view.backends.get(backend[1]) if view else None
-        if table is None or standing is None or standing.released:
+        backend_view = view.backends.get(backend[1]) if view else None
+        if table is None or backend_view is None or backend_view.released:
             return 0
         return table.held[token(*backend)]
 

@@ -10,7 +10,7 @@ from stickylb.address import parse
 from stickylb.ipc import counters
 from stickylb.proxy.connection import BackendConnection
 from stickylb.routing.router import token
-from stickylb.routing.view import Standing
+from stickylb.routing.view import BackendView
 
 if TYPE_CHECKING:
     from stickylb.proxy.server import Proxy
@@ -26,7 +26,7 @@ CONFIRMED = b"\x01"  # what a peer sends down a relay once it has reached the ba
 
 
 class LiveBackend:
-    def __init__(self, proxy: "Proxy", pool: str, standing: Standing, series: int) -> None:
+    def __init__(self, proxy: "Proxy", pool: str, standing: BackendView, series: int) -> None:
         self.proxy, self.pool, self.name = proxy, pool, standing.backend.name
         self.token = token(pool, self.name)
         self.series = series
@@ -38,7 +38,7 @@ class LiveBackend:
         self.epoch = 0  # a connection from an earlier epoch is not used again
         self._idle: list[BackendConnection] = []  # the most recently used last
 
-    def update(self, standing: Standing, ips: tuple[str, ...], unreachable: bool) -> None:
+    def update(self, standing: BackendView, ips: tuple[str, ...], unreachable: bool) -> None:
         old, new = self.standing.backend, standing.backend
         if (
             (old.address, old.ca, old.server_name) != (new.address, new.ca, new.server_name)

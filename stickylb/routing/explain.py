@@ -190,10 +190,10 @@ def _by_ring(
     verdict: Callable[[str], str],
 ) -> str:
     def trouble(name: str) -> str:
-        standing = router.view.backends[name]
-        if standing.state == "down":
+        backend_view = router.view.backends[name]
+        if backend_view.state == "down":
             return ", ".join(filter(None, ("is down", verdict(name))))
-        return "is draining" if standing.draining else "has no verdict yet"
+        return "is draining" if backend_view.draining else "has no verdict yet"
 
     if chosen is None:
         return "the pool has no backends"

@@ -16,7 +16,7 @@ from stickylb.routing.cautions import excess, reshuffling, side_effects
 from stickylb.routing.key_changes import pinned_by, rekeying
 from stickylb.routing.moves import Moves
 from stickylb.routing.router import Router
-from stickylb.routing.view import Standing, View
+from stickylb.routing.view import BackendView, View
 from stickylb.settings import Backend, Discovery, Pool
 
 # From what the files say of a backend, if they have it, to what its overrides make of that.
@@ -52,7 +52,7 @@ class Plan(NamedTuple):
 
 def as_written(pool: Pool) -> View:
     """A file's pool, with every backend up and no `dns` entry looked up."""
-    return View(pool.ring, pool.sticky, {each.name: Standing(each) for each in pool.backends})
+    return View(pool.ring, pool.sticky, {each.name: BackendView(each) for each in pool.backends})
 
 
 def not_looked_up(entry: Discovery) -> str:
@@ -67,7 +67,7 @@ def future(present: Present, new: Pool) -> View:
     """The view once every balancer has the new file. An address with no verdict counts as up."""
     listed, old = _listed(present.view, new), present.view.backends
     states = {address.parse(each.backend.address): each.state for each in old.values()}
-    standings = {}
+    backend_views = {}
     for name in sorted({*listed, *present.overrides}):
         backend = listed.get(name)
         if name in present.overrides:
@@ -77,8 +77,8 @@ def future(present: Present, new: Pool) -> View:
         state = states.get(address.parse(backend.address), "up")
         if name in old and old[name].backend.address == backend.address:
             state = old[name].state
-        standings[name] = Standing(backend, state)
-    return View(new.ring, new.sticky, standings)
+        backend_views[name] = BackendView(backend, state)
+    return View(new.ring, new.sticky, backend_views)
 
 
 def _listed(view: View, new: Pool) -> dict[str, Backend]:

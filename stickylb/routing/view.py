@@ -7,8 +7,8 @@ from stickylb.settings import Backend, Placement, Sticky, Value
 State = Literal["up", "down", "unknown"]
 
 
-class Standing(Value, frozen=True):
-    """A backend, with the verdict on it and what operators have asked."""
+class BackendView(Value, frozen=True):
+    """One backend of a `View`, with the verdict on it and what operators have asked."""
 
     backend: Backend
     state: State = "up"
@@ -29,7 +29,7 @@ class Standing(Value, frozen=True):
 class View(Value, frozen=True):
     ring: Placement
     sticky: Sticky
-    backends: dict[str, Standing]
+    backends: dict[str, BackendView]
     # Holds outlast the settings that made them, so these can be set when `sticky` has neither.
     holding: bool = False  # some balancer has holds
     learned_by: str | None = None  # the `sticky.by` under which keys were learned

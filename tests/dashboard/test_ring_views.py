@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from stickylb.admin.ring import MARGIN, MOST_SKIPPED, owners, stretch
 from stickylb.routing.ring import SIZE, Ring
 from stickylb.routing.router import Router
-from stickylb.routing.view import Standing, View
+from stickylb.routing.view import BackendView, View
 from stickylb.settings import Backend, Placement, Sticky
 
 positions = st.integers(0, SIZE - 1) | st.sampled_from([0, SIZE // 2, SIZE - 1])
@@ -15,7 +15,7 @@ layouts = st.dictionaries(names, st.lists(positions, min_size=1, max_size=8), mi
 
 
 def make_router(layout, down=()):
-    backends = {n: Standing(Backend(n, "x:1"), "down" if n in down else "up") for n in layout}
+    backends = {n: BackendView(Backend(n, "x:1"), "down" if n in down else "up") for n in layout}
     return Router("default", View(Placement(), Sticky(), backends), Ring.from_points(layout))
 
 

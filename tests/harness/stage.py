@@ -14,7 +14,7 @@ from stickylb.ipc.messages import Failed, PoolSnapshot, Snapshot
 from stickylb.proxy.control import ControlLink
 from stickylb.proxy.server import Proxy
 from stickylb.routing import ring
-from stickylb.routing.view import Standing, View
+from stickylb.routing.view import BackendView, View
 from stickylb.settings import Backend, Listener, Log, Placement, Settings, Sticky
 from tests.harness.wire import PATIENCE, Origin, Wire, eventually
 
@@ -102,7 +102,7 @@ class Stage:
         number, standings = len(self._rings) + 1, {}
         for name, member in zip("ABCDEFGH", members, strict=False):
             origin, fields = member if isinstance(member, tuple) else (member, {})
-            standings[name] = Standing(Backend(name, origin.address, **fields))
+            standings[name] = BackendView(Backend(name, origin.address, **fields))
         points = {name: [ring.SIZE - 8 + i] for i, name in enumerate(standings)}
         self._rings[number] = ring.to_bytes(ring.Ring.from_points(points))
         series = {name: 10 * number + i for i, name in enumerate(("", *standings))}

@@ -20,7 +20,7 @@ from stickylb.holds.sessions import MOST_TABLES, Sessions
 from stickylb.holds.visits import Seen, Visit
 from stickylb.routing.layout import learned_key
 from stickylb.routing.router import Router, token
-from stickylb.routing.view import Standing, View
+from stickylb.routing.view import BackendView, View
 from stickylb.settings import Backend, Placement, Sticky
 
 A, B = token("p", "A"), token("p", "B")
@@ -32,8 +32,8 @@ VERSION_2 = bytes.fromhex("ba7816bf8f01cfea 0c2888eb767655d4 4062c00000000000 00
 
 
 def router(released="", hold=40.0):
-    standings = {n: Standing(Backend(n, "a:80"), released=n in released) for n in "AB"}
-    return Router("p", View(Placement(), Sticky(hold=hold), standings), Ring([]))
+    backend_views = {n: BackendView(Backend(n, "a:80"), released=n in released) for n in "AB"}
+    return Router("p", View(Placement(), Sticky(hold=hold), backend_views), Ring([]))
 
 
 def fresh(capacity=10_000):

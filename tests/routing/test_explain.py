@@ -4,11 +4,11 @@ from stickylb.routing.explain import Running, explain
 from stickylb.routing.layout import learned_key
 from stickylb.routing.plan import router
 from stickylb.routing.router import token
-from stickylb.routing.view import Standing, View
+from stickylb.routing.view import BackendView, View
 from stickylb.settings import Backend, Cookie, Placement, Sticky
 
 CLIENT = "203.0.113.7"  # prefers web-2, web-1, web-3, web-4
-STANDINGS = {
+FIELDS_BY_STATE = {
     "up": {},
     "down": {"state": "down"},
     "new": {"state": "unknown"},
@@ -19,9 +19,9 @@ STANDINGS = {
 
 def pool(states="up up up up", **sticky):
     backends = {
-        f"web-{i}": Standing(
+        f"web-{i}": BackendView(
             Backend(f"web-{i}", "a:80", draining=state in ("draining", "forced")),
-            **STANDINGS.get(state, {}),
+            **FIELDS_BY_STATE.get(state, {}),
         )
         for i, state in enumerate(states.split(), 1)
     }

@@ -8,7 +8,7 @@ from stickylb import Ring
 from stickylb.routing.moves import moves, moves_of, reshuffle, shares
 from stickylb.routing.ring import SIZE
 from stickylb.routing.router import Router
-from stickylb.routing.view import Standing, View
+from stickylb.routing.view import BackendView, View
 from stickylb.settings import Backend, Placement, Sticky
 
 CELLS = 16
@@ -18,10 +18,10 @@ ENDS = range(CELL - 1, SIZE, CELL)
 
 
 def router(ring, down=()):
-    standings = {
-        n: Standing(Backend(n, "a:80"), "down" if n in down else "up") for n in ring.backends
+    backend_views = {
+        n: BackendView(Backend(n, "a:80"), "down" if n in down else "up") for n in ring.backends
     }
-    return Router("p", View(Placement(), Sticky(), standings), ring)
+    return Router("p", View(Placement(), Sticky(), backend_views), ring)
 
 
 names = st.sampled_from("ABCD")

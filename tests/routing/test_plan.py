@@ -6,7 +6,7 @@ from msgspec.structs import replace
 from stickylb.cluster.union import overridden
 from stickylb.routing.explain import explain
 from stickylb.routing.plan import Present, as_written, changes, future, plan, router
-from stickylb.routing.view import Standing
+from stickylb.routing.view import BackendView
 from stickylb.settings import Backend, Cookie, Discovery, Placement, Pool, Sticky
 
 HOLD = Sticky(hold=60)
@@ -21,7 +21,7 @@ def pool(names="ABCD", weight=1, **settings):
 def now(written, down="", **live):
     view = as_written(written)
     states = {
-        n: Standing(s.backend, "down" if n in down else "up") for n, s in view.backends.items()
+        n: BackendView(s.backend, "down" if n in down else "up") for n, s in view.backends.items()
     }
     return Present(replace(view, backends=states), **live)
 

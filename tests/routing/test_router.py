@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 from stickylb import Ring
 from stickylb.routing.ring import SIZE
 from stickylb.routing.router import Router, token
-from stickylb.routing.view import Standing, View
+from stickylb.routing.view import BackendView, View
 from stickylb.settings import Backend, Placement, Sticky
 
 positions = st.integers(0, SIZE - 1)
@@ -19,10 +19,10 @@ pools = st.dictionaries(st.sampled_from("ABCDE"), conditions)
 
 
 def router(**backends):
-    def standing(name, draining=False, **fields):
-        return Standing(Backend(name, "a:80", draining=draining), **fields)
+    def backend_view(name, draining=False, **fields):
+        return BackendView(Backend(name, "a:80", draining=draining), **fields)
 
-    view = View(Placement(), Sticky(), {n: standing(n, **each) for n, each in backends.items()})
+    view = View(Placement(), Sticky(), {n: backend_view(n, **each) for n, each in backends.items()})
     return Router("p", view, Ring([backend.name for backend in view.on_ring], vnodes=4))
 
 

@@ -94,7 +94,7 @@ class Balancer:
 
     @property
     def usable(self):
-        return {name for name, standing in self.backends.items() if standing.usable}
+        return {name for name, backend_view in self.backends.items() if backend_view.usable}
 
     @property
     def overrides(self):

@@ -98,8 +98,8 @@ class Chaos:
 
     def _knows_the_truth(self, balancer):
         return all(
-            (standing.state == "up") == (self.cluster.servers[name].state == "up")
-            for name, standing in balancer.backends.items()
+            (backend_view.state == "up") == (self.cluster.servers[name].state == "up")
+            for name, backend_view in balancer.backends.items()
         )
 
     def _serve(self):

@@ -131,18 +131,20 @@ class Cluster:
 
     def saw(self, balancer, before, after):
         for name in before.keys() & after.keys():
-            for backend, standing in after[name].backends.items():
+            for backend, backend_view in after[name].backends.items():
                 was = before[name].backends.get(backend)
-                if was and was.state == "up" and standing.state != "up":
+                if was and was.state == "up" and backend_view.state != "up":
                     self.lapses.append((self.now, balancer.name, backend))
-                    message = f"{balancer} calls healthy {backend} {standing.state}"
+                    message = f"{balancer} calls healthy {backend} {backend_view.state}"
                     self.check(backend not in self.healthy, message)
 
     def check(self, holds, message):
         if not holds:
             lines = [f"seed {self.seed}, at {self.now:.3f} s: {message}"]
             for each in self.balancers[:12]:
-                verdicts = {name: standing.state for name, standing in each.backends.items()}
+                verdicts = {
+                    name: backend_view.state for name, backend_view in each.backends.items()
+                }
                 lines.append(f"{each} {each.node.store.digest():016x} {each.members} {verdicts}")
             raise AssertionError("\n".join(lines))
 
