@@ -56,7 +56,7 @@ class Api:
 
     async def route(self, request: web.Request) -> object:
         router = self.router(request.query.get("pool") or DEFAULT_POOL)
-        table = self._balancer.sessions.tables.get(router.pool)
+        table = self._balancer.hold_store.tables.get(router.pool)
         verdicts = self._balancer.node.derived.verdicts
         if "key" not in request.query:
             raise Problem(400, "the query needs a key, such as ?key=203.0.113.7")

@@ -88,7 +88,7 @@ def _traffic(totals: dict[tuple[str, str], Total]) -> Iterator[Family]:
 def _routing(balancer: Balancer, totals: dict[tuple[str, str], Total]) -> Iterator[Family]:
     views = {pool: router.view for pool, router in balancer.publisher.routers.items()}
     backend_views = {(p, b): each for p, view in views.items() for b, each in view.backends.items()}
-    shares, sessions = balancer.history.shares, balancer.sessions
+    shares, hold_store = balancer.history.shares, balancer.hold_store
     yield _family(
         "backend_up",
         "1 if the cluster's verdict is that the backend is up.",
@@ -136,7 +136,7 @@ def _routing(balancer: Balancer, totals: dict[tuple[str, str], Total]) -> Iterat
         "Holds that this balancer rebound, and cookies that it replaced.",
         ("pool", "cause"),
         (
-            ((pool, cause), sessions.moved[pool, cause] + totals[pool, ""].words[word])
+            ((pool, cause), hold_store.moved[pool, cause] + totals[pool, ""].words[word])
             for pool in views
             for word, cause in enumerate(counters.MOVE_CAUSES, counters.MOVES)
         ),
@@ -145,21 +145,21 @@ def _routing(balancer: Balancer, totals: dict[tuple[str, str], Total]) -> Iterat
         "sessions_capacity",
         "The most sessions that the pool's table holds.",
         ("pool",),
-        (((pool,), table.capacity) for pool, table in sessions.tables.items()),
+        (((pool,), table.capacity) for pool, table in hold_store.tables.items()),
     )
     yield _family(
         "sessions_refused_total",
         "Times that a session was left to the ring because the table was full.",
         ("pool",),
-        (((pool,), sessions.refused[pool]) for pool in sessions.tables),
+        (((pool,), hold_store.refused[pool]) for pool in hold_store.tables),
     )
 
 
 def _learning(balancer: Balancer, totals: dict[tuple[str, str], Total]) -> Iterator[Family]:
-    sessions = balancer.sessions
+    hold_store = balancer.hold_store
     words = {pool: totals[pool, ""].words for pool in balancer.publisher.routers}
     for name, text, counts in (
-        ("learned", "Keys that a backend issued through this balancer.", sessions.learned),
+        ("learned", "Keys that a backend issued through this balancer.", hold_store.learned),
         (
             "unknown",
             "Requests with a key that no backend is known to have issued.",
@@ -170,9 +170,9 @@ def _learning(balancer: Balancer, totals: dict[tuple[str, str], Total]) -> Itera
             "Responses that issued a key, and went on before every peer had its hold.",
             {pool: each[counters.UNCONFIRMED] for pool, each in words.items()},
         ),
-        ("evicted", "Holds that gave way in a full table, never used again.", sessions.evicted),
+        ("evicted", "Holds that gave way in a full table, never used again.", hold_store.evicted),
     ):
-        samples = (((pool,), counts[pool]) for pool in words if pool in sessions.tables)
+        samples = (((pool,), counts[pool]) for pool in words if pool in hold_store.tables)
         yield _family(f"sessions_{name}_total", text, ("pool",), samples)
 
 

@@ -49,7 +49,7 @@ def members(balancer: Balancer) -> dict[str, Member]:
 
 
 def _pool(balancer: Balancer, name: str, view: View, totals: dict[int, Total]) -> dict[str, object]:
-    table, series = balancer.sessions.tables.get(name), balancer.publisher.series
+    table, series = balancer.hold_store.tables.get(name), balancer.publisher.series
     absent = [b for of, b in balancer.node.store.overrides if of == name and b not in view.backends]
     return {
         "ring": msgspec.structs.asdict(view.ring),

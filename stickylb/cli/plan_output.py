@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from stickylb.cli import tables, text
 from stickylb.cli.tables import styled
-from stickylb.routing.plan import Plan, Sessions
+from stickylb.routing.plan import Plan, SessionEffects
 
 _MOST_FLOWS = 20  # in the table; the JSON has them all
 
@@ -71,7 +71,7 @@ def show(pool: str, result: Plan, others: list[str]) -> None:
         tables.paragraph(f"Other pools change too: {', '.join(others)}. Plan each with --pool.")
 
 
-def _about(sessions: Sessions) -> Iterator[str]:
+def _about(sessions: SessionEffects) -> Iterator[str]:
     def amount(share: float) -> str:
         return f"{round(sessions.held * share):,}" if sessions.held else text.percent(share)
 

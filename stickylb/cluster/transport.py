@@ -31,7 +31,7 @@ class Transport:
         `serve` is given any other stream, with its first frame."""
         (self._udp, self._tcp), self._receive, self._serve = sockets, receive, serve
         self._keys = wire.Keys(cluster.name, cluster.secrets)
-        self._datagrams = wire.Datagrams(self._keys, os.urandom(wire.SESSION_SIZE))
+        self._datagrams = wire.Datagrams(self._keys, os.urandom(wire.SALT_SIZE))
         self._loop = asyncio.get_running_loop()
         self._tasks: set[asyncio.Task[None]] = set()
         self._opening: dict[Stream, str] = {}  # with their sources, the oldest first

@@ -1,8 +1,8 @@
 """Sealing and opening: ChaCha20-Poly1305 under keys that bind the cluster's name.
 
-A datagram is: version (1 byte), session (12), counter (8), ciphertext. A session is a random
-number that a process draws at start. Each has its own key, so the counter is a safe nonce, and
-a window of counters refuses replays.
+A datagram is: version (1 byte), salt (12), counter (8), ciphertext. Each process draws a random salt
+at start. Each salt gives its own key, so the counter is a safe nonce, and a window of counters
+refuses replays.
 
 A stream opens with a greeting from each side: version (1), random (16). Its keys depend on both,
 so no part of one stream is valid in another.
@@ -23,12 +23,12 @@ from stickylb.cluster.messages import Envelope, Frame
 
 VERSION = 1
 LARGEST_DATAGRAM = 1200
-SESSION_SIZE = 12
+SALT_SIZE = 12
 GREETING_SIZE = 17
-_HEADER = Struct(f"!B{SESSION_SIZE}sQ")
+_HEADER = Struct(f"!B{SALT_SIZE}sQ")
 OVERHEAD = _HEADER.size + 16
 _WINDOW = 4096  # counters
-_MOST_SESSIONS = 4096
+_MOST_SENDERS = 4096
 _T = TypeVar("_T")
 
 encode = msgspec.msgpack.Encoder().encode
@@ -74,7 +74,7 @@ def _open(ciphers: list[ChaCha20Poly1305], counter: int, sealed: bytes, header: 
     raise Rejected("foreign")
 
 
-class _Session:
+class _Sender:
     """One sender's keys, and which of its latest counters have been seen."""
 
     __slots__ = ("ciphers", "highest", "seen")
@@ -95,35 +95,35 @@ class _Session:
 
 
 class Datagrams:
-    def __init__(self, keys: Keys, session: bytes) -> None:
-        self._session, self._counter = session, 0
-        self._senders: OrderedDict[bytes, _Session] = OrderedDict()
+    def __init__(self, keys: Keys, salt: bytes) -> None:
+        self._salt, self._counter = salt, 0
+        self._senders: OrderedDict[bytes, _Sender] = OrderedDict()
         self.rekey(keys)
 
     def rekey(self, keys: Keys) -> None:
         self._keys = keys
-        self._cipher = keys.derive(b"datagram", self._session)[0]
+        self._cipher = keys.derive(b"datagram", self._salt)[0]
         for sender in self._senders.values():
             sender.ciphers = []
 
     def seal(self, plain: bytes) -> bytes:
         self._counter += 1
-        header = _HEADER.pack(VERSION, self._session, self._counter)
+        header = _HEADER.pack(VERSION, self._salt, self._counter)
         return header + self._cipher.encrypt(_nonce(self._counter), plain, header)
 
     def open(self, packet: bytes) -> Envelope:
         if len(packet) < OVERHEAD:
             raise Rejected("truncated")
-        version, session, counter = _HEADER.unpack_from(packet)
+        version, salt, counter = _HEADER.unpack_from(packet)
         if version != VERSION:
             raise Rejected("version")
-        sender = self._senders.get(session) or _Session()
-        sender.ciphers = sender.ciphers or self._keys.derive(b"datagram", session)
+        sender = self._senders.get(salt) or _Sender()
+        sender.ciphers = sender.ciphers or self._keys.derive(b"datagram", salt)
         plain = _open(sender.ciphers, counter, packet[_HEADER.size :], packet[: _HEADER.size])
         sender.admit(counter)
-        self._senders[session] = sender
-        self._senders.move_to_end(session)
-        if len(self._senders) > _MOST_SESSIONS:
+        self._senders[salt] = sender
+        self._senders.move_to_end(salt)
+        if len(self._senders) > _MOST_SENDERS:
             self._senders.popitem(last=False)
         return _decode(_envelopes, plain)
 

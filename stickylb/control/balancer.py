@@ -70,9 +70,9 @@ class Balancer:
         self._holds = HoldKeeper(
             self.driver, self.publisher, self.supervisor, self._state, self._spawn
         )
-        self.sessions = self._holds.sessions
-        self.loads = Loads(self.driver, self.sessions, self.publisher, self.supervisor)
-        self.warnings = Warnings(self.node, self.sessions, self.history)
+        self.hold_store = self._holds.hold_store
+        self.loads = Loads(self.driver, self.hold_store, self.publisher, self.supervisor)
+        self.warnings = Warnings(self.node, self.hold_store, self.history)
         self._overrides = Overrides(self.node, self._state)
         self._watcher = Watcher(self.node, self.history)
         self._views = self.node.derived.views

@@ -15,7 +15,7 @@ from stickylb.control.supervisor import Supervisor, WorkerProcess
 from stickylb.holds.feed import FLUSH
 from stickylb.holds.replication import Replication
 from stickylb.holds.rounds import Done
-from stickylb.holds.sessions import Sessions
+from stickylb.holds.store import HoldStore
 from stickylb.holds.visits import Visit
 from stickylb.ipc import counters
 from stickylb.ipc.messages import CatchUp, Confirm, Visits, Waited
@@ -37,10 +37,10 @@ class HoldKeeper:
     ) -> None:
         self._driver, self._node, self._spawn = driver, driver.node, spawn
         self._publisher, self._supervisor, self._rows = publisher, supervisor, supervisor.rows
-        self.sessions = Sessions(publisher.allocate_table, SystemRandom())
-        self._replication = Replication(self.sessions, self._node.author.me.boot)
+        self.hold_store = HoldStore(publisher.allocate_table, SystemRandom())
+        self._replication = Replication(self.hold_store, self._node.author.me.boot)
         self.streams = HoldStreams(self._replication, driver, spawn)
-        self._saver = Saver(self.sessions, self._node, state)
+        self._saver = Saver(self.hold_store, self._node, state)
         self._tickets = count()
         self._waiting: dict[int, tuple[WorkerProcess, Confirm | CatchUp]] = {}
         self._awaiting_snapshot: list[tuple[WorkerProcess, Waited]] = []
@@ -52,26 +52,26 @@ class HoldKeeper:
         """After any change of the views or of the file."""
         pools = settings.pools.items()
         capacities = {name: pool.sticky.capacity for name, pool in pools if pool.sticky.hold}
-        self.sessions.configure(self._node.derived.views, capacities)
+        self.hold_store.configure(self._node.derived.views, capacities)
         self._tell_node()
 
     def needing_restart(self, settings: Settings) -> list[str]:
         """A table that has holds cannot change its size."""
         return [
             f"sticky.capacity of pool {name}"
-            for name, table in self.sessions.tables.items()
+            for name, table in self.hold_store.tables.items()
             if (pool := settings.pools.get(name)) and pool.sticky.hold
             if pool.sticky.capacity != table.capacity
         ]
 
     def _tell_node(self) -> None:
-        self._node.hold(self.sessions.holding())
+        self._node.hold(self.hold_store.holding())
 
     # Starting and stopping.
 
     async def gather(self) -> None:
         """Take the holds that the balancer must have to be ready: a peer's, and those on disk."""
-        self._replication.fetch(self.streams.peers() * bool(self.sessions.tables), monotonic())
+        self._replication.fetch(self.streams.peers() * bool(self.hold_store.tables), monotonic())
         self._spawn(self.streams.run(self._stepped))
         self._spawn(self._sweep())
         await self._fetched.wait()
@@ -88,7 +88,7 @@ class HoldKeeper:
 
     async def flush(self) -> None:
         """Give the last holds time to reach the peers."""
-        if self.sessions.tables and self._node.membership.peers:
+        if self.hold_store.tables and self._node.membership.peers:
             await asyncio.sleep(2 * FLUSH)
 
     async def save(self) -> None:
@@ -108,7 +108,7 @@ class HoldKeeper:
                 self._replication.catch_up(ticket, now)
         elif router := self._publisher.routers.get(message.pool):
             visits = map(Visit._make, message.visits)
-            self.sessions.visited(router, visits, now, self._node.clock.read(now))
+            self.hold_store.visited(router, visits, now, self._node.clock.read(now))
         self.streams.wake()
 
     def _stepped(self, done: list[Done]) -> None:
@@ -146,7 +146,7 @@ class HoldKeeper:
             for gone in self._counts.keys() - series.values():
                 self._rows.give_back(self._counts.pop(gone))
             self._counted = routers
-        for pool, table in self.sessions.tables.items():
+        for pool, table in self.hold_store.tables.items():
             if not (afresh or table.recounted):
                 continue
             router = routers.get(pool)
@@ -161,7 +161,7 @@ class HoldKeeper:
     async def _sweep(self) -> None:
         while True:
             await asyncio.sleep(SWEEP_EVERY)
-            while self.sessions.sweep(monotonic()):
+            while self.hold_store.sweep(monotonic()):
                 await asyncio.sleep(0)
-            self._publisher.keep_tables(self.sessions.tables.keys())
+            self._publisher.keep_tables(self.hold_store.tables.keys())
             self._tell_node()

@@ -5,16 +5,16 @@ from stickylb.cluster.records import BackendId
 from stickylb.control.driver import Driver
 from stickylb.control.publisher import Publisher
 from stickylb.control.supervisor import Supervisor
-from stickylb.holds.sessions import Sessions
+from stickylb.holds.store import HoldStore
 from stickylb.ipc import counters
 from stickylb.routing.router import token
 
 
 class Loads:
     def __init__(
-        self, driver: Driver, sessions: Sessions, publisher: Publisher, supervisor: Supervisor
+        self, driver: Driver, hold_store: HoldStore, publisher: Publisher, supervisor: Supervisor
     ) -> None:
-        self._driver, self._sessions = driver, sessions
+        self._driver, self._hold_store = driver, hold_store
         self._publisher, self._supervisor = publisher, supervisor
         self._served: dict[BackendId, int] = {}  # by each leaving backend, when we last looked
 
@@ -23,7 +23,7 @@ class Loads:
 
     def held(self, backend: BackendId) -> int:
         """The sessions whose holds still reach a backend, or would if it came back in time."""
-        table = self._sessions.tables.get(backend[0])
+        table = self._hold_store.tables.get(backend[0])
         view = self._driver.node.derived.views.get(backend[0])
         backend_view = view.backends.get(backend[1]) if view else None
         if table is None or backend_view is None or backend_view.released:

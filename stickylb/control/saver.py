@@ -18,7 +18,7 @@ from stickylb.holds import saving
 from stickylb.holds.hold import RECORD
 from stickylb.holds.journal import Batch
 from stickylb.holds.saving import SavedHolds, SavedPool, SavedPools
-from stickylb.holds.sessions import MOST_TABLES, Sessions
+from stickylb.holds.store import MOST_TABLES, HoldStore
 from stickylb.routing.router import token
 
 SAVE_EVERY = 0.25
@@ -30,8 +30,8 @@ _T = TypeVar("_T")
 
 
 class Saver:
-    def __init__(self, sessions: Sessions, node: Node, state: State) -> None:
-        self._sessions, self._node, self._file = sessions, node, HoldsFile(state)
+    def __init__(self, hold_store: HoldStore, node: Node, state: State) -> None:
+        self._hold_store, self._node, self._file = hold_store, node, HoldsFile(state)
         self._thread = ThreadPoolExecutor(1, "holds")
         self._turn = asyncio.Lock()
         self._tried = self._loaded = self._closed = False
@@ -51,7 +51,7 @@ class Saver:
 
     def _longest(self) -> float:
         """That the file may grow to."""
-        holds = sum(table.size for table in self._sessions.tables.values())
+        holds = sum(table.size for table in self._hold_store.tables.values())
         return holds * RECORD.size * _GROWTH + _LEEWAY
 
     async def load(self) -> None:
@@ -64,25 +64,25 @@ class Saver:
                 logs.log("error", "starting without saved state", reason=str(error))
 
     async def _load(self) -> None:
-        sessions, entries, pools = self._sessions, self._file.read(), dict[str, SavedPool]()
+        hold_store, entries, pools = self._hold_store, self._file.read(), dict[str, SavedPool]()
         while entry := await self._blocking(next, entries, None):
             if isinstance(entry, SavedPools):
                 pools = entry.pools
                 continue
-            if entry.pool not in sessions.tables and len(sessions.tables) < MOST_TABLES:
-                sessions.open_table(entry.pool, pools.get(entry.pool, SavedPool()).capacity)
+            if entry.pool not in hold_store.tables and len(hold_store.tables) < MOST_TABLES:
+                hold_store.open_table(entry.pool, pools.get(entry.pool, SavedPool()).capacity)
             batch = Batch(entry.pool, entry.records)
             # In our own journal, as after a restart of the whole cluster no peer may have them.
-            sessions.merge(batch, entry.clock_now(), monotonic(), [sessions.own])
+            hold_store.merge(batch, entry.clock_now(), monotonic(), [hold_store.own])
         self._loaded = True
-        for name, table in sessions.tables.items():
+        for name, table in hold_store.tables.items():
             pool = pools.get(name, SavedPool())
             if pool.learned_by and table.learned:
-                sessions.learned_by.setdefault(name, pool.learned_by)
+                hold_store.learned_by.setdefault(name, pool.learned_by)
             for backend in pool.leaving:
                 if table.held[token(name, backend.name)]:
                     self._node.leaving.adopt((name, backend.name), backend, monotonic())
-        self._node.hold(sessions.holding())
+        self._node.hold(hold_store.holding())
 
     # Writing.
 
@@ -104,7 +104,7 @@ class Saver:
 
     async def _save(self) -> None:
         async with self._turn:
-            if self._closed or not self._sessions.tables:
+            if self._closed or not self._hold_store.tables:
                 return
             if not self._loaded:  # another balancer had the directory, and may have left holds
                 await self._load()
@@ -114,7 +114,7 @@ class Saver:
                 await self._rewrite()
 
     async def _append(self) -> None:
-        journal, pools = self._sessions.all, self._pools()
+        journal, pools = self._hold_store.all, self._pools()
         batches, self._cursor = journal.since(self._cursor), journal.end
         self._whole &= batches is not None
         entries: list[saving.Entry] = [pools] * (pools != self._saved_pools)
@@ -128,7 +128,7 @@ class Saver:
         await self._blocking(file.begin_rewrite)
         await self._blocking(file.add_to_rewrite, saving.encode(self._saved_pools))
         self._whole = True
-        for batch in self._sessions.dump():
+        for batch in self._hold_store.dump():
             data = saving.encode(SavedHolds.of(batch, monotonic()))
             await self._blocking(file.add_to_rewrite, data)
             if monotonic() - appended >= SAVE_EVERY:
@@ -137,15 +137,15 @@ class Saver:
         await self._blocking(file.finish_rewrite)
 
     def _pools(self) -> SavedPools:
-        sessions, leaving = self._sessions, self._node.leaving
+        hold_store, leaving = self._hold_store, self._node.leaving
         return SavedPools(
             {
                 name: SavedPool(
                     # An address from DNS may be another server's by the time that we are back.
                     tuple(each for each in leaving.of(name) if each.source is None),
-                    sessions.learned_by.get(name),
+                    hold_store.learned_by.get(name),
                     table.capacity,
                 )
-                for name, table in sessions.tables.items()
+                for name, table in hold_store.tables.items()
             }
         )

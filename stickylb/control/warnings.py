@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from stickylb.cluster.node import Node
 from stickylb.control.history import Event, History
-from stickylb.holds.sessions import Sessions
+from stickylb.holds.store import HoldStore
 from stickylb.ipc.messages import Trouble
 from stickylb.settings import Sticky
 
@@ -31,8 +31,8 @@ class _Raised(NamedTuple):
 
 
 class Warnings:
-    def __init__(self, node: Node, sessions: Sessions, history: History) -> None:
-        self._node, self._sessions, self._history = node, sessions, history
+    def __init__(self, node: Node, hold_store: HoldStore, history: History) -> None:
+        self._node, self._hold_store, self._history = node, hold_store, history
         self._raised: dict[tuple[str, str], _Raised] = {}
         self._crowded: Counter[str] = Counter()
 
@@ -48,7 +48,7 @@ class Warnings:
                 self._raise(pool, trouble, level, message)
 
     def review(self) -> None:
-        derived, sessions, now = self._node.derived, self._sessions, monotonic()
+        derived, hold_store, now = self._node.derived, self._hold_store, monotonic()
         for (pool, kind), raised in list(self._raised.items()):
             view = derived.views.get(pool)
             if kind == _WAITING and view is not None:
@@ -65,12 +65,12 @@ class Warnings:
                     f"the release on {', '.join(united.lacking)} lacks that; upgrade every balancer"
                 )
                 self._raise(name, _WAITING, "warning", message)
-        crowded = sessions.refused + sessions.evicted
+        crowded = hold_store.refused + hold_store.evicted
         for name in (
-            (crowded - self._crowded).keys() & sessions.tables.keys() & derived.views.keys()
+            (crowded - self._crowded).keys() & hold_store.tables.keys() & derived.views.keys()
         ):
             message = (
-                f"the table of holds is full, at {sessions.tables[name].capacity:,}, so sessions "
+                f"the table of holds is full, at {hold_store.tables[name].capacity:,}, so sessions "
                 "that have not come back give way or get no hold; raise sticky.capacity and "
                 "restart, or shorten sticky.hold"
             )

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from stickylb.holds.hold import to_version_1
 from stickylb.holds.journal import Batch
 from stickylb.holds.messages import Follow, Holds
-from stickylb.holds.sessions import Sessions
+from stickylb.holds.store import HoldStore
 
 FLUSH = 0.05  # the least time between changes that nobody waits for
 HEARTBEAT = 1.0
@@ -17,9 +17,9 @@ _NOTHING = Batch("", b"")
 
 
 class Feed:
-    def __init__(self, sessions: Sessions, follow: Follow) -> None:
-        self.follow, self._sessions = follow, sessions
-        self._journal = sessions.all if follow.hearsay else sessions.own
+    def __init__(self, hold_store: HoldStore, follow: Follow) -> None:
+        self.follow, self._hold_store = follow, hold_store
+        self._journal = hold_store.all if follow.hearsay else hold_store.own
         self._cursor = follow.cursor
         self._owes_table = follow.table
         self._table: Iterator[Batch] | None = None
@@ -67,7 +67,7 @@ class Feed:
 
     def _next_of_table(self, now: float) -> Holds:
         if self._table is None:
-            self._table, self._owes_table = self._sessions.dump(), True
+            self._table, self._owes_table = self._hold_store.dump(), True
             self._cursor = self._journal.end
         if batch := next(self._table, None):
             return self._frame(batch, now)

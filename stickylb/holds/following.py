@@ -80,7 +80,7 @@ class Following:
     def is_fetch(self, subscription: Subscription) -> bool:
         return subscription.source == self._fetching_from
 
-    def informants(self) -> list[Source]:
+    def able_to_answer(self) -> list[Source]:
         return [source for source, each in self.subscriptions.items() if each.can_answer]
 
     def choose(self, peers: Sequence[Peer], filled: bool, now: float) -> list[Subscription]:

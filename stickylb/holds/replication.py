@@ -20,7 +20,7 @@ from stickylb.holds.hold import from_version_1
 from stickylb.holds.journal import Batch
 from stickylb.holds.messages import Follow, Holds, Receipt
 from stickylb.holds.rounds import Done, Rounds
-from stickylb.holds.sessions import Sessions
+from stickylb.holds.store import HoldStore
 
 CONFIRM_WITHIN = 0.2  # a worker's own bound is 250 ms, and includes its way to control and back
 # Much longer, as it is what saves a session when a busy machine has missed the first bound.
@@ -48,8 +48,8 @@ Command = Open | Send | Close | Done
 
 
 class Replication:
-    def __init__(self, sessions: Sessions, boot: int) -> None:
-        self._sessions, self._boot = sessions, boot
+    def __init__(self, hold_store: HoldStore, boot: int) -> None:
+        self._hold_store, self._boot = hold_store, boot
         self._links = count(1)
         self._feeds: dict[int, Feed] = {}
         self._following = Following()
@@ -80,7 +80,7 @@ class Replication:
     def accepted(self, follow: Follow) -> int:
         """A peer has opened a stream. Returns its link."""
         link = next(self._links)
-        self._feeds[link] = Feed(self._sessions, follow)
+        self._feeds[link] = Feed(self._hold_store, follow)
         if follow.boot in self._confirming.lagging:
             self._confirming.lose(follow.boot)  # its last question went down its former stream
         return link
@@ -96,12 +96,12 @@ class Replication:
     def _take(self, subscription: Subscription, holds: Holds, now: float) -> None:
         # Whoever follows all that we know gets our whole table once it is filled, and so does the
         # disk. To journal the table as it arrives would only slow the start.
-        journals = [] if self._following.is_fetch(subscription) else [self._sessions.all]
+        journals = [] if self._following.is_fetch(subscription) else [self._hold_store.all]
         if holds.clock is None:
             batch, clock = Batch(holds.pool, from_version_1(holds.packed)), holds.age
         else:
             batch, clock = Batch(holds.pool, holds.records), holds.clock
-        self._sessions.merge(batch, clock, now, journals)
+        self._hold_store.merge(batch, clock, now, journals)
         subscription.due = now + BROKEN_AFTER
         subscription.takes_receipts = holds.clock is not None
         subscription.unanswered = holds.question or subscription.unanswered
@@ -133,12 +133,12 @@ class Replication:
         for link, subscription in list(self._subscriptions.items()):
             if now >= subscription.due:
                 commands.append(self._close(link, now))
-        followed = peers if self._sessions.needs_peers else ()
+        followed = peers if self._hold_store.needs_peers else ()
         for unwanted in self._following.choose(followed, self.filled, now):
             if unwanted.link is not None:
                 commands.append(self._close(unwanted.link, now))
         commands += self._confirming.settle([peer.boot for peer in peers], now)
-        commands += self._catching_up.settle(self._following.informants(), now)
+        commands += self._catching_up.settle(self._following.able_to_answer(), now)
         self.next_due = min(now + HEARTBEAT, self._confirming.next_due, self._catching_up.next_due)
         for subscription in self._following.subscriptions.values():
             commands += self._follow(subscription, now)

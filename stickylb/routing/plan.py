@@ -31,7 +31,7 @@ class Present(NamedTuple):
     held: Mapping[str, int] | None = None  # sessions, by backend
 
 
-class Sessions(NamedTuple):
+class SessionEffects(NamedTuple):
     """What becomes of the live sessions of a pool that pins them."""
 
     pinned_by: str | None  # "hold" or "cookie"; None if the change undoes the pins
@@ -46,7 +46,7 @@ class Plan(NamedTuple):
     moved: float
     least: float
     exact: bool  # or an expectation, as clients get new keys
-    sessions: Sessions | None
+    sessions: SessionEffects | None
     warnings: list[str]
 
 
@@ -140,7 +140,9 @@ def _not_followed(present: Present, new: Pool) -> Iterator[str]:
             yield f"an override of {name} beats the new file, until `stickylb backend reset`"
 
 
-def _sessions(present: Present, new: View, found: Moves, dead: Collection[str]) -> Sessions | None:
+def _sessions(
+    present: Present, new: View, found: Moves, dead: Collection[str]
+) -> SessionEffects | None:
     """Where the ring decides, a backend's sessions are taken to be spread like its clients."""
     old = present.view
     if not old.holds and old.sticky.by != "cookie":
@@ -165,4 +167,4 @@ def _sessions(present: Present, new: View, found: Moves, dead: Collection[str]) 
         elif share and (gone or name in found.before):  # the others are off the ring already
             kept += share * by_ring
             lingering += [name] * gone
-    return Sessions(pins, moved, kept, held, lingering)
+    return SessionEffects(pins, moved, kept, held, lingering)

@@ -15,7 +15,7 @@ from stickylb.cluster.records import ListedPool, Listing, Member, Override, Vote
 from stickylb.health.opinion import CLOSED
 from stickylb.holds.hold import RETURNED
 from stickylb.holds.journal import Batch
-from stickylb.holds.sessions import Sessions
+from stickylb.holds.store import HoldStore
 from stickylb.routing.layout import footprints
 from stickylb.routing.view import View
 from stickylb.settings import MAX_HOLD, Backend, Placement, Sticky
@@ -103,17 +103,17 @@ def _advance(me, now):
 
 
 def holds(data):
-    sessions = Sessions(lambda pool, size: mmap(-1, size), Random(0))
-    sessions.configure({"p": View(Placement(), Sticky(hold=40.0), {})}, {"p": 8})
-    table = sessions.tables["p"]
+    hold_store = HoldStore(lambda pool, size: mmap(-1, size), Random(0))
+    hold_store.configure({"p": View(Placement(), Sticky(hold=40.0), {})}, {"p": 8})
+    table = hold_store.tables["p"]
     for turn, packed in enumerate(data.split(THEN)):
         now = 1.0 + 20 * turn
-        sessions.merge(Batch("p", packed), 0.0, now, [sessions.all])
-        sessions.sweep(now)
+        hold_store.merge(Batch("p", packed), 0.0, now, [hold_store.all])
+        hold_store.sweep(now)
         held = list(table)
         assert len({hold.key for hold in held}) == len(held) == table.size <= 8
         assert table.held == Counter(hold.token for hold in held if hold.state <= RETURNED)
         assert all(table.stored(hold.key) == hold for hold in held)
-        list(sessions.dump())
-    sessions.sweep(now + 2 * MAX_HOLD)
+        list(hold_store.dump())
+    hold_store.sweep(now + 2 * MAX_HOLD)
     assert table.size == 0

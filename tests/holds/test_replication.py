@@ -12,7 +12,7 @@ from stickylb.holds.hold import from_version_1
 from stickylb.holds.messages import Follow, Holds
 from stickylb.holds.replication import CONFIRM_WITHIN, Close, Open, Replication, Send
 from stickylb.holds.rounds import Done
-from stickylb.holds.sessions import Sessions
+from stickylb.holds.store import HoldStore
 from stickylb.holds.visits import Seen, Visit
 from stickylb.routing.layout import learned_key
 from stickylb.routing.router import token
@@ -30,7 +30,7 @@ def cluster():
 
 def issue(balancer, text):
     visit = Visit(learned_key(text), token("default", "A"), Seen.ISSUED)
-    balancer.sessions.visited(balancer.router(), [visit], balancer.now, 0)
+    balancer.hold_store.visited(balancer.router(), [visit], balancer.now, 0)
 
 
 def wait(balancer, how):
@@ -111,9 +111,9 @@ def test_a_peer_that_missed_more_than_the_journal_keeps_gets_the_whole_table(clu
 
 
 def lone():
-    sessions = Sessions(lambda pool, size: mmap(-1, size), Random(0))
-    sessions.configure({"p": View(Placement(), Sticky(hold=60.0, capacity=9), {})}, {})
-    return sessions, Replication(sessions, boot=1)
+    hold_store = HoldStore(lambda pool, size: mmap(-1, size), Random(0))
+    hold_store.configure({"p": View(Placement(), Sticky(hold=60.0, capacity=9), {})}, {})
+    return hold_store, Replication(hold_store, boot=1)
 
 
 def test_a_peer_that_advertises_another_address_is_followed_there():
@@ -124,7 +124,7 @@ def test_a_peer_that_advertises_another_address_is_followed_there():
 
 
 def test_a_peer_of_version_1_is_sent_only_what_it_can_read():
-    sessions, replication = lone()
+    hold_store, replication = lone()
     peers, packed = (
         [Peer(7, "127.0.0.1:1", 0)],
         bytes.fromhex("00000001" * 3 + "42480000" + "0" * 16),
@@ -133,11 +133,11 @@ def test_a_peer_of_version_1_is_sent_only_what_it_can_read():
     assert isinstance(opened, Open)
     replication.received(opened.link, Holds("p", packed, cursor=1), 0.0)
     learned = b"\xff" + from_version_1(packed)[1:]
-    sessions.merge(journal.Batch("p", learned), 0.0, 0.0, [])
+    hold_store.merge(journal.Batch("p", learned), 0.0, 0.0, [])
     link = replication.accepted(Follow(None, table=True))
     replication.catch_up(1, 0.0)
     assert replication.advance(peers, 0.0) == [Done(1, True), Send(link, [Holds("p", packed)])]
-    assert len(sessions.tables["p"]) == 2
+    assert len(hold_store.tables["p"]) == 2
 
 
 @pytest.mark.parametrize(("maker", "other"), list(permutations(range(4), 2)))

@@ -76,7 +76,7 @@ def test_a_hold_outlasts_its_idle_time_by_at_most_a_quarter(cluster):
     cluster.run(HOLD - 1.1)
     assert all(len(each.holds()) == 60 for each in cluster)
     cluster.run(HOLD / 4 + 0.5)
-    assert all(len(each.sessions.tables["default"]) == 0 for each in cluster)
+    assert all(len(each.hold_store.tables["default"]) == 0 for each in cluster)
 
 
 def test_a_death_moves_only_its_own_sessions_and_only_once(cluster):
@@ -88,7 +88,7 @@ def test_a_death_moves_only_its_own_sessions_and_only_once(cluster):
     assert "A" in cluster.balancers[0].usable
     assert crowd.moved == crowd.on("A")
     assert all(len(crowd.paths[client]) == 2 for client in crowd.moved)
-    moved = sum((each.sessions.moved for each in cluster), Counter())
+    moved = sum((each.hold_store.moved for each in cluster), Counter())
     assert moved == {("default", "down"): len(crowd.moved)}
 
 
@@ -117,7 +117,7 @@ def test_a_drain_keeps_its_sessions_takes_no_new_ones_and_empties(cluster):
     crowd.browse(2 * HOLD)
     assert crowd.moved == []
     assert Crowd(cluster, prefix="new").on("A") == []
-    cluster.until_all(lambda each: not each.sessions.tables["default"].held, 1.25 * HOLD, step=1)
+    cluster.until_all(lambda each: not each.hold_store.tables["default"].held, 1.25 * HOLD, step=1)
 
 
 @pytest.mark.parametrize(
@@ -129,7 +129,7 @@ def test_a_forced_drain_or_a_removal_moves_its_sessions_at_once(cluster, change,
     cluster.run(0.05)
     crowd.browse(1)
     assert crowd.moved == crowd.on("A")
-    assert {key for each in cluster for key in each.sessions.moved} == {("default", cause)}
+    assert {key for each in cluster for key in each.hold_store.moved} == {("default", cause)}
 
 
 def test_fifty_first_requests_race_across_two_balancers(cluster):

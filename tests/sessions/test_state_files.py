@@ -16,7 +16,7 @@ from stickylb.holds import saving
 from stickylb.holds.hold import ENDED, NEW, RETURNED, Hold, pack
 from stickylb.holds.journal import Batch
 from stickylb.holds.saving import SavedHolds, SavedPool, SavedPools
-from stickylb.holds.sessions import Sessions
+from stickylb.holds.store import HoldStore
 from stickylb.routing.router import token
 from stickylb.settings import Backend, Settings
 
@@ -54,13 +54,13 @@ def test_recorded_overrides_load_whole(recorded):
 
 def read(state):
     """The holds of each pool as they would be at a monotonic time of 100, and the pools."""
-    sessions, pools = Sessions(lambda _, size: mmap(-1, size), Random(0)), None
+    hold_store, pools = HoldStore(lambda _, size: mmap(-1, size), Random(0)), None
     for entry in HoldsFile(state).read():
         if isinstance(entry, SavedPools):
             pools = entry.pools
         else:
-            sessions.merge(Batch(entry.pool, entry.records), entry.clock_now(), 100.0, [])
-    return {pool: sorted(table) for pool, table in sessions.tables.items()}, pools
+            hold_store.merge(Batch(entry.pool, entry.records), entry.clock_now(), 100.0, [])
+    return {pool: sorted(table) for pool, table in hold_store.tables.items()}, pools
 
 
 def test_recorded_holds_load_whole_less_the_time_since(recorded, monkeypatch):

@@ -1,4 +1,4 @@
-"""One process: a `Node` and its `Sessions`, driven as the control process and a worker do."""
+"""One process: a `Node` and its `HoldStore`, driven as the control process and a worker do."""
 
 import math
 from collections import Counter
@@ -12,7 +12,7 @@ from stickylb.cluster.derived import routing_digest
 from stickylb.cluster.node import Node
 from stickylb.holds.feed import FLUSH
 from stickylb.holds.hold import ENDED, RETURNED
-from stickylb.holds.sessions import Sessions
+from stickylb.holds.store import HoldStore
 from stickylb.holds.visits import Seen, Visit
 from stickylb.proxy.server import STALL
 from stickylb.routing import layout
@@ -41,9 +41,9 @@ class Balancer:
         self.notices = []
         self.stalled_until = -math.inf  # the end of the last pause that a worker would notice
         rng = Random(cluster.rng.getrandbits(64))
-        self.sessions = Sessions(lambda pool, size: mmap(-1, size), Random(name))
+        self.hold_store = HoldStore(lambda pool, size: mmap(-1, size), Random(name))
         self._uptime = rng.uniform(0, 1e6)  # no two hosts share a monotonic clock
-        self._datagrams = wire.Datagrams(keys, rng.randbytes(wire.SESSION_SIZE))
+        self._datagrams = wire.Datagrams(keys, rng.randbytes(wire.SALT_SIZE))
         self._backlog = None  # a list while it is paused
         self._ready = self._gathering = False
         self._chores_due = 0.0
@@ -104,7 +104,7 @@ class Balancer:
 
     def holds(self, lasting=0.0):
         """The token of each session whose hold has more than `lasting` seconds left."""
-        table = self.sessions.tables.get("default", ())
+        table = self.hold_store.tables.get("default", ())
         live = (hold for hold in table if hold.state != ENDED)
         return {hold.key: hold.token for hold in live if hold.expiry > self.now + lasting}
 
@@ -178,7 +178,7 @@ class Balancer:
         """The backend that serves a client whose key is this text, or None."""
         router = self.router()
         key = layout.text_key(client, router.view.ring.layout)
-        table = self.sessions.tables.get("default")
+        table = self.hold_store.tables.get("default")
         hold = None if table is None else table.get(key.session, self.now)
         pinned = hold and router.pinned.get(hold.token)
         served = next(filter(self.dial, router.order(key.position, pinned)), None)
@@ -202,22 +202,22 @@ class Balancer:
         return any(peer and self.reaches(peer) and server.accepts(peer.name) for peer in peers)
 
     def visited(self, *visits):
-        self.sessions.visited(self.router(), visits, self.now, self.node.clock.read(self.now))
+        self.hold_store.visited(self.router(), visits, self.now, self.node.clock.read(self.now))
 
     def _tend_holds(self):
         replication = self.streams.replication
         if not self._gathering:
             self._gathering = True
-            replication.fetch(self.streams.peers * bool(self.sessions.tables), self.now)
+            replication.fetch(self.streams.peers * bool(self.hold_store.tables), self.now)
         self.streams.advance()
         replication.filled |= not replication.fetching
         if self.now < self._chores_due:
             return
         self._chores_due = self.now + CHORES_EVERY
-        while self.sessions.sweep(self.now):
+        while self.hold_store.sweep(self.now):
             pass
-        self.node.hold(self.sessions.holding())
-        for pool, table in self.sessions.tables.items():
+        self.node.hold(self.hold_store.holding())
+        for pool, table in self.hold_store.tables.items():
             united = self.node.derived.pools.get(pool)
             for backend in united.leaving if united else ():
                 if table.held[token(pool, backend)]:
@@ -249,8 +249,8 @@ class Balancer:
             self.later(took, self._probed, probe, result)
         if node.derived.views is not self._views:
             before, self._views, self._routers = self._views, node.derived.views, {}
-            self.sessions.configure(self._views, {})
-            node.hold(self.sessions.holding())
+            self.hold_store.configure(self._views, {})
+            node.hold(self.hold_store.holding())
             cluster.saw(self, before, self._views)
         due = node.next_due
         if node.joined:

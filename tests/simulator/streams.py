@@ -55,7 +55,7 @@ class Streams:
 
     def __init__(self, balancer):
         self._me, self._cluster = balancer, balancer.cluster
-        self.replication = Replication(balancer.sessions, balancer.node.author.me.boot)
+        self.replication = Replication(balancer.hold_store, balancer.node.author.me.boot)
         self._ends = {}  # by link
         self._waiting = {}  # what to call, by ticket
         self._tickets = 0

@@ -75,7 +75,7 @@ class Worker:
     def _current(self):
         """The pool as control has last published it, on the simulator's clock and chance."""
         me = self._me
-        router, table = me.router(), me.sessions.tables.get("default")
+        router, table = me.router(), me.hold_store.tables.get("default")
         if self._published != (id(router), id(table)):
             self._published, self._kept = (id(router), id(table)), (router, table)
             for name in router.view.backends:

@@ -16,7 +16,7 @@ from stickylb.holds.hold import (
     to_version_1,
 )
 from stickylb.holds.journal import Batch, Journal
-from stickylb.holds.sessions import MOST_TABLES, Sessions
+from stickylb.holds.store import MOST_TABLES, HoldStore
 from stickylb.holds.visits import Seen, Visit
 from stickylb.routing.layout import learned_key
 from stickylb.routing.router import Router, token
@@ -37,13 +37,13 @@ def router(released="", hold=40.0):
 
 
 def fresh(capacity=10_000):
-    made = Sessions(lambda pool, size: mmap(-1, size), Random(0))
+    made = HoldStore(lambda pool, size: mmap(-1, size), Random(0))
     made.configure({"p": router().view}, {"p": capacity})
     return made
 
 
-def visit(sessions, *visits, now=0.0, released=""):
-    sessions.visited(router(released), [Visit(*each) for each in visits], now, int(now * 1000))
+def visit(hold_store, *visits, now=0.0, released=""):
+    hold_store.visited(router(released), [Visit(*each) for each in visits], now, int(now * 1000))
 
 
 def carry(source, target, cursor=0, clock=0.0, now=0.0):

@@ -1,4 +1,4 @@
-"""One balancer's held sessions: a table for each pool, and journals of what changes in them.
+"""All of one balancer's holds: a table for each pool, and journals of what changes in them.
 
 Holds end by expiry. A table therefore outlives its pool's `hold` key, and the pool too, and is
 dropped only once it is empty.
@@ -33,7 +33,7 @@ MOST_TABLES = 3 * MAX_POOLS  # for pools that are gone; those of the present are
 _MOST_REFUSALS_REMEMBERED = 32_768
 
 
-class Sessions:
+class HoldStore:
     def __init__(self, allocate: Callable[[str, int], mmap], rng: Random) -> None:
         """`allocate` gives a pool so many zeroed bytes."""
         self._allocate, self._rng = allocate, rng
