@@ -10,7 +10,6 @@ from stickylb.cluster.derived import routing_digest
 from stickylb.cluster.records import BackendId, Member
 from stickylb.control.balancer import Balancer
 from stickylb.control.driver import NOWHERE
-from stickylb.control.publisher import unreachable
 from stickylb.ipc import counters
 from stickylb.ipc.counters import Total
 from stickylb.routing.router import token
@@ -90,7 +89,7 @@ def backend(
         "draining": backend_view.draining,
         "leaving": backend_view.leaving,
         "released": backend_view.released,
-        "through_peer": key in unreachable(balancer.node),
+        "through_peer": key in balancer.node.paths.relayed,
         "share": balancer.history.shares.get(key[0], {}).get(key[1], 0.0),
         "sessions": balancer.loads.held(key),
         "cookie": f"{token(*key):016x}",

@@ -43,6 +43,14 @@ class Verdict(NamedTuple):
         return f"by {len(agreeing)} of {self.seats} observer{'s' * (self.seats != 1)}: {reasons}"
 
 
+class Update(NamedTuple):
+    """What catching up with the store has changed."""
+
+    backends: set[BackendId]  # those whose observers may have changed
+    pools: bool  # they were worked out afresh, for a change of files, members or overrides
+    views: bool
+
+
 class DerivedState:
     def __init__(self, store: Store) -> None:
         self._store = store
@@ -57,9 +65,9 @@ class DerivedState:
         self._serving_since: dict[str, float] = {}  # since when a pool has had a usable backend
         self._next_release = math.inf
 
-    def update(self, changes: Iterable[Record], now: float) -> set[BackendId]:
-        """Catch up with the store. Returns the backends whose observers may have changed."""
-        touched, reshaped = set(), False
+    def update(self, changes: Iterable[Record], now: float) -> Update:
+        """Catch up with the store."""
+        touched, reshaped, new_views = set(), False, False
         for record in changes:
             if isinstance(record, Vote):
                 touched.add((record.pool, record.backend))
@@ -75,8 +83,8 @@ class DerivedState:
             self._next_release = math.inf
             views = {name: self._view(name, pool, now) for name, pool in self.pools.items()}
             if views != self.views:
-                self.views = views
-        return touched
+                self.views, new_views = views, True
+        return Update(touched, reshaped, new_views)
 
     def _unite(self) -> None:
         self._live = [member.node for member in self._store.live()]

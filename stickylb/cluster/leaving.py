@@ -38,10 +38,10 @@ class Leaving:
         """This process was stalled, so it saw no use of them however much there was."""
         self._kept = {key: (backend, now) for key, (backend, _) in self._kept.items()}
 
-    def update(self, now: float) -> bool:
+    def update(self, pools_changed: bool, now: float) -> bool:
         """Says whether the backends that we keep have changed."""
         pools = self._derived.pools
-        if pools is not self._before:
+        if pools_changed:
             for name in pools.keys() & self._before.keys():
                 old, new = self._before[name], pools[name]
                 for vanished in sorted(old.listed.keys() - new.listed.keys()):

@@ -1,7 +1,7 @@
 """One member of a cluster, with no I/O and no clock. A lone balancer is a cluster of one.
 
-Tell it what happened, and then call `advance`, which says what to send and what to probe. Call
-`advance` again by `next_due`.
+Tell it what happened, and then call `advance`, which says what to send, what to probe and what
+has changed. Call `advance` again by `next_due`.
 """
 
 import math
@@ -28,6 +28,8 @@ from stickylb.cluster.messages import (
 )
 from stickylb.cluster.observer import SOONEST, Observer, Probe, Target
 from stickylb.cluster.outbox import Notice, Outbox
+from stickylb.cluster.paths import Paths
+from stickylb.cluster.pool_notices import PoolNotices
 from stickylb.cluster.records import BackendId, Entry, ListedPool, Listing, Member, Override, Vote
 from stickylb.cluster.repair import Repairer
 from stickylb.cluster.store import Store
@@ -40,10 +42,22 @@ ALONE_AFTER = 1.5  # a starting balancer waits this long for a first answer from
 JOIN_WITHIN = 5.0  # and this long for the cluster's records
 
 
+class Changed(NamedTuple):
+    """What has changed since the last `advance`. Until the node has joined, only `twin` can."""
+
+    joined: bool = False
+    pools: bool = False  # the files, members or overrides that the pools are made from
+    views: bool = False
+    peers: bool = False  # one has come or gone, or has a new record
+    paths: bool = False  # the backends that are relayed to, or whether there is any peer to relay
+    twin: Member | None = None  # it has a better claim to our name, so this process must stop
+
+
 class Output(NamedTuple):
     envelopes: list[tuple[str, Envelope]]  # each with its address
     probes: list[Probe]
     notices: list[Notice]
+    changed: Changed
 
 
 class Node:
@@ -57,7 +71,9 @@ class Node:
         self.derived = DerivedState(self.store)
         self.observer = Observer()
         self.leaving = Leaving(self.derived)
+        self.paths = Paths(name, self.observer, self._outbox)
         self._repairer = Repairer(self.store, self._outbox)
+        self._pool_notices = PoolNotices(self.derived, self._outbox)
         self._pools: dict[str, ListedPool] = {}
         self._holding: Mapping[str, str | None] = {}
         self._reconsider: set[BackendId] = set()
@@ -67,6 +83,8 @@ class Node:
         self._next_tick = now
         self._asked_to_join = self._last_raised = -math.inf
         self._has_records = False
+        self._reported_peers: list[Member] = []
+        self._reported_twin = False
 
     @property
     def joined(self) -> bool:
@@ -195,16 +213,27 @@ class Node:
             self._next_probe_request = {
                 b: at for b, at in self._next_probe_request.items() if at > now
             }
-        if not self.joined and self._has_joined(now):
+        joining = not self.joined and self._has_joined(now)
+        if joining:
             self._raise_incarnation(now)
-        if self.joined:
-            outbid = self.membership.needed_incarnation > self.author.me.incarnation
-            if outbid and now - self._last_raised >= TICK:
-                self._raise_incarnation(now)
-            self._settle(now)
+        changed = self._advance_as_member(joining, now) if self.joined else Changed()
+        if self.membership.elder_twin is not None and not self._reported_twin:
+            changed, self._reported_twin = changed._replace(twin=self.membership.elder_twin), True
         self._outbox.gossip(self.membership.peers, repeat=ticking)
         notices, self._outbox.notices = self._outbox.notices, []
-        return Output(self._envelopes(now), self.observer.take_due(now), notices)
+        return Output(self._envelopes(now), self.observer.take_due(now), notices, changed)
+
+    def _advance_as_member(self, joining: bool, now: float) -> Changed:
+        outbid = self.membership.needed_incarnation > self.author.me.incarnation
+        if outbid and now - self._last_raised >= TICK:
+            self._raise_incarnation(now)
+        pools, views = self._settle(now)
+        if pools:
+            self._pool_notices.review()
+        before, peers = self._reported_peers, self.membership.peers
+        self._reported_peers = peers
+        paths = self.paths.update(self.derived.verdicts, now) or bool(peers) != bool(before)
+        return Changed(joining, pools, views, peers != before, paths)
 
     def _envelopes(self, now: float) -> list[tuple[str, Envelope]]:
         messages, self._outbox.messages = self._outbox.messages, []
@@ -239,25 +268,30 @@ class Node:
         self._last_raised, self._relist = now, True
         self.observer.doubt_failures(now)  # every vote is about to be cast afresh
 
-    def _settle(self, now: float) -> None:
-        """Bring the views up to date with the store, and our own records with the views."""
+    def _settle(self, now: float) -> tuple[bool, bool]:
+        """Bring the views up to date with the store, and our own records with the views.
+
+        Says whether the pools have changed, and whether the views have.
+        """
+        pools = views = False
         while True:
             if self._relist:
                 self._relist = False
                 self._list_pools()
-            pools = self.derived.pools
-            self._reconsider |= self.derived.update(self.store.take_changes(), now)
-            if self.leaving.update(now):
+            update = self.derived.update(self.store.take_changes(), now)
+            pools, views = pools or update.pools, views or update.views
+            self._reconsider |= update.backends
+            if self.leaving.update(update.pools, now):
                 self._relist = True
                 continue
-            if pools is not self.derived.pools:
+            if update.pools:
                 self._end_overrides_of_the_undiscovered(now)
                 self._list_pools()  # what we list for older members follows what they list
             for backend in sorted(self._reconsider):
                 self._observe(backend, now)
             self._reconsider.clear()
             if not self.store.changed:
-                return
+                return pools, views
 
     def _list_pools(self) -> None:
         listings = union.listings_by_pool(self.store)

@@ -1,8 +1,8 @@
 """Sealing and opening: ChaCha20-Poly1305 under keys that bind the cluster's name.
 
-A datagram is: version (1 byte), salt (12), counter (8), ciphertext. Each process draws a random salt
-at start. Each salt gives its own key, so the counter is a safe nonce, and a window of counters
-refuses replays.
+A datagram is: version (1 byte), salt (12), counter (8), ciphertext. Each process draws a random
+salt at start. Each salt gives its own key, so the counter is a safe nonce, and a window of
+counters refuses replays.
 
 A stream opens with a greeting from each side: version (1), random (16). Its keys depend on both,
 so no part of one stream is valid in another.

@@ -8,9 +8,10 @@ from contextlib import suppress
 from pathlib import Path
 from time import monotonic
 
-from stickylb import address, dialling, logs
+from stickylb import dialling, logs
 from stickylb.cluster.changes import Change, Fields
 from stickylb.cluster.messages import Frame, Inquiry, Load, Relay
+from stickylb.cluster.node import Changed
 from stickylb.cluster.records import BackendId
 from stickylb.cluster.stream import Stream
 from stickylb.config import warnings
@@ -23,12 +24,11 @@ from stickylb.control.holds import HoldKeeper
 from stickylb.control.loads import Loads
 from stickylb.control.overrides import Overrides
 from stickylb.control.publisher import Publisher
-from stickylb.control.resolver import REFRESH, Resolver
+from stickylb.control.resolver import Resolver
 from stickylb.control.sockets import CannotStart
 from stickylb.control.state import CannotSave, State
 from stickylb.control.supervisor import Supervisor, WorkerProcess
 from stickylb.control.warnings import Warnings
-from stickylb.control.watching import Watcher
 from stickylb.holds.messages import Follow
 from stickylb.ipc.messages import (
     CatchUp,
@@ -62,7 +62,7 @@ class Balancer:
         self.supervisor = Supervisor(list(zip(*bound, strict=True)), self._hear_worker)
         self.history = History()
         self._resolver = Resolver(self._resolved)
-        self.driver = Driver(settings, self._resolver, self.history, self._stepped)
+        self.driver = Driver(settings, self._resolver, self.history, self._node_changed)
         self.node = self.driver.node
         self.publisher = Publisher(self.node, self._resolver, self.supervisor, self.history)
         self.publisher.configure(settings, self.server_names)
@@ -74,8 +74,7 @@ class Balancer:
         self.loads = Loads(self.driver, self.hold_store, self.publisher, self.supervisor)
         self.warnings = Warnings(self.node, self.hold_store, self.history)
         self._overrides = Overrides(self.node, self._state)
-        self._watcher = Watcher(self.node, self.history)
-        self._views = self.node.derived.views
+        self.publisher.on_publish = self._holds.recount
         self._joined = asyncio.Event()
         self._reloading = asyncio.Lock()
         self._tasks: set[asyncio.Task[object]] = set()
@@ -151,33 +150,21 @@ class Balancer:
         self.driver.configure()
         self.publisher.refresh()
 
-    def _stepped(self) -> None:
-        node = self.node
-        if twin := node.membership.elder_twin:
+    def _node_changed(self, changed: Changed) -> None:
+        if twin := changed.twin:
             problem = f"the balancer at {twin.address} already has the node name {twin.node!r}"
             self._fail(CannotStart(f"{problem}; give each its own `cluster.node`"))
-        if not node.joined:
-            return
-        self._joined.set()
-        if self._watcher.pools_changed():
+        if changed.joined:
+            self._joined.set()
+        if changed.pools:
             self._overrides.unsaved.set()
-        if self._watcher.paths_changed(monotonic()):
+        if changed.peers:
+            self._holds.streams.wake()
+        if changed.views:
+            self._holds.configure(self.settings)
+            self.warnings.review()
+        if changed.views or changed.paths:
             self.publisher.refresh()
-        if node.derived.views is not self._views:
-            self._views = node.derived.views
-            self._views_changed()
-        self._holds.streams.wake()  # the peers may have changed
-
-    def _views_changed(self) -> None:
-        self._holds.configure(self.settings)
-        self.warnings.review()
-        backends = (
-            each.backend for view in self._views.values() for each in view.backends.values()
-        )
-        self._resolver.want("pools", {address.parse(b.address).host: REFRESH for b in backends})
-        for gone in self.driver.probes.keys() - self.node.derived.verdicts.keys():
-            del self.driver.probes[gone]
-        self.publisher.refresh()
 
     def _hear_worker(self, worker: WorkerProcess, message: Message) -> None:
         match message:
@@ -186,8 +173,7 @@ class Balancer:
             case Troubled():
                 self.warnings.troubled(message.pool, message.trouble)
             case Failed():
-                self.node.connection_failed((message.pool, message.backend), monotonic())
-                self.driver.wake()
+                self.driver.connection_failed((message.pool, message.backend))
             case Detour():
                 self._spawn(self._detour(worker, message))
 

@@ -8,9 +8,9 @@ from random import Random
 
 from stickylb import address
 from stickylb.cluster.messages import Envelope, Frame
-from stickylb.cluster.node import Node
+from stickylb.cluster.node import Changed, Node
 from stickylb.cluster.observer import Probe
-from stickylb.cluster.records import ListedPool
+from stickylb.cluster.records import BackendId, ListedPool
 from stickylb.cluster.stream import Stream
 from stickylb.cluster.transport import Transport
 from stickylb.control import sockets
@@ -25,15 +25,19 @@ NOWHERE = "127.0.0.1:1"  # the address of a balancer that has no cluster port, o
 
 class Driver:
     def __init__(
-        self, settings: Settings, resolver: Resolver, history: History, stepped: Callable[[], None]
+        self,
+        settings: Settings,
+        resolver: Resolver,
+        history: History,
+        on_change: Callable[[Changed], None],
     ) -> None:
         self._settings, self._resolver = settings, resolver
-        self._history, self._stepped = history, stepped
+        self._history, self._on_change = history, on_change
         self._loop = asyncio.get_running_loop()
         name = settings.cluster.node if settings.cluster else socket.gethostname()
         self.node = Node(name, NOWHERE, Random(), time.monotonic(), time.time())
         self.transport: Transport | None = None
-        self.probes: dict[tuple[str, str], list[int]] = {}  # failed and passed
+        self.probes: dict[BackendId, list[int]] = {}  # failed and passed
         self._port = settings.cluster and sockets.cluster_port(settings.cluster.listen)
         self._advertised: str | None = None  # an IP
         self._running = False
@@ -128,6 +132,10 @@ class Driver:
         self.node.receive(envelope, time.monotonic())
         self.wake()
 
+    def connection_failed(self, backend: BackendId) -> None:
+        self.node.connection_failed(backend, time.monotonic())
+        self.wake()
+
     def wake(self) -> None:
         """Something has been told to the node."""
         self._step_at(self._earliest)
@@ -147,11 +155,13 @@ class Driver:
             self._timer.cancel()
         now, self._timer = time.monotonic(), None
         try:
-            envelopes, probes, notices = self.node.advance(now)
+            envelopes, probes, notices, changed = self.node.advance(now)
             self._send(envelopes)
             for notice in notices:
                 self._history.note(Event(*notice))
-            self._stepped()
+            if changed.views:
+                self._follow_backends()
+            self._on_change(changed)
             for probe in probes:
                 task = self._loop.create_task(self._probe(probe))
                 self._probing.add(task)
@@ -159,6 +169,14 @@ class Driver:
         finally:
             self._earliest = now + _LEAST_GAP
             self._step_at(max(self.node.next_due, self._earliest))
+
+    def _follow_backends(self) -> None:
+        """Look up the hosts of the backends that the pools have now, and forget the others."""
+        derived = self.node.derived
+        backends = (b.backend for view in derived.views.values() for b in view.backends.values())
+        self._resolver.want("pools", {address.parse(b.address).host: REFRESH for b in backends})
+        for gone in self.probes.keys() - derived.verdicts.keys():
+            del self.probes[gone]
 
     def _send(self, envelopes: list[tuple[str, Envelope]]) -> None:
         if self.transport is not None:

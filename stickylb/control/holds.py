@@ -19,7 +19,6 @@ from stickylb.holds.store import HoldStore
 from stickylb.holds.visits import Visit
 from stickylb.ipc import counters
 from stickylb.ipc.messages import CatchUp, Confirm, Visits, Waited
-from stickylb.routing.router import Router
 from stickylb.settings import Settings
 
 SWEEP_EVERY = 0.5
@@ -45,7 +44,7 @@ class HoldKeeper:
         self._waiting: dict[int, tuple[WorkerProcess, Confirm | CatchUp]] = {}
         self._awaiting_snapshot: list[tuple[WorkerProcess, Waited]] = []
         self._fetched = asyncio.Event()
-        self._counted: dict[str, Router] = {}
+        self._recount_all = True
         self._counts: dict[int, counters.Row] = {}  # by series
 
     def configure(self, settings: Settings) -> None:
@@ -54,6 +53,12 @@ class HoldKeeper:
         capacities = {name: pool.sticky.capacity for name, pool in pools if pool.sticky.hold}
         self.hold_store.configure(self._node.derived.views, capacities)
         self._tell_node()
+        self.streams.wake()
+
+    def recount(self) -> None:
+        """After a new snapshot, which may have other backends, or another `sticky.place`."""
+        self._recount_all = True
+        self.streams.wake()
 
     def needing_restart(self, settings: Settings) -> list[str]:
         """A table that has holds cannot change its size."""
@@ -141,11 +146,10 @@ class HoldKeeper:
     def _count_sessions(self) -> None:
         """Put each backend's sessions where the workers read them, for `least_sessions`."""
         routers, series = self._publisher.routers, self._publisher.series
-        afresh = routers is not self._counted
+        afresh, self._recount_all = self._recount_all, False
         if afresh:
             for gone in self._counts.keys() - series.values():
                 self._rows.give_back(self._counts.pop(gone))
-            self._counted = routers
         for pool, table in self.hold_store.tables.items():
             if not (afresh or table.recounted):
                 continue
@@ -165,3 +169,4 @@ class HoldKeeper:
                 await asyncio.sleep(0)
             self._publisher.keep_tables(self.hold_store.tables.keys())
             self._tell_node()
+            self.streams.wake()  # Expiry changes the counts, and may have ended the last table.

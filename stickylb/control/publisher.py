@@ -58,6 +58,7 @@ class Publisher:
         self.routers: dict[str, Router] = {}
         self.series: dict[tuple[str, str], int] = {}  # by pool and backend, or pool and ""
         self.serving = False  # until then rings are built, but workers are told nothing
+        self.on_publish: Callable[[], None] = lambda: None  # for new `routers` and `series`
         self._rings: dict[str, _SharedRing] = {}
         self._tables: dict[str, Memory] = {}
         self._serial, self._numbers = 0, count(BALANCER + 1)
@@ -102,6 +103,7 @@ class Publisher:
             self._stale.clear()
             published, self._published = self._published, asyncio.Event()
             self._publish(self._node.derived.views)
+            self.on_publish()
             published.set()
 
     def _has_all_verdicts(self) -> bool:
@@ -159,19 +161,7 @@ class Publisher:
             view=view,
             series={name: self.series[pool, name] for name in ("", *view.backends)},
             ips=ips,
-            unreachable=frozenset(name for of, name in unreachable(self._node) if of == pool),
+            unreachable=frozenset(name for of, name in self._node.paths.relayed if of == pool),
             ring=points.number if points else None,
             table=table.number if table else None,
         )
-
-
-def unreachable(node: Node) -> set[tuple[str, str]]:
-    """The backends that this balancer cannot connect to, while a peer says that it can."""
-    me, verdicts = node.author.me.node, node.derived.verdicts
-    return {
-        backend
-        for backend in node.observer.unreachable
-        if backend in verdicts
-        and verdicts[backend].state == "up"
-        and any(vote.passing and vote.node != me for vote in verdicts[backend].votes)
-    }

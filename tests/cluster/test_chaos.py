@@ -46,7 +46,9 @@ def test_nobody_healthy_is_called_down_at_ten_percent_loss():
     cluster.network.loss = 0.1
     cluster.run(300)
     assert cluster.lapses == []
-    assert {notice.message for each in cluster for notice in each.notices} == {"member is alive"}
+    # A few lost probes in a row make one balancer relay for a moment, which moves nobody.
+    notices = [n for each in cluster for n in each.notices if "backend" not in n.fields]
+    assert {notice.message for notice in notices} == {"member is alive"}
 
 
 def test_a_failure_names_its_seed():

@@ -39,6 +39,7 @@ class Balancer:
         self.sent = 0  # bytes, sealed
         self.rejected = Counter()
         self.notices = []
+        self.changes = []  # what the node has reported as changed
         self.stalled_until = -math.inf  # the end of the last pause that a worker would notice
         rng = Random(cluster.rng.getrandbits(64))
         self.hold_store = HoldStore(lambda pool, size: mmap(-1, size), Random(name))
@@ -243,11 +244,13 @@ class Balancer:
         output = node.advance(self.now)
         self._send(output.envelopes)
         self.notices += output.notices
+        if any(output.changed):
+            self.changes.append(output.changed)
         for probe in output.probes:
             server = cluster.servers[probe.backend.name]
             took, result = server.probe(self.name, probe.health, cluster.network)
             self.later(took, self._probed, probe, result)
-        if node.derived.views is not self._views:
+        if output.changed.views:
             before, self._views, self._routers = self._views, node.derived.views, {}
             self.hold_store.configure(self._views, {})
             node.hold(self.hold_store.holding())
@@ -256,7 +259,7 @@ class Balancer:
         if node.joined:
             self._tend_holds()
             due = min(due, self.streams.replication.next_due)
-        if node.membership.elder_twin is not None:
+        if output.changed.twin:
             self.kill()
         elif due < self._wakes_at:
             self._wakes_at = due
