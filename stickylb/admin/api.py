@@ -1,7 +1,6 @@
 """The routes under /api. Each returns what is to be sent as JSON, or raises a Problem."""
 
 from collections.abc import Callable
-from time import monotonic
 from typing import Annotated, TypeVar, cast, get_args
 
 import msgspec
@@ -15,9 +14,9 @@ from stickylb.cluster.changes import Change, Fields, Refused
 from stickylb.cluster.records import BackendId
 from stickylb.config import listeners, values
 from stickylb.config.faults import ConfigError
-from stickylb.control.balancer import Balancer
+from stickylb.control.operations import Operations
 from stickylb.control.state import CannotSave
-from stickylb.routing.explain import Meaning, Running, explain
+from stickylb.routing.explain import Meaning
 from stickylb.routing.router import Router
 from stickylb.settings import DEFAULT_POOL, MAX_WEIGHT
 
@@ -37,53 +36,40 @@ class _Patch(msgspec.Struct, forbid_unknown_fields=True):
 
 
 class Api:
-    def __init__(self, balancer: Balancer) -> None:
-        self._balancer = balancer
+    def __init__(self, operations: Operations) -> None:
+        self._operations = operations
 
     def router(self, pool: str) -> Router:
         self._require_ready()
-        routers = self._balancer.publisher.routers
+        routers = self._operations.routers()
         if pool not in routers:
             raise Problem(404, f"there is no pool {pool!r}; there is {', '.join(sorted(routers))}")
         return routers[pool]
 
     def _require_ready(self) -> None:
-        if not self._balancer.ready:
+        if not self._operations.readiness().started:
             raise Problem(503, "the balancer is still starting")
 
     async def status(self, request: web.Request) -> object:
-        return status.status(self._balancer)
+        return status.status(self._operations.report())
 
     async def route(self, request: web.Request) -> object:
         router = self.router(request.query.get("pool") or DEFAULT_POOL)
-        table = self._balancer.hold_store.tables.get(router.pool)
-        verdicts = self._balancer.node.derived.verdicts
         if "key" not in request.query:
             raise Problem(400, "the query needs a key, such as ?key=203.0.113.7")
         meaning = request.query.get("as") or None
         if meaning not in (None, *get_args(Meaning)):
             raise Problem(400, "`as` must be address or key")
-
-        def held(session: int) -> int | None:
-            hold = None if table is None else table.get(session, monotonic())
-            return None if hold is None else hold.token
-
-        def verdict(name: str) -> str:
-            return verdicts[router.pool, name].reason if (router.pool, name) in verdicts else ""
-
-        def unreachable(name: str) -> bool:
-            return (router.pool, name) in verdicts and verdicts[router.pool, name].unreachable
-
-        running = Running(held, verdict, unreachable)
         try:
-            return explain(router, request.query["key"], cast(Meaning, meaning), running)._asdict()
+            found = self._operations.route(router, request.query["key"], cast(Meaning, meaning))
         except ValueError as error:
             raise Problem(400, str(error)) from None
+        return found._asdict()
 
     async def reload(self, request: web.Request) -> object:
         self._require_ready()
         try:
-            return {"message": "reloaded", "needs_restart": await self._balancer.reload()}
+            return {"message": "reloaded", "needs_restart": await self._operations.reload()}
         except ConfigError as error:
             raise Problem(400, str(error), faults=error.faults) from None
 
@@ -102,7 +88,7 @@ class Api:
             raise Problem(400, str(error)) from None
         if where.path and not where.path.startswith("/"):
             raise Problem(400, "a unix socket's path must be absolute")
-        for listener in self._balancer.settings.listeners:
+        for listener in self._operations.settings.listeners:
             if listeners.answers(listener, where.host, where.port):
                 raise Problem(400, f"{where} is this balancer's own listener")
         return await self._change(request, lambda change: change.add(body.address, body.weight))
@@ -126,7 +112,7 @@ class Api:
     async def _change(self, request: web.Request, change: Callable[[Change], Fields]) -> object:
         self._require_ready()
         try:
-            await self._balancer.change(_key(request), change)
+            await self._operations.change(_key(request), change)
         except Refused as refusal:
             raise Problem(404 if refusal.kind == "unknown" else 409, str(refusal)) from None
         except CannotSave as error:
@@ -134,23 +120,9 @@ class Api:
         return await self._across_the_cluster(_key(request))
 
     async def _across_the_cluster(self, key: BackendId) -> object:
-        balancer = self._balancer
-        answers = await balancer.inquire(key)
-        loads = [load for load in answers.values() if load is not None]
-        backend_view = self.router(key[0]).view.backends.get(key[1])
-        series = balancer.publisher.series.get(key, 0)
-        total = balancer.supervisor.totals({series})[series]
-        return {
-            "applied": len(loads),
-            "members": len(answers),
-            "silent": sorted(node for node, load in answers.items() if load is None),
-            "requests": sum(load.requests for load in loads),
-            "tunnels": sum(load.tunnels for load in loads),
-            "sessions": max(load.sessions for load in loads),  # each has the whole table
-            "served": sum(load.served for load in loads),
-            "probes_passed": sum(load.probes_passed for load in loads),
-            "backend": backend_view and status.backend(balancer, key, backend_view, total),
-        }
+        answers = await self._operations.inquire(key)
+        self.router(key[0])  # The pool may have gone while we waited, which is a 404.
+        return status.across_the_cluster(key, answers, self._operations.report_backend(key))
 
 
 def _key(request: web.Request) -> BackendId:

@@ -1,4 +1,4 @@
-"""The Prometheus metrics, read afresh for each scrape. docs/metrics.md describes them."""
+"""The Prometheus metrics, made from a report for each scrape. docs/metrics.md describes them."""
 
 import platform
 from collections import Counter
@@ -7,9 +7,7 @@ from itertools import accumulate
 
 from stickylb import __version__
 from stickylb.admin.exposition import Family, Labels
-from stickylb.admin.status import members
-from stickylb.cluster.wire import Rejected
-from stickylb.control.balancer import Balancer
+from stickylb.control.report import BackendReport, Report
 from stickylb.ipc import counters
 from stickylb.ipc.counters import Total
 
@@ -17,17 +15,20 @@ _BACKEND = ("pool", "backend")
 _BOUNDS = [*(str(float(bound)) for bound in counters.DURATIONS), "+Inf"]
 
 
-def read(balancer: Balancer) -> list[Family]:
-    """Plain values, so that they can be rendered on another thread."""
-    totals = balancer.supervisor.totals()
-    series = {("", ""): counters.BALANCER, **balancer.publisher.series}
-    by_key = {key: totals[number] for key, number in series.items()}
+def families(report: Report) -> list[Family]:
+    """Only numbers and labels, so that they can be rendered on another thread."""
+    totals, backends = {("", ""): report.counters}, {}
+    for name, pool in report.pools.items():
+        totals[name, ""] = pool.counters
+        for backend, each in pool.backends.items():
+            key = name, backend
+            totals[key], backends[key] = each.counters, each
     return [
-        *_traffic(by_key),
-        *_routing(balancer, by_key),
-        *_learning(balancer, by_key),
-        *_cluster(balancer),
-        *_process(balancer, by_key["", ""]),
+        *_traffic(totals),
+        *_routing(report, backends),
+        *_learning(report),
+        *_cluster(report),
+        *_process(report),
     ]
 
 
@@ -85,33 +86,30 @@ def _traffic(totals: dict[tuple[str, str], Total]) -> Iterator[Family]:
     )
 
 
-def _routing(balancer: Balancer, totals: dict[tuple[str, str], Total]) -> Iterator[Family]:
-    views = {pool: router.view for pool, router in balancer.publisher.routers.items()}
-    backend_views = {(p, b): each for p, view in views.items() for b, each in view.backends.items()}
-    shares, hold_store = balancer.history.shares, balancer.hold_store
+def _routing(report: Report, backends: dict[tuple[str, str], BackendReport]) -> Iterator[Family]:
     yield _family(
         "backend_up",
         "1 if the cluster's verdict is that the backend is up.",
         _BACKEND,
-        ((key, int(each.state == "up")) for key, each in backend_views.items()),
+        ((key, int(each.view.state == "up")) for key, each in backends.items()),
     )
     yield _family(
         "backend_draining",
         "1 if the backend gets no new clients by an operator's wish, or is leaving.",
         _BACKEND,
-        ((key, int(each.draining)) for key, each in backend_views.items()),
+        ((key, int(each.view.draining)) for key, each in backends.items()),
     )
     yield _family(
         "backend_ring_share",
         "The share of new clients that the backend gets now.",
         _BACKEND,
-        ((key, shares.get(key[0], {}).get(key[1], 0.0)) for key in backend_views),
+        ((key, each.share) for key, each in backends.items()),
     )
     yield _family(
         "ring_moved_share_total",
         "The sum of the shares of the ring that changed hands.",
         ("pool", "cause"),
-        balancer.history.moved.items(),
+        report.ring_moved.items(),
     )
     yield _family(
         "probes_total",
@@ -119,25 +117,23 @@ def _routing(balancer: Balancer, totals: dict[tuple[str, str], Total]) -> Iterat
         (*_BACKEND, "result"),
         (
             ((*key, result), count)
-            for key in backend_views
-            for result, count in zip(
-                ("fail", "pass"), balancer.driver.probes.get(key, (0, 0)), strict=True
-            )
+            for key, each in backends.items()
+            for result, count in (("fail", each.probes_failed), ("pass", each.probes_passed))
         ),
     )
     yield _family(
         "sessions_held",
         "Held sessions in the whole cluster, as this balancer knows them.",
         _BACKEND,
-        ((key, balancer.loads.held(key)) for key in backend_views),
+        ((key, each.held) for key, each in backends.items()),
     )
     yield _family(
         "sessions_moved_total",
         "Holds that this balancer rebound, and cookies that it replaced.",
         ("pool", "cause"),
         (
-            ((pool, cause), hold_store.moved[pool, cause] + totals[pool, ""].words[word])
-            for pool in views
+            ((pool, cause), report.holds_moved.get((pool, cause), 0) + each.counters.words[word])
+            for pool, each in report.pools.items()
             for word, cause in enumerate(counters.MOVE_CAUSES, counters.MOVES)
         ),
     )
@@ -145,21 +141,25 @@ def _routing(balancer: Balancer, totals: dict[tuple[str, str], Total]) -> Iterat
         "sessions_capacity",
         "The most sessions that the pool's table holds.",
         ("pool",),
-        (((pool,), table.capacity) for pool, table in hold_store.tables.items()),
+        (((pool,), table.capacity) for pool, table in report.tables.items()),
     )
     yield _family(
         "sessions_refused_total",
         "Times that a session was left to the ring because the table was full.",
         ("pool",),
-        (((pool,), hold_store.refused[pool]) for pool in hold_store.tables),
+        (((pool,), table.refused) for pool, table in report.tables.items()),
     )
 
 
-def _learning(balancer: Balancer, totals: dict[tuple[str, str], Total]) -> Iterator[Family]:
-    hold_store = balancer.hold_store
-    words = {pool: totals[pool, ""].words for pool in balancer.publisher.routers}
+def _learning(report: Report) -> Iterator[Family]:
+    tables = {pool: report.tables[pool] for pool in report.pools if pool in report.tables}
+    words = {pool: report.pools[pool].counters.words for pool in tables}
     for name, text, counts in (
-        ("learned", "Keys that a backend issued through this balancer.", hold_store.learned),
+        (
+            "learned",
+            "Keys that a backend issued through this balancer.",
+            {pool: table.learned for pool, table in tables.items()},
+        ),
         (
             "unknown",
             "Requests with a key that no backend is known to have issued.",
@@ -170,51 +170,53 @@ def _learning(balancer: Balancer, totals: dict[tuple[str, str], Total]) -> Itera
             "Responses that issued a key, and went on before every peer had its hold.",
             {pool: each[counters.UNCONFIRMED] for pool, each in words.items()},
         ),
-        ("evicted", "Holds that gave way in a full table, never used again.", hold_store.evicted),
+        (
+            "evicted",
+            "Holds that gave way in a full table, never used again.",
+            {pool: table.evicted for pool, table in tables.items()},
+        ),
     ):
-        samples = (((pool,), counts[pool]) for pool in words if pool in hold_store.tables)
+        samples = (((pool,), count) for pool, count in counts.items())
         yield _family(f"sessions_{name}_total", text, ("pool",), samples)
 
 
-def _cluster(balancer: Balancer) -> Iterator[Family]:
-    node, transport = balancer.node, balancer.driver.transport
-    states = Counter(member.state for member in members(balancer).values())
+def _cluster(report: Report) -> Iterator[Family]:
+    states = Counter(member.state for member in report.members)
     yield _family(
         "cluster_members",
         "Balancers, this one too, as this one sees them.",
         ("state",),
         (((state,), states[state]) for state in ("alive", "suspect", "dead", "left")),
     )
-    yield _single(
-        "config_drift", "1 if the live balancers' files differ.", int(bool(node.derived.drift))
-    )
+    yield _single("config_drift", "1 if the live balancers' files differ.", int(bool(report.drift)))
     yield _family(
         "gossip_bytes_total",
         "Bytes on the cluster port, without what is relayed to backends.",
         ("direction",),
-        (((way,), transport.traffic[way] if transport else 0) for way in ("sent", "received")),
+        (((way,), count) for way, count in report.gossip_bytes.items()),
     )
     yield _family(
         "gossip_rejected_total",
         "Packets and streams that were dropped.",
         ("reason",),
-        (((why,), transport.rejected[why] if transport else 0) for why in Rejected.REASONS),
+        (((why,), count) for why, count in report.gossip_rejected.items()),
     )
 
 
-def _process(balancer: Balancer, own: Total) -> Iterator[Family]:
+def _process(report: Report) -> Iterator[Family]:
+    own = report.counters
     yield _single("connections_open", "Open client connections.", own.words[counters.CONNECTIONS])
     yield _single(
         "connections_refused_total",
         "Connections past limits.connections.",
         own.words[counters.REFUSED],
     )
-    yield _single("worker_deaths_total", "Workers that died.", balancer.supervisor.replaced)
+    yield _single("worker_deaths_total", "Workers that died.", report.worker_deaths)
     yield _family(
         "reloads_total",
         "Times that the file was read again.",
         ("result",),
-        (((result,), count) for result, count in balancer.reloads.items()),
+        (((result,), count) for result, count in report.reloads.items()),
     )
     build = (__version__, platform.python_version())
     yield _family("build_info", "Always 1.", ("version", "python"), [(build, 1)])

@@ -16,7 +16,7 @@ from stickylb.admin.exposition import Exposition
 from stickylb.admin.guard import Problem
 from stickylb.admin.ring import RingApi
 from stickylb.control import sockets
-from stickylb.control.balancer import Balancer
+from stickylb.control.operations import Operations
 from stickylb.proxy.listener import Acceptor
 
 MOST_CONNECTIONS = 256
@@ -53,23 +53,24 @@ class _Connection(web.RequestHandler):
 
 
 class AdminServer:
-    def __init__(self, balancer: Balancer) -> None:
+    def __init__(self, operations: Operations) -> None:
         """Takes the port, or raises CannotStart."""
-        self._balancer = balancer
+        self._operations = operations
         self._runner = web.AppRunner(self._application(), shutdown_timeout=0.5)
         self._exposition, self._scraping = Exposition(), asyncio.Lock()
-        listener = balancer.settings.admin.listen
+        listener = operations.settings.admin.listen
         (sock,) = sockets.listen(listener, "admin.listen")
         self._acceptor = Acceptor(listener, sock, self._connection, self._has_room)
+        operations.on_reload(self._configure)
 
     async def start(self) -> None:
         await self._runner.setup()
-        self.configure()
+        self._configure()
         await self._acceptor.start()
 
-    def configure(self) -> None:
-        settings = self._balancer.settings
-        self._acceptor.configure(settings.admin.listen, settings, self._balancer.server_names)
+    def _configure(self) -> None:
+        settings = self._operations.settings
+        self._acceptor.configure(settings.admin.listen, settings, self._operations.server_names)
 
     def _has_room(self) -> bool:
         assert self._runner.server is not None
@@ -90,7 +91,7 @@ class AdminServer:
         return connection
 
     def _application(self) -> web.Application:
-        api = Api(self._balancer)
+        api = Api(self._operations)
         ring = RingApi(api.router)
         application = web.Application(middlewares=[_errors_as_json], client_max_size=LARGEST_BODY)
         application.add_routes(
@@ -118,7 +119,7 @@ class AdminServer:
         async def handler(request: web.Request) -> web.Response:
             assert isinstance(request.protocol, _Connection)
             caller = request.protocol.ip or request.remote or ""
-            guard.check(request, caller, self._balancer.settings.admin.token)
+            guard.check(request, caller, self._operations.settings.admin.token)
             return _json(await answer(request))
 
         return handler
@@ -127,14 +128,15 @@ class AdminServer:
         return web.Response(text="ok\n")
 
     async def _readyz(self, request: web.Request) -> web.Response:
-        if self._balancer.stopping or not self._balancer.ready:
-            text = "stopping\n" if self._balancer.stopping else "starting\n"
+        readiness = self._operations.readiness()
+        if not readiness.ready:
+            text = "stopping\n" if readiness.stopping else "starting\n"
             return web.Response(status=503, text=text)
         return web.Response(text="ready\n")
 
     async def _metrics(self, request: web.Request) -> web.Response:
         async with self._scraping:
-            families = metrics.read(self._balancer)
+            families = metrics.families(self._operations.report())
             text = await asyncio.to_thread(self._exposition.render, families)
         return web.Response(body=text, headers={"Content-Type": _METRICS_TYPE})
 

@@ -6,7 +6,6 @@ The one use of a clock is `grace`, which each balancer times from when it learne
 
 import math
 from collections.abc import Iterable
-from hashlib import sha256
 from itertools import islice
 from typing import NamedTuple
 
@@ -155,16 +154,3 @@ class DerivedState:
         own = rank(backend[1], node)
         ahead = (other for other in self._live if rank(backend[1], other) < own)
         return len(list(islice(ahead, verdict.seats))) < verdict.seats
-
-
-def routing_digest(views: dict[str, View]) -> str:
-    """Equal on balancers that send every client without a hold to the same backend."""
-    facts = {
-        name: (
-            view.ring,
-            view.sticky,
-            {b: (each.backend, each.state, each.leaving) for b, each in view.backends.items()},
-        )
-        for name, view in views.items()
-    }
-    return sha256(msgspec.msgpack.encode(facts, order="sorted")).hexdigest()[:16]

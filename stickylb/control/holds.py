@@ -36,10 +36,10 @@ class HoldKeeper:
     ) -> None:
         self._driver, self._node, self._spawn = driver, driver.node, spawn
         self._publisher, self._supervisor, self._rows = publisher, supervisor, supervisor.rows
-        self.hold_store = HoldStore(publisher.allocate_table, SystemRandom())
-        self._replication = Replication(self.hold_store, self._node.author.me.boot)
+        self.store = HoldStore(publisher.allocate_table, SystemRandom())
+        self._replication = Replication(self.store, self._node.author.me.boot)
         self.streams = HoldStreams(self._replication, driver, spawn)
-        self._saver = Saver(self.hold_store, self._node, state)
+        self._saver = Saver(self.store, self._node, state)
         self._tickets = count()
         self._waiting: dict[int, tuple[WorkerProcess, Confirm | CatchUp]] = {}
         self._awaiting_snapshot: list[tuple[WorkerProcess, Waited]] = []
@@ -51,7 +51,7 @@ class HoldKeeper:
         """After any change of the views or of the file."""
         pools = settings.pools.items()
         capacities = {name: pool.sticky.capacity for name, pool in pools if pool.sticky.hold}
-        self.hold_store.configure(self._node.derived.views, capacities)
+        self.store.configure(self._node.derived.views, capacities)
         self._tell_node()
         self.streams.wake()
 
@@ -60,23 +60,14 @@ class HoldKeeper:
         self._recount_all = True
         self.streams.wake()
 
-    def needing_restart(self, settings: Settings) -> list[str]:
-        """A table that has holds cannot change its size."""
-        return [
-            f"sticky.capacity of pool {name}"
-            for name, table in self.hold_store.tables.items()
-            if (pool := settings.pools.get(name)) and pool.sticky.hold
-            if pool.sticky.capacity != table.capacity
-        ]
-
     def _tell_node(self) -> None:
-        self._node.hold(self.hold_store.holding())
+        self._node.hold(self.store.holding())
 
     # Starting and stopping.
 
     async def gather(self) -> None:
         """Take the holds that the balancer must have to be ready: a peer's, and those on disk."""
-        self._replication.fetch(self.streams.peers() * bool(self.hold_store.tables), monotonic())
+        self._replication.fetch(self.streams.peers() * bool(self.store.tables), monotonic())
         self._spawn(self.streams.run(self._stepped))
         self._spawn(self._sweep())
         await self._fetched.wait()
@@ -93,7 +84,7 @@ class HoldKeeper:
 
     async def flush(self) -> None:
         """Give the last holds time to reach the peers."""
-        if self.hold_store.tables and self._node.membership.peers:
+        if self.store.tables and self._node.membership.peers:
             await asyncio.sleep(2 * FLUSH)
 
     async def save(self) -> None:
@@ -113,7 +104,7 @@ class HoldKeeper:
                 self._replication.catch_up(ticket, now)
         elif router := self._publisher.routers.get(message.pool):
             visits = map(Visit._make, message.visits)
-            self.hold_store.visited(router, visits, now, self._node.clock.read(now))
+            self.store.visited(router, visits, now, self._node.clock.read(now))
         self.streams.wake()
 
     def _stepped(self, done: list[Done]) -> None:
@@ -150,7 +141,7 @@ class HoldKeeper:
         if afresh:
             for gone in self._counts.keys() - series.values():
                 self._rows.give_back(self._counts.pop(gone))
-        for pool, table in self.hold_store.tables.items():
+        for pool, table in self.store.tables.items():
             if not (afresh or table.recounted):
                 continue
             router = routers.get(pool)
@@ -165,8 +156,8 @@ class HoldKeeper:
     async def _sweep(self) -> None:
         while True:
             await asyncio.sleep(SWEEP_EVERY)
-            while self.hold_store.sweep(monotonic()):
+            while self.store.sweep(monotonic()):
                 await asyncio.sleep(0)
-            self._publisher.keep_tables(self.hold_store.tables.keys())
+            self._publisher.keep_tables(self.store.tables.keys())
             self._tell_node()
             self.streams.wake()  # Expiry changes the counts, and may have ended the last table.

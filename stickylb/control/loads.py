@@ -1,5 +1,8 @@
 """How busy each backend is on this balancer."""
 
+import asyncio
+from time import monotonic
+
 from stickylb.cluster.messages import Load
 from stickylb.cluster.records import BackendId
 from stickylb.control.driver import Driver
@@ -8,6 +11,8 @@ from stickylb.control.supervisor import Supervisor
 from stickylb.holds.store import HoldStore
 from stickylb.ipc import counters
 from stickylb.routing.router import token
+
+CHECK_LEAVING_EVERY = 0.5
 
 
 class Loads:
@@ -30,7 +35,14 @@ class Loads:
             return 0
         return table.held[token(*backend)]
 
-    def leaving_in_use(self) -> list[BackendId]:
+    async def run(self) -> None:
+        """Tell the node which leaving backends are in use, as it drops those that stay idle."""
+        while True:
+            await asyncio.sleep(CHECK_LEAVING_EVERY)
+            for backend in self._leaving_in_use():
+                self._driver.node.leaving.in_use(backend, monotonic())
+
+    def _leaving_in_use(self) -> list[BackendId]:
         """The leaving backends that are busy, or have served a request since the last call."""
         pools = self._driver.node.derived.pools
         leaving = [(name, backend) for name, pool in pools.items() for backend in pool.leaving]

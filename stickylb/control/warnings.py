@@ -4,24 +4,21 @@ Each is logged once, and stays in the status until it has not been seen for an h
 pool's `sticky` settings change.
 """
 
+import asyncio
 from collections import Counter
 from time import monotonic
 from typing import NamedTuple
 
 from stickylb.cluster.node import Node
 from stickylb.control.history import Event, History
+from stickylb.control.report import PoolWarning
 from stickylb.holds.store import HoldStore
 from stickylb.ipc.messages import Trouble
 from stickylb.settings import Sticky
 
 LASTS = 3600.0
+REVIEW_EVERY = 0.5
 _WAITING = "waiting"
-
-
-class PoolWarning(NamedTuple):
-    pool: str
-    kind: str
-    message: str
 
 
 class _Raised(NamedTuple):
@@ -46,6 +43,11 @@ class Warnings:
             level = "error" if trouble in ("clash", "nested") else "warning"
             if message := _describe(trouble, pool, view.sticky):
                 self._raise(pool, trouble, level, message)
+
+    async def run(self) -> None:
+        while True:
+            await asyncio.sleep(REVIEW_EVERY)
+            self.review()
 
     def review(self) -> None:
         derived, hold_store, now = self._node.derived, self._hold_store, monotonic()

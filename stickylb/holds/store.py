@@ -75,6 +75,10 @@ class HoldStore:
         table = self.tables[pool] = HoldTable(memory, capacity, self._rng.getrandbits(60))
         return table
 
+    def occupied(self) -> dict[str, int]:
+        """The capacity of each table that has holds, and so cannot change its size."""
+        return {pool: table.capacity for pool, table in self.tables.items() if table.size}
+
     def holding(self) -> dict[str, str | None]:
         """The pools that have holds or may at any moment, each with how its keys were learned."""
         found: dict[str, str | None] = {}

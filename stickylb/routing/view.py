@@ -1,6 +1,9 @@
 """What the cluster has agreed about a pool: everything that routing depends on."""
 
+from hashlib import sha256
 from typing import Literal
+
+import msgspec
 
 from stickylb.settings import Backend, Placement, Sticky, Value
 
@@ -47,3 +50,16 @@ class View(Value, frozen=True):
     @property
     def on_ring(self) -> list[Backend]:
         return [each.backend for each in self.backends.values() if not each.leaving]
+
+
+def routing_digest(views: dict[str, View]) -> str:
+    """Equal on balancers that send every client without a hold to the same backend."""
+    facts = {
+        name: (
+            view.ring,
+            view.sticky,
+            {b: (each.backend, each.state, each.leaving) for b, each in view.backends.items()},
+        )
+        for name, view in views.items()
+    }
+    return sha256(msgspec.msgpack.encode(facts, order="sorted")).hexdigest()[:16]

@@ -49,12 +49,11 @@ async def _main(path: Path, settings: Settings) -> None:
 async def _serve(path: Path, settings: Settings) -> None:
     loop, stop, hang_up = asyncio.get_running_loop(), asyncio.Event(), asyncio.Event()
     balancer = Balancer(path, settings)
-    admin = AdminServer(balancer)
-    balancer.on_reload = admin.configure
+    admin = AdminServer(balancer.operations)
 
     def on_stop(number: signal.Signals) -> None:
         if stop.is_set() and number == signal.SIGINT:  # a second Ctrl-C
-            balancer.supervisor.kill()
+            balancer.kill_workers()
         elif not stop.is_set():
             logs.log("info", "stopping", reason=number.name)
         stop.set()
@@ -77,7 +76,7 @@ async def _serve(path: Path, settings: Settings) -> None:
 
 
 async def _live(balancer: Balancer, hang_up: asyncio.Event) -> None:
-    settings = balancer.settings
+    settings = balancer.operations.settings
     logs.log("info", "starting", version=__version__, pid=os.getpid(), workers=settings.workers)
     await balancer.start()
     gc.freeze()
@@ -89,7 +88,7 @@ async def _live(balancer: Balancer, hang_up: asyncio.Event) -> None:
         hang_up.clear()
         _notify(f"RELOADING=1\nMONOTONIC_USEC={time.monotonic_ns() // 1000}")
         with suppress(ConfigError):  # it has been logged
-            await balancer.reload()
+            await balancer.operations.reload()
 
 
 def _notify(state: str) -> None:

@@ -5,9 +5,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from stickylb.cluster import records
-from stickylb.cluster.derived import DerivedState, routing_digest
+from stickylb.cluster.derived import DerivedState
 from stickylb.cluster.records import Listing, Member, Override, Vote
 from stickylb.cluster.store import LAPSED_KEPT, Store
+from stickylb.routing.view import routing_digest
 from tests.simulator import pool
 
 # So few values that records are often rivals, and often of one version.

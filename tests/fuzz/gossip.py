@@ -8,7 +8,6 @@ from random import Random
 import msgspec
 
 from stickylb.cluster import outbox, records, wire
-from stickylb.cluster.derived import routing_digest
 from stickylb.cluster.messages import Ack, Envelope, Ping, Rumor
 from stickylb.cluster.node import Node
 from stickylb.cluster.records import ListedPool, Listing, Member, Override, Vote
@@ -17,7 +16,7 @@ from stickylb.holds.hold import RETURNED
 from stickylb.holds.journal import Batch
 from stickylb.holds.store import HoldStore
 from stickylb.routing.layout import footprints
-from stickylb.routing.view import View
+from stickylb.routing.view import View, routing_digest
 from stickylb.settings import MAX_HOLD, Backend, Placement, Sticky
 from tests.cluster.samples import POOL, SAMPLES
 

@@ -8,7 +8,6 @@ from random import Random
 
 from stickylb.cluster import records, wire
 from stickylb.cluster.changes import Change
-from stickylb.cluster.derived import routing_digest
 from stickylb.cluster.node import Node
 from stickylb.holds.feed import FLUSH
 from stickylb.holds.hold import ENDED, RETURNED
@@ -17,6 +16,7 @@ from stickylb.holds.visits import Seen, Visit
 from stickylb.proxy.server import STALL
 from stickylb.routing import layout
 from stickylb.routing.router import Router, token
+from stickylb.routing.view import routing_digest
 from tests.simulator.streams import Streams
 from tests.simulator.worker import Worker
 

@@ -1,25 +1,43 @@
-"""What balancers ask of each other directly: a way to a backend, and how busy one is."""
+"""Dialling a backend through a peer. Control opens the stream, and a worker at each end uses it."""
 
 import asyncio
 import random
-from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 
-from stickylb.cluster.messages import Inquiry, Load, Relay
+from stickylb.cluster.messages import Relay
 from stickylb.cluster.node import Node
 from stickylb.cluster.records import BackendId, Member
 from stickylb.cluster.stream import Stream
 from stickylb.cluster.transport import Transport
 from stickylb.cluster.wire import Rejected
+from stickylb.control.driver import Driver
+from stickylb.control.supervisor import Supervisor, WorkerProcess
+from stickylb.ipc.messages import Detour, Detoured, Relayed
 
 RELAY_WITHIN = 3.0
 NEXT_PEER_AFTER = 0.3  # of silence; the earlier peers stay in the race
 MOST_TRIED = 3
-ANSWER_WITHIN = 4.0
-_MOST_ASKED_AT_ONCE = 64
 
 
-async def open_relay(node: Node, transport: Transport, backend: BackendId) -> Stream | None:
+def accept_from_peer(supervisor: Supervisor, stream: Stream, request: Relay) -> None:
+    """Hand a peer's stream to a worker, which joins it to the backend."""
+    if workers := [each for each in supervisor.workers if each.applied]:
+        relayed = Relayed(request.pool, request.backend)
+        random.choice(workers).channel.send(relayed, [stream.socket.fileno()])
+
+
+async def open_for_worker(driver: Driver, worker: WorkerProcess, request: Detour) -> None:
+    """Hand a worker a stream that reaches the backend, or tell it that there is none."""
+    backend, transport = (request.pool, request.backend), driver.transport
+    stream = await _open(driver.node, transport, backend) if transport else None
+    if stream is None:
+        worker.channel.send(Detoured(request.ticket))
+        return
+    with stream:
+        worker.channel.send(Detoured(request.ticket), [stream.socket.fileno()])
+
+
+async def _open(node: Node, transport: Transport, backend: BackendId) -> Stream | None:
     """A stream that a peer, preferably an observer, has joined to the backend."""
     verdict, peers = node.derived.verdicts.get(backend), node.membership.peers
     if verdict is None:
@@ -31,7 +49,7 @@ async def open_relay(node: Node, transport: Transport, backend: BackendId) -> St
     try:
         while untried or attempts:
             if untried:
-                attempts.add(asyncio.create_task(_relay(transport, untried.pop(0), backend)))
+                attempts.add(asyncio.create_task(_try(transport, untried.pop(0), backend)))
             done, attempts = await asyncio.wait(
                 attempts, timeout=NEXT_PEER_AFTER, return_when=asyncio.FIRST_COMPLETED
             )
@@ -45,7 +63,7 @@ async def open_relay(node: Node, transport: Transport, backend: BackendId) -> St
             attempt.cancel()
 
 
-async def _relay(transport: Transport, peer: Member, backend: BackendId) -> Stream | None:
+async def _try(transport: Transport, peer: Member, backend: BackendId) -> Stream | None:
     """A peer that is stopping or full, or cannot reach the backend either, just closes."""
     with suppress(OSError, Rejected), ExitStack() as unless_confirmed:
         async with asyncio.timeout(RELAY_WITHIN):
@@ -56,21 +74,3 @@ async def _relay(transport: Transport, peer: Member, backend: BackendId) -> Stre
             unless_confirmed.pop_all()
             return stream
     return None
-
-
-async def inquire(
-    transport: Transport, peers: Sequence[Member], inquiry: Inquiry
-) -> dict[str, Load | None]:
-    """Each peer's answer, once it has applied and saved the overrides. None if it gave none."""
-    turn = asyncio.Semaphore(_MOST_ASKED_AT_ONCE)
-
-    async def ask(peer: Member) -> Load | None:
-        with suppress(OSError, Rejected):
-            async with turn, asyncio.timeout(ANSWER_WITHIN):
-                with await transport.call(peer.address, inquiry) as stream:
-                    answer = await stream.receive()
-                    return answer if isinstance(answer, Load) else None
-        return None
-
-    answers = await asyncio.gather(*map(ask, peers))
-    return {peer.node: answer for peer, answer in zip(peers, answers, strict=True)}

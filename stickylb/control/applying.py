@@ -1,0 +1,24 @@
+"""Waiting for a change to reach the workers, so that it is in force when it is acknowledged."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+
+from stickylb import logs
+from stickylb.control.driver import Driver
+from stickylb.control.publisher import Publisher
+from stickylb.control.supervisor import Supervisor
+
+APPLIED_WITHIN = 3.0  # by the workers, before a change is acknowledged all the same
+
+Apply = Callable[[], Awaitable[None]]  # `apply`, with its arguments filled in
+
+
+async def apply(driver: Driver, publisher: Publisher, supervisor: Supervisor) -> None:
+    """Have every worker serve by all that the node has been told."""
+    driver.step()
+    await publisher.flush()
+    try:
+        async with asyncio.timeout(APPLIED_WITHIN):
+            await supervisor.applied()
+    except TimeoutError:
+        logs.log("warning", "a worker is slow to apply a change", waited=APPLIED_WITHIN)

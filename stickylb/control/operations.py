@@ -1,0 +1,100 @@
+"""All that the admin listener can ask of a balancer."""
+
+import asyncio
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from time import monotonic
+
+from stickylb.cluster.changes import Change, Fields
+from stickylb.cluster.derived import DerivedState
+from stickylb.cluster.messages import Load
+from stickylb.cluster.records import BackendId
+from stickylb.control.applying import Apply
+from stickylb.control.history import History
+from stickylb.control.inquiries import Inquiries
+from stickylb.control.overrides import Overrides
+from stickylb.control.publisher import Publisher
+from stickylb.control.reloading import Reloader
+from stickylb.control.report import BackendReport, Readiness, Report
+from stickylb.control.reporting import Reporter
+from stickylb.holds.store import HoldStore
+from stickylb.routing.explain import Explanation, Meaning, Running, explain
+from stickylb.routing.router import Router
+from stickylb.settings import Settings
+
+SHARES_WITHIN = 1.0  # on a very large ring, a change is acknowledged before its shares are known
+
+
+@dataclass
+class Operations:
+    readiness: Callable[[], Readiness]
+    _reporter: Reporter
+    _reloader: Reloader
+    _inquiries: Inquiries
+    _overrides: Overrides
+    _publisher: Publisher
+    _derived: DerivedState
+    _hold_store: HoldStore
+    _history: History
+    _apply: Apply
+
+    # The file.
+
+    @property
+    def settings(self) -> Settings:
+        return self._reloader.settings
+
+    @property
+    def server_names(self) -> dict[str, tuple[str, ...]]:
+        return self._reloader.server_names
+
+    def on_reload(self, callback: Callable[[], None]) -> None:
+        """Have `callback` called whenever `settings` and `server_names` have been read again."""
+        self._reloader.callbacks.append(callback)
+
+    async def reload(self) -> list[str]:
+        """Apply the file, and return the keys that need a restart. Raises ConfigError."""
+        return await self._reloader.reload()
+
+    # Reading.
+
+    def report(self) -> Report:
+        return self._reporter.report(self.readiness())
+
+    def report_backend(self, backend: BackendId) -> BackendReport | None:
+        return self._reporter.backend(backend)
+
+    def routers(self) -> Mapping[str, Router]:
+        """Each pool's view and ring, as in the latest snapshot. A router never changes."""
+        return self._publisher.routers
+
+    def route(self, router: Router, text: str, meaning: Meaning | None) -> Explanation:
+        """Where a client goes now, given its hold and the verdicts. Raises ValueError."""
+        table, verdicts = self._hold_store.tables.get(router.pool), self._derived.verdicts
+
+        def held(key: int) -> int | None:
+            hold = None if table is None else table.get(key, monotonic())
+            return None if hold is None else hold.token
+
+        def reason(name: str) -> str:
+            return verdicts[router.pool, name].reason if (router.pool, name) in verdicts else ""
+
+        def unreachable(name: str) -> bool:
+            return (router.pool, name) in verdicts and verdicts[router.pool, name].unreachable
+
+        return explain(router, text, meaning, Running(held, reason, unreachable))
+
+    # Backends.
+
+    async def change(self, backend: BackendId, request: Callable[[Change], Fields]) -> None:
+        """Raises Refused or CannotSave, having changed nothing."""
+        await self._overrides.make(backend, request)
+        await self._apply()
+        with suppress(TimeoutError):
+            async with asyncio.timeout(SHARES_WITHIN):
+                await self._history.caught_up.wait()
+
+    async def inquire(self, backend: BackendId) -> dict[str, Load | None]:
+        """Each live member's load, once it has applied the backend's overrides as we have them."""
+        return await self._inquiries.ask_all(backend)

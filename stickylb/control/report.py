@@ -1,0 +1,93 @@
+"""What a balancer says of itself at one moment: plain values, with no way back to its parts.
+
+The status, the metrics and the replies about a backend are functions of these. reporting.py makes
+them.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from stickylb.cluster.derived import Verdict
+from stickylb.cluster.records import Field, MemberState
+from stickylb.control.history import Event
+from stickylb.ipc.counters import Total
+from stickylb.routing.view import BackendView, View
+from stickylb.settings import Backend
+
+
+class Readiness(NamedTuple):
+    started: bool = False
+    stopping: bool = False
+
+    @property
+    def ready(self) -> bool:
+        return self.started and not self.stopping
+
+
+class BackendSources(NamedTuple):
+    """What the files and the operators say of a backend."""
+
+    listed: Backend | None  # None if no file has it
+    overrides: Mapping[Field, str | float | bool]
+
+
+class BackendReport(NamedTuple):
+    view: BackendView
+    sources: BackendSources
+    verdict: Verdict | None  # None if it has left the pool since the last snapshot
+    share: float  # of newcomers
+    held: int  # sessions, in the whole cluster
+    # The rest are this balancer's own.
+    relayed: bool
+    probes_failed: int
+    probes_passed: int
+    counters: Total
+
+
+class PoolReport(NamedTuple):
+    view: View
+    points: int
+    backends: Mapping[str, BackendReport]
+    absent: Mapping[str, BackendSources]  # not in the pool, but with overrides: removed, mostly
+    counters: Total  # of what belongs to no backend
+
+
+class TableReport(NamedTuple):
+    """A pool's table of holds."""
+
+    held: int
+    capacity: int
+    learned: int
+    refused: int
+    evicted: int
+
+
+class MemberReport(NamedTuple):
+    name: str
+    state: MemberState
+    address: str | None  # None if it has no cluster port, or has yet to find its address
+    incarnation: int
+
+
+class PoolWarning(NamedTuple):
+    pool: str
+    kind: str
+    message: str
+
+
+class Report(NamedTuple):
+    node: str
+    readiness: Readiness
+    members: Sequence[MemberReport]  # this one too
+    drift: Sequence[str]
+    warnings: Sequence[PoolWarning]
+    events: Sequence[Event]  # the oldest first
+    pools: Mapping[str, PoolReport]  # as in the latest snapshot
+    tables: Mapping[str, TableReport]  # apart from `pools`, because a table can outlive its pool
+    ring_moved: Mapping[tuple[str, str], float]  # by pool and cause
+    holds_moved: Mapping[tuple[str, str], int]  # by pool and cause
+    gossip_bytes: Mapping[str, int]  # by direction
+    gossip_rejected: Mapping[str, int]  # by reason
+    counters: Total  # of what belongs to no pool
+    worker_deaths: int
+    reloads: Mapping[str, int]  # by result

@@ -1,0 +1,137 @@
+"""Reading the balancer's parts into a report. Nothing here waits, so a report is of one moment."""
+
+from collections import Counter, defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from stickylb.cluster import union
+from stickylb.cluster.records import BackendId
+from stickylb.cluster.wire import Rejected
+from stickylb.control.driver import NOWHERE, Driver
+from stickylb.control.history import History
+from stickylb.control.loads import Loads
+from stickylb.control.publisher import Publisher
+from stickylb.control.reloading import Reloader
+from stickylb.control.report import (
+    BackendReport,
+    BackendSources,
+    MemberReport,
+    PoolReport,
+    Readiness,
+    Report,
+    TableReport,
+)
+from stickylb.control.supervisor import Supervisor
+from stickylb.control.warnings import Warnings
+from stickylb.holds.store import HoldStore
+from stickylb.ipc.counters import BALANCER, Total
+from stickylb.routing.view import BackendView
+
+
+@dataclass
+class Reporter:
+    _driver: Driver
+    _publisher: Publisher
+    _supervisor: Supervisor
+    _hold_store: HoldStore
+    _loads: Loads
+    _history: History
+    _warnings: Warnings
+    _reloader: Reloader
+
+    def report(self, readiness: Readiness) -> Report:
+        node, transport = self._driver.node, self._driver.transport
+        traffic = transport.traffic if transport else Counter()
+        rejected = transport.rejected if transport else Counter()
+        totals = self._supervisor.totals()
+        return Report(
+            node=node.author.me.node,
+            readiness=readiness,
+            members=self._members(),
+            drift=node.derived.drift,
+            warnings=self._warnings.current(),
+            events=list(self._history.events),
+            pools=self._pools(totals),
+            tables=self._tables(),
+            ring_moved=dict(self._history.moved),
+            holds_moved=dict(self._hold_store.moved),
+            gossip_bytes={way: traffic[way] for way in ("sent", "received")},
+            gossip_rejected={reason: rejected[reason] for reason in Rejected.REASONS},
+            counters=totals[BALANCER],
+            worker_deaths=self._supervisor.replaced,
+            reloads=dict(self._reloader.results),
+        )
+
+    def backend(self, key: BackendId) -> BackendReport | None:
+        """One backend's part of a report, without the cost of the rest."""
+        router = self._publisher.routers.get(key[0])
+        if router is None or key[1] not in router.view.backends:
+            return None
+        series = self._publisher.series[key]
+        total = self._supervisor.totals({series})[series]
+        return self._backend(key, router.view.backends[key[1]], total)
+
+    def _members(self) -> list[MemberReport]:
+        node = self._driver.node
+        members = {**node.store.members, node.author.me.node: node.author.me}
+        return [
+            MemberReport(name, m.state, None if m.address == NOWHERE else m.address, m.incarnation)
+            for name, m in sorted(members.items())
+        ]
+
+    def _pools(self, totals: Mapping[int, Total]) -> dict[str, PoolReport]:
+        series, absent = self._publisher.series, self._absent()
+        return {
+            pool: PoolReport(
+                view=router.view,
+                points=len(router.ring),
+                backends={
+                    name: self._backend((pool, name), view, totals[series[pool, name]])
+                    for name, view in router.view.backends.items()
+                },
+                absent=absent.get(pool, {}),
+                counters=totals[series[pool, ""]],
+            )
+            for pool, router in self._publisher.routers.items()
+        }
+
+    def _backend(self, key: BackendId, view: BackendView, total: Total) -> BackendReport:
+        node = self._driver.node
+        failed, passed = self._driver.probes.get(key, (0, 0))
+        return BackendReport(
+            view=view,
+            sources=self._sources(key),
+            verdict=node.derived.verdicts.get(key),
+            share=self._history.shares.get(key[0], {}).get(key[1], 0.0),
+            held=self._loads.held(key),
+            relayed=key in node.paths.relayed,
+            probes_failed=failed,
+            probes_passed=passed,
+            counters=total,
+        )
+
+    def _absent(self) -> dict[str, dict[str, BackendSources]]:
+        absent: dict[str, dict[str, BackendSources]] = defaultdict(dict)
+        for key, overrides in self._driver.node.store.overrides.items():
+            if key not in self._publisher.series and union.values(overrides):
+                absent[key[0]][key[1]] = self._sources(key)
+        return absent
+
+    def _sources(self, key: BackendId) -> BackendSources:
+        node = self._driver.node
+        pool, overrides = node.derived.pools.get(key[0]), node.store.overrides.get(key)
+        listed = pool.listed.get(key[1]) if pool else None
+        return BackendSources(listed, union.values(overrides) if overrides else {})
+
+    def _tables(self) -> dict[str, TableReport]:
+        store = self._hold_store
+        return {
+            pool: TableReport(
+                held=len(table),
+                capacity=table.capacity,
+                learned=store.learned[pool],
+                refused=store.refused[pool],
+                evicted=store.evicted[pool],
+            )
+            for pool, table in store.tables.items()
+        }
