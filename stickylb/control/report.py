@@ -7,6 +7,8 @@ them.
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from msgspec import Struct
+
 from stickylb.cluster.derived import Verdict
 from stickylb.cluster.records import Field, MemberState
 from stickylb.control.history import Event
@@ -24,14 +26,16 @@ class Readiness(NamedTuple):
         return self.started and not self.stopping
 
 
-class BackendSources(NamedTuple):
+# Each scrape makes these two for every backend. A Struct is quicker to make than a NamedTuple, and
+# they are in no cycle, so the garbage collector need not visit them.
+class BackendSources(Struct, frozen=True, gc=False):
     """What the files and the operators say of a backend."""
 
     listed: Backend | None  # None if no file has it
     overrides: Mapping[Field, str | float | bool]
 
 
-class BackendReport(NamedTuple):
+class BackendReport(Struct, frozen=True, gc=False):
     view: BackendView
     sources: BackendSources
     verdict: Verdict | None  # None if it has left the pool since the last snapshot
