@@ -1,7 +1,7 @@
 """One member of a cluster, with no I/O and no clock. A lone balancer is a cluster of one.
 
-Tell it what happened, and then call `advance`, which says what to send and what to probe. Call
-`advance` again by `next_due`.
+Tell it what happened, and then call `advance`, which says what to send, what to probe and what
+has changed. Call `advance` again by `next_due`.
 """
 
 import math
@@ -12,13 +12,24 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from stickylb.cluster import capabilities, records, union
-from stickylb.cluster.agreement import Agreement
 from stickylb.cluster.author import Author, Clock
+from stickylb.cluster.derived import DerivedState
 from stickylb.cluster.leaving import Leaving
 from stickylb.cluster.membership import Membership
-from stickylb.cluster.messages import Ack, Envelope, Look, Ping, PingFor, Repair, Rumor, Vouch
-from stickylb.cluster.observer import SOONEST, Observer, Probe, Watch
+from stickylb.cluster.messages import (
+    Ack,
+    Envelope,
+    IndirectAck,
+    Ping,
+    PingRequest,
+    ProbeRequest,
+    Repair,
+    Rumor,
+)
+from stickylb.cluster.observer import SOONEST, Observer, Probe, Target
 from stickylb.cluster.outbox import Notice, Outbox
+from stickylb.cluster.paths import Paths
+from stickylb.cluster.pool_notices import PoolNotices
 from stickylb.cluster.records import BackendId, Entry, ListedPool, Listing, Member, Override, Vote
 from stickylb.cluster.repair import Repairer
 from stickylb.cluster.store import Store
@@ -31,10 +42,22 @@ ALONE_AFTER = 1.5  # a starting balancer waits this long for a first answer from
 JOIN_WITHIN = 5.0  # and this long for the cluster's records
 
 
+class Changed(NamedTuple):
+    """What has changed since the last `advance`. Until the node has joined, only `twin` can."""
+
+    joined: bool = False
+    pools: bool = False  # the files, members or overrides that the pools are made from
+    views: bool = False
+    peers: bool = False  # one has come or gone, or has a new record
+    paths: bool = False  # the backends that are relayed to, or whether there is any peer to relay
+    twin: Member | None = None  # it has a better claim to our name, so this process must stop
+
+
 class Output(NamedTuple):
     envelopes: list[tuple[str, Envelope]]  # each with its address
     probes: list[Probe]
     notices: list[Notice]
+    changed: Changed
 
 
 class Node:
@@ -45,19 +68,23 @@ class Node:
         self._outbox = Outbox(rng)
         self.author = Author(me, self.store, self._outbox, self.clock)
         self.membership = Membership(self.author, self.store, self._outbox, rng)
-        self.agreement = Agreement(self.store)
+        self.derived = DerivedState(self.store)
         self.observer = Observer()
-        self.leaving = Leaving(self.agreement)
+        self.leaving = Leaving(self.derived)
+        self.paths = Paths(name, self.observer, self._outbox)
         self._repairer = Repairer(self.store, self._outbox)
+        self._pool_notices = PoolNotices(self.derived, self._outbox)
         self._pools: dict[str, ListedPool] = {}
         self._holding: Mapping[str, str | None] = {}
         self._reconsider: set[BackendId] = set()
-        self._next_look: dict[BackendId, float] = {}
+        self._next_probe_request: dict[BackendId, float] = {}
         self._relist = False
         self._started = self._last_tick = now
         self._next_tick = now
         self._asked_to_join = self._last_raised = -math.inf
         self._has_records = False
+        self._reported_peers: list[Member] = []
+        self._reported_twin = False
 
     @property
     def joined(self) -> bool:
@@ -107,16 +134,16 @@ class Node:
             case Ack():
                 if self.membership.on_ack(member, sender, body, now):
                     self._compare(member, body.digest, now, urgent=not in_touch)
-            case PingFor():
-                self.membership.on_ping_for(member, body, now)
-            case Vouch():
-                self.membership.on_vouch(body, now)
+            case PingRequest():
+                self.membership.on_ping_request(member, body, now)
+            case IndirectAck():
+                self.membership.on_indirect_ack(body, now)
             case Rumor():
                 self.learn(body.records, now)
             case Repair():
                 self._has_records |= body.have is not None and not body.opening
                 self._repairer.answer(member, body, self.learn(body.records, now))
-            case Look():
+            case ProbeRequest():
                 self.observer.hurry((body.pool, body.backend), now)
         self.membership.hear(member, sender, now)
 
@@ -149,17 +176,19 @@ class Node:
             self._reconsider.add((probe.pool, probe.backend.name))
 
     def connection_failed(self, backend: BackendId, now: float) -> None:
-        """A worker could not reach a backend: probe it from here, and ask its observers to look."""
-        verdict = self.agreement.verdicts.get(backend)
+        """A worker could not reach a backend: probe it, and ask its observers to do the same."""
+        verdict = self.derived.verdicts.get(backend)
         if verdict is None or verdict.state == "down":
             return
-        if now < self._next_look.get(backend, -math.inf):
+        if now < self._next_probe_request.get(backend, -math.inf):
             return
-        self._next_look[backend] = now + SOONEST * self._watch(backend, now).health.interval
+        self._next_probe_request[backend] = (
+            now + SOONEST * self._track(backend, now).health.interval
+        )
         self.observer.hurry(backend, now)
         for vote in verdict.votes:
             if vote.passing and vote.node != self.author.me.node:
-                self._outbox.send(self.store.members[vote.node], Look(*backend))
+                self._outbox.send(self.store.members[vote.node], ProbeRequest(*backend))
 
     def leave(self) -> list[tuple[str, Envelope]]:
         """The last word, which every envelope carries, to every peer. Nothing may follow it."""
@@ -178,25 +207,38 @@ class Node:
             stalled = now - self._last_tick > STALL
             self.membership.tick(now, stalled)
             if stalled:
-                self.leaving.excuse_all(now)
+                self.leaving.allow_for_stall(now)
             self._last_tick, self._next_tick = now, now + TICK
-            self.store.tidy(now, self.agreement.unattended)
-            self._next_look = {b: at for b, at in self._next_look.items() if at > now}
-        if not self.joined and self._has_joined(now):
+            self.store.tidy(now, self.derived.unattended)
+            self._next_probe_request = {
+                b: at for b, at in self._next_probe_request.items() if at > now
+            }
+        joining = not self.joined and self._has_joined(now)
+        if joining:
             self._raise_incarnation(now)
-        if self.joined:
-            outbid = self.membership.needed_incarnation > self.author.me.incarnation
-            if outbid and now - self._last_raised >= TICK:
-                self._raise_incarnation(now)
-            self._settle(now)
+        changed = self._advance_as_member(joining, now) if self.joined else Changed()
+        if self.membership.elder_twin is not None and not self._reported_twin:
+            changed, self._reported_twin = changed._replace(twin=self.membership.elder_twin), True
         self._outbox.gossip(self.membership.peers, repeat=ticking)
         notices, self._outbox.notices = self._outbox.notices, []
-        return Output(self._envelopes(now), self.observer.take_due(now), notices)
+        return Output(self._envelopes(now), self.observer.take_due(now), notices, changed)
+
+    def _advance_as_member(self, joining: bool, now: float) -> Changed:
+        outbid = self.membership.needed_incarnation > self.author.me.incarnation
+        if outbid and now - self._last_raised >= TICK:
+            self._raise_incarnation(now)
+        pools, views = self._settle(now)
+        if pools:
+            self._pool_notices.review()
+        before, peers = self._reported_peers, self.membership.peers
+        self._reported_peers = peers
+        paths = self.paths.update(self.derived.verdicts, now) or bool(peers) != bool(before)
+        return Changed(joining, pools, views, peers != before, paths)
 
     def _envelopes(self, now: float) -> list[tuple[str, Envelope]]:
-        letters, self._outbox.letters = self._outbox.letters, []
+        messages, self._outbox.messages = self._outbox.messages, []
         sender, clock = self.author.raw, self.clock.read(now)
-        return [(address, Envelope(sender, clock, body, to)) for address, to, body in letters]
+        return [(address, Envelope(sender, clock, body, to)) for address, to, body in messages]
 
     def _compare(self, peer: Member, digest: int, now: float, urgent: bool) -> None:
         if not peer.incarnation or peer.node == self.author.me.node:
@@ -226,25 +268,30 @@ class Node:
         self._last_raised, self._relist = now, True
         self.observer.doubt_failures(now)  # every vote is about to be cast afresh
 
-    def _settle(self, now: float) -> None:
-        """Bring the views up to date with the store, and our own records with the views."""
+    def _settle(self, now: float) -> tuple[bool, bool]:
+        """Bring the views up to date with the store, and our own records with the views.
+
+        Says whether the pools have changed, and whether the views have.
+        """
+        pools = views = False
         while True:
             if self._relist:
                 self._relist = False
                 self._list_pools()
-            pools = self.agreement.pools
-            self._reconsider |= self.agreement.update(self.store.take_changes(), now)
-            if self.leaving.update(now):
+            update = self.derived.update(self.store.take_changes(), now)
+            pools, views = pools or update.pools, views or update.views
+            self._reconsider |= update.backends
+            if self.leaving.update(update.pools, now):
                 self._relist = True
                 continue
-            if pools is not self.agreement.pools:
+            if update.pools:
                 self._end_overrides_of_the_undiscovered(now)
                 self._list_pools()  # what we list for older members follows what they list
             for backend in sorted(self._reconsider):
                 self._observe(backend, now)
             self._reconsider.clear()
             if not self.store.changed:
-                return
+                return pools, views
 
     def _list_pools(self) -> None:
         listings = union.listings_by_pool(self.store)
@@ -262,32 +309,32 @@ class Node:
         )
 
     def _observe(self, backend: BackendId, now: float) -> None:
-        verdict, watch = self.agreement.verdicts.get(backend), self.observer.watches.get(backend)
-        if verdict is not None and self.agreement.observes(self.author.me.node, backend):
-            watch = self._watch(backend, now)
-            watch.voting = True
-        elif watch is not None:
-            watch.voting = False
-            in_doubt = backend in self.observer.unreachable or not watch.probed
+        verdict, target = self.derived.verdicts.get(backend), self.observer.targets.get(backend)
+        if verdict is not None and self.derived.observes(self.author.me.node, backend):
+            target = self._track(backend, now)
+            target.voting = True
+        elif target is not None:
+            target.voting = False
+            in_doubt = backend in self.observer.unreachable or not target.probed
             if verdict is None or verdict.state == "down" or not in_doubt:
                 self.observer.drop(backend)
             else:
-                self._watch(backend, now)
-        self.author.vote(backend, watch)
+                self._track(backend, now)
+        self.author.vote(backend, target)
 
-    def _watch(self, backend: BackendId, now: float) -> Watch:
-        pool, verdict = self.agreement.pools[backend[0]], self.agreement.verdicts[backend]
+    def _track(self, backend: BackendId, now: float) -> Target:
+        pool, verdict = self.derived.pools[backend[0]], self.derived.verdicts[backend]
         health = self._pools.get(backend[0], pool.ruling).health
         prior = None if verdict.state == "unknown" else verdict.state == "up"
-        watch = self.observer.watch(backend, pool.backends[backend[1]], health, prior, now)
-        if not watch.probed and not watch.moved:
-            watch.closes = any(vote.closes for vote in self.store.votes.get(backend, {}).values())
-        return watch
+        target = self.observer.track(backend, pool.backends[backend[1]], health, prior, now)
+        if not target.probed and not target.moved:
+            target.closes = any(vote.closes for vote in self.store.votes.get(backend, {}).values())
+        return target
 
     def _end_overrides_of_the_undiscovered(self, now: float) -> None:
         """A pod's address is soon another pod's, which must not inherit its drain."""
         for backend, overrides in list(self.store.overrides.items()):
-            pool, values = self.agreement.pools.get(backend[0]), union.values(overrides)
+            pool, values = self.derived.pools.get(backend[0]), union.values(overrides)
             if pool is None or backend[1] in pool.listed or backend[1] in pool.backends:
                 continue
             if any(overrides[field].source in pool.fresh for field in values):

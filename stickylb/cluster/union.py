@@ -86,12 +86,16 @@ def unite(pool: str, listings: Mapping[str, ListedPool], store: Store) -> United
         learned_by=sticky.by if sticky.learn else _learned_by(distinct),
     )
     united = UnitedPool(ruling, listed, {}, set(), set(), fresh, [], needs, lacking)
+    # An operator cannot give a backend that they add this setting, and it would fail without it.
+    all_send_proxy = bool(listed) and all(backend.send_proxy for backend in listed.values())
     points = 0
     for name in dict.fromkeys([*listed, *added, *sorted(leaving)]):
         fields = wanted.get(name, {})
         result = overridden(name, listed.get(name) or leaving.get(name), fields)
         if result is None:
             continue
+        if name in added and all_send_proxy:
+            result = replace(result, send_proxy=True)
         if name not in listed and name not in added:
             united.leaving.add(name)
         else:

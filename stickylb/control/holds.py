@@ -15,11 +15,10 @@ from stickylb.control.supervisor import Supervisor, WorkerProcess
 from stickylb.holds.feed import FLUSH
 from stickylb.holds.replication import Replication
 from stickylb.holds.rounds import Done
-from stickylb.holds.sessions import Sessions
+from stickylb.holds.store import HoldStore
 from stickylb.holds.visits import Visit
 from stickylb.ipc import counters
 from stickylb.ipc.messages import CatchUp, Confirm, Visits, Waited
-from stickylb.routing.router import Router
 from stickylb.settings import Settings
 
 SWEEP_EVERY = 0.5
@@ -37,41 +36,38 @@ class HoldKeeper:
     ) -> None:
         self._driver, self._node, self._spawn = driver, driver.node, spawn
         self._publisher, self._supervisor, self._rows = publisher, supervisor, supervisor.rows
-        self.sessions = Sessions(publisher.allocate_table, SystemRandom())
-        self._replication = Replication(self.sessions, self._node.author.me.boot)
+        self.store = HoldStore(publisher.allocate_table, SystemRandom())
+        self._replication = Replication(self.store, self._node.author.me.boot)
         self.streams = HoldStreams(self._replication, driver, spawn)
-        self._saver = Saver(self.sessions, self._node, state)
+        self._saver = Saver(self.store, self._node, state)
         self._tickets = count()
         self._waiting: dict[int, tuple[WorkerProcess, Confirm | CatchUp]] = {}
         self._awaiting_snapshot: list[tuple[WorkerProcess, Waited]] = []
         self._fetched = asyncio.Event()
-        self._counted: dict[str, Router] = {}
+        self._recount_all = True
         self._counts: dict[int, counters.Row] = {}  # by series
 
     def configure(self, settings: Settings) -> None:
         """After any change of the views or of the file."""
         pools = settings.pools.items()
         capacities = {name: pool.sticky.capacity for name, pool in pools if pool.sticky.hold}
-        self.sessions.configure(self._node.agreement.views, capacities)
+        self.store.configure(self._node.derived.views, capacities)
         self._tell_node()
+        self.streams.wake()
 
-    def needing_restart(self, settings: Settings) -> list[str]:
-        """A table that has holds cannot change its size."""
-        return [
-            f"sticky.capacity of pool {name}"
-            for name, table in self.sessions.tables.items()
-            if (pool := settings.pools.get(name)) and pool.sticky.hold
-            if pool.sticky.capacity != table.capacity
-        ]
+    def recount(self) -> None:
+        """After a new snapshot, which may have other backends, or another `sticky.place`."""
+        self._recount_all = True
+        self.streams.wake()
 
     def _tell_node(self) -> None:
-        self._node.hold(self.sessions.holding())
+        self._node.hold(self.store.holding())
 
     # Starting and stopping.
 
     async def gather(self) -> None:
         """Take the holds that the balancer must have to be ready: a peer's, and those on disk."""
-        self._replication.fetch(self.streams.peers() * bool(self.sessions.tables), monotonic())
+        self._replication.fetch(self.streams.peers() * bool(self.store.tables), monotonic())
         self._spawn(self.streams.run(self._stepped))
         self._spawn(self._sweep())
         await self._fetched.wait()
@@ -88,7 +84,7 @@ class HoldKeeper:
 
     async def flush(self) -> None:
         """Give the last holds time to reach the peers."""
-        if self.sessions.tables and self._node.membership.peers:
+        if self.store.tables and self._node.membership.peers:
             await asyncio.sleep(2 * FLUSH)
 
     async def save(self) -> None:
@@ -108,7 +104,7 @@ class HoldKeeper:
                 self._replication.catch_up(ticket, now)
         elif router := self._publisher.routers.get(message.pool):
             visits = map(Visit._make, message.visits)
-            self.sessions.visited(router, visits, now, self._node.clock.read(now))
+            self.store.visited(router, visits, now, self._node.clock.read(now))
         self.streams.wake()
 
     def _stepped(self, done: list[Done]) -> None:
@@ -141,12 +137,11 @@ class HoldKeeper:
     def _count_sessions(self) -> None:
         """Put each backend's sessions where the workers read them, for `least_sessions`."""
         routers, series = self._publisher.routers, self._publisher.series
-        afresh = routers is not self._counted
+        afresh, self._recount_all = self._recount_all, False
         if afresh:
             for gone in self._counts.keys() - series.values():
                 self._rows.give_back(self._counts.pop(gone))
-            self._counted = routers
-        for pool, table in self.sessions.tables.items():
+        for pool, table in self.store.tables.items():
             if not (afresh or table.recounted):
                 continue
             router = routers.get(pool)
@@ -161,7 +156,8 @@ class HoldKeeper:
     async def _sweep(self) -> None:
         while True:
             await asyncio.sleep(SWEEP_EVERY)
-            while self.sessions.sweep(monotonic()):
+            while self.store.sweep(monotonic()):
                 await asyncio.sleep(0)
-            self._publisher.keep_tables(self.sessions.tables.keys())
+            self._publisher.keep_tables(self.store.tables.keys())
             self._tell_node()
+            self.streams.wake()  # Expiry changes the counts, and may have ended the last table.

@@ -1,20 +1,25 @@
 """How busy each backend is on this balancer."""
 
+import asyncio
+from time import monotonic
+
 from stickylb.cluster.messages import Load
 from stickylb.cluster.records import BackendId
 from stickylb.control.driver import Driver
 from stickylb.control.publisher import Publisher
 from stickylb.control.supervisor import Supervisor
-from stickylb.holds.sessions import Sessions
+from stickylb.holds.store import HoldStore
 from stickylb.ipc import counters
 from stickylb.routing.router import token
+
+CHECK_LEAVING_EVERY = 0.5
 
 
 class Loads:
     def __init__(
-        self, driver: Driver, sessions: Sessions, publisher: Publisher, supervisor: Supervisor
+        self, driver: Driver, hold_store: HoldStore, publisher: Publisher, supervisor: Supervisor
     ) -> None:
-        self._driver, self._sessions = driver, sessions
+        self._driver, self._hold_store = driver, hold_store
         self._publisher, self._supervisor = publisher, supervisor
         self._served: dict[BackendId, int] = {}  # by each leaving backend, when we last looked
 
@@ -23,16 +28,23 @@ class Loads:
 
     def held(self, backend: BackendId) -> int:
         """The sessions whose holds still reach a backend, or would if it came back in time."""
-        table = self._sessions.tables.get(backend[0])
-        view = self._driver.node.agreement.views.get(backend[0])
-        standing = view.backends.get(backend[1]) if view else None
-        if table is None or standing is None or standing.released:
+        table = self._hold_store.tables.get(backend[0])
+        view = self._driver.node.derived.views.get(backend[0])
+        backend_view = view.backends.get(backend[1]) if view else None
+        if table is None or backend_view is None or backend_view.released:
             return 0
         return table.held[token(*backend)]
 
-    def leaving_in_use(self) -> list[BackendId]:
+    async def run(self) -> None:
+        """Tell the node which leaving backends are in use, as it drops those that stay idle."""
+        while True:
+            await asyncio.sleep(CHECK_LEAVING_EVERY)
+            for backend in self._leaving_in_use():
+                self._driver.node.leaving.in_use(backend, monotonic())
+
+    def _leaving_in_use(self) -> list[BackendId]:
         """The leaving backends that are busy, or have served a request since the last call."""
-        pools = self._driver.node.agreement.pools
+        pools = self._driver.node.derived.pools
         leaving = [(name, backend) for name, pool in pools.items() for backend in pool.leaving]
         loads = self._of_each(leaving) if leaving else {}
         before, self._served = self._served, {key: load.served for key, load in loads.items()}

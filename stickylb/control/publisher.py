@@ -56,6 +56,7 @@ class Publisher:
         self.routers: dict[str, Router] = {}
         self.series: dict[tuple[str, str], int] = {}  # by pool and backend, or pool and ""
         self.serving = False  # until then rings are built, but workers are told nothing
+        self.on_publish: Callable[[], None] = lambda: None  # for new `routers` and `series`
         self._rings: dict[str, _SharedRing] = {}
         self._tables: dict[str, Memory] = {}
         self._serial, self._numbers = 0, count(BALANCER + 1)
@@ -97,11 +98,12 @@ class Publisher:
                 pass  # the views may have changed meanwhile
             self._stale.clear()
             published, self._published = self._published, asyncio.Event()
-            self._publish(self._node.agreement.views)
+            self._publish(self._node.derived.views)
+            self.on_publish()
             published.set()
 
     def _has_all_verdicts(self) -> bool:
-        return all(each.state != "unknown" for each in self._node.agreement.verdicts.values())
+        return all(each.state != "unknown" for each in self._node.derived.verdicts.values())
 
     async def first_verdicts(self, within: float) -> None:
         await self._until(self._has_all_verdicts, within)
@@ -114,7 +116,7 @@ class Publisher:
             await asyncio.sleep(0.01)
 
     async def _build_a_ring(self) -> bool:
-        for pool, view in self._node.agreement.views.items():
+        for pool, view in self._node.derived.views.items():
             wanted, old = layout.footprints(view.on_ring, view.ring), self._rings.get(pool)
             if old is None or old.footprints != wanted:
                 self._rings[pool] = await asyncio.to_thread(_share, old, wanted)
@@ -131,8 +133,7 @@ class Publisher:
         memories = [each.memory for each in self._rings.values() if each.memory]
         memories += [memory for pool, memory in self._tables.items() if pool in views]
         self._serial += 1
-        relayed = unreachable(self._node)
-        pools = {name: self._compile_pool(name, relayed) for name in views}
+        pools = {name: self._compile_pool(name) for name in views}
         snapshot = Snapshot(
             serial=self._serial,
             setup=self._compile_setup(pools),
@@ -142,7 +143,7 @@ class Publisher:
             descriptors=(),  # each worker is sent those that it lacks
         )
         self._supervisor.publish(snapshot, memories)
-        verdicts = self._node.agreement.verdicts
+        verdicts = self._node.derived.verdicts
         self._history.record(self.routers, lambda pool, name: verdicts[pool, name].reason)
 
     def _compile_setup(self, pools: Mapping[str, Pool]) -> Setup:
@@ -151,26 +152,14 @@ class Publisher:
             self._setup = compile_setup(self._settings, self._certificates, sockets, pools)
         return self._setup
 
-    def _compile_pool(self, pool: str, relayed: Set[tuple[str, str]]) -> Pool:
+    def _compile_pool(self, pool: str) -> Pool:
         router, points, table = self.routers[pool], self._rings[pool].memory, self._tables.get(pool)
         local = LocalFacts(
             series={name: self.series[pool, name] for name in ("", *router.view.backends)},
             ips=self._resolver.one_of_each_family,
-            relayed={name for of, name in relayed if of == pool},
+            relayed={name for of, name in self._node.paths.relayed if of == pool},
             ring=points.number if points else None,
             table=table.number if table else None,
             connect_timeout=self._settings.timeouts.connect,
         )
         return compile_pool(router, local)
-
-
-def unreachable(node: Node) -> set[tuple[str, str]]:
-    """The backends that this balancer cannot connect to, while a peer says that it can."""
-    me, verdicts = node.author.me.node, node.agreement.verdicts
-    return {
-        backend
-        for backend in node.observer.unreachable
-        if backend in verdicts
-        and verdicts[backend].state == "up"
-        and any(vote.passing and vote.node != me for vote in verdicts[backend].votes)
-    }

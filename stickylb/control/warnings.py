@@ -4,24 +4,21 @@ Each is logged once, and stays in the status until it has not been seen for an h
 pool's `sticky` settings change.
 """
 
+import asyncio
 from collections import Counter
 from time import monotonic
 from typing import NamedTuple
 
 from stickylb.cluster.node import Node
 from stickylb.control.history import Event, History
-from stickylb.holds.sessions import Sessions
+from stickylb.control.report import PoolWarning
+from stickylb.holds.store import HoldStore
 from stickylb.ipc.messages import Trouble
 from stickylb.settings import Sticky
 
 LASTS = 3600.0
+REVIEW_EVERY = 0.5
 _WAITING = "waiting"
-
-
-class PoolWarning(NamedTuple):
-    pool: str
-    kind: str
-    message: str
 
 
 class _Raised(NamedTuple):
@@ -31,8 +28,8 @@ class _Raised(NamedTuple):
 
 
 class Warnings:
-    def __init__(self, node: Node, sessions: Sessions, history: History) -> None:
-        self._node, self._sessions, self._history = node, sessions, history
+    def __init__(self, node: Node, hold_store: HoldStore, history: History) -> None:
+        self._node, self._hold_store, self._history = node, hold_store, history
         self._raised: dict[tuple[str, str], _Raised] = {}
         self._crowded: Counter[str] = Counter()
 
@@ -42,35 +39,40 @@ class Warnings:
     def troubled(self, pool: str, trouble: Trouble) -> None:
         if trouble == "unknown" and (pool, "full") in self._raised:
             return  # which is their cause, and has the opposite mend
-        if view := self._node.agreement.views.get(pool):
+        if view := self._node.derived.views.get(pool):
             level = "error" if trouble in ("clash", "nested") else "warning"
             if message := _describe(trouble, pool, view.sticky):
                 self._raise(pool, trouble, level, message)
 
+    async def run(self) -> None:
+        while True:
+            await asyncio.sleep(REVIEW_EVERY)
+            self.review()
+
     def review(self) -> None:
-        agreement, sessions, now = self._node.agreement, self._sessions, monotonic()
+        derived, hold_store, now = self._node.derived, self._hold_store, monotonic()
         for (pool, kind), raised in list(self._raised.items()):
-            view = agreement.views.get(pool)
+            view = derived.views.get(pool)
             if kind == _WAITING and view is not None:
-                if not agreement.pools[pool].lacking:
+                if not derived.pools[pool].lacking:
                     del self._raised[pool, kind]
                     message = "no sticky setting is waiting for an upgrade now"
                     self._history.note(Event("info", message, {"pool": pool}))
             elif view is None or view.sticky != raised.sticky or now - raised.seen > LASTS:
                 del self._raised[pool, kind]
-        for name, united in agreement.pools.items():
+        for name, united in derived.pools.items():
             if united.lacking:
                 message = (
                     f"the sticky settings that need {', '.join(united.needs)} are not in force, as "
                     f"the release on {', '.join(united.lacking)} lacks that; upgrade every balancer"
                 )
                 self._raise(name, _WAITING, "warning", message)
-        crowded = sessions.refused + sessions.evicted
+        crowded = hold_store.refused + hold_store.evicted
         for name in (
-            (crowded - self._crowded).keys() & sessions.tables.keys() & agreement.views.keys()
+            (crowded - self._crowded).keys() & hold_store.tables.keys() & derived.views.keys()
         ):
             message = (
-                f"the table of holds is full, at {sessions.tables[name].capacity:,}, so sessions "
+                f"the table of holds is full, at {hold_store.tables[name].capacity:,}, so sessions "
                 "that have not come back give way or get no hold; raise sticky.capacity and "
                 "restart, or shorten sticky.hold"
             )
@@ -82,7 +84,7 @@ class Warnings:
         old = self._raised.get((pool, kind))
         if old is None or old.message != message:
             self._history.note(Event(level, message, {"pool": pool}))
-        sticky = self._node.agreement.views[pool].sticky
+        sticky = self._node.derived.views[pool].sticky
         self._raised[pool, kind] = _Raised(message, sticky, monotonic())
 
 

@@ -33,14 +33,14 @@ class Router(Tiers):
         }
         tiers: tuple[set[str], ...] = (set(), set(), set(), set())
         for name in ring.backends:
-            standing = view.backends[name]
-            tier = 2 + standing.evicted if standing.draining else 0 if standing.usable else 1
+            backend = view.backends[name]
+            tier = 2 + backend.evicted if backend.draining else 0 if backend.usable else 1
             tiers[tier].add(name)
         super().__init__(ring, tiers)
 
     def cause(self, pin: int) -> str:
         """Why a session left the backend that `pin` stands for."""
-        standing = self.view.backends.get(self.named.get(pin, ""))
-        if standing is None:
+        backend = self.view.backends.get(self.named.get(pin, ""))
+        if backend is None:
             return "removed"
-        return "drain" if standing.evicted else "down" if standing.released else "failover"
+        return "drain" if backend.evicted else "down" if backend.released else "failover"

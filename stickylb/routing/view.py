@@ -1,14 +1,17 @@
 """What the cluster has agreed about a pool: everything that routing depends on."""
 
+from hashlib import sha256
 from typing import Literal
+
+import msgspec
 
 from stickylb.settings import Backend, Placement, Sticky, Value
 
 State = Literal["up", "down", "unknown"]
 
 
-class Standing(Value, frozen=True):
-    """A backend, with the verdict on it and what operators have asked."""
+class BackendView(Value, frozen=True):
+    """One backend of a `View`, with the verdict on it and what operators have asked."""
 
     backend: Backend
     state: State = "up"
@@ -29,7 +32,7 @@ class Standing(Value, frozen=True):
 class View(Value, frozen=True):
     ring: Placement
     sticky: Sticky
-    backends: dict[str, Standing]
+    backends: dict[str, BackendView]
     # Holds outlast the settings that made them, so these can be set when `sticky` has neither.
     holding: bool = False  # some balancer has holds
     learned_by: str | None = None  # the `sticky.by` under which keys were learned
@@ -47,3 +50,16 @@ class View(Value, frozen=True):
     @property
     def on_ring(self) -> list[Backend]:
         return [each.backend for each in self.backends.values() if not each.leaving]
+
+
+def routing_digest(views: dict[str, View]) -> str:
+    """Equal on balancers that send every client without a hold to the same backend."""
+    facts = {
+        name: (
+            view.ring,
+            view.sticky,
+            {b: (each.backend, each.state, each.leaving) for b, each in view.backends.items()},
+        )
+        for name, view in views.items()
+    }
+    return sha256(msgspec.msgpack.encode(facts, order="sorted")).hexdigest()[:16]

@@ -15,7 +15,7 @@ from stickylb.ipc.memory import Memory, descriptor_numbers
 from stickylb.ipc.messages import Failed, Snapshot
 from stickylb.routing import ring
 from stickylb.routing.router import Router
-from stickylb.routing.view import Standing, View
+from stickylb.routing.view import BackendView, View
 from stickylb.settings import Backend, Listener, Log, Placement, Settings, Sticky
 from tests.harness.wire import Origin, Wire, eventually, unread_by_peer
 
@@ -109,7 +109,7 @@ class Stage:
             fields = {"address": origin.address, **fields}
             relayed |= {name} if fields.pop("relayed", False) else set()
             status = {field: fields.pop(field) for field in fields.keys() & _STATUS_FIELDS}
-            statuses[name] = Standing(Backend(name, **fields), **status)
+            statuses[name] = BackendView(Backend(name, **fields), **status)
         points = ring.Ring.from_points({x: [ring.SIZE - 8 + i] for i, x in enumerate(statuses)})
         shared = self._memories[pool, "ring"] = Memory.holding(ring.to_bytes(points))
         if self._sticky.hold and pool not in self.tables:

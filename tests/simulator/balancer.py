@@ -1,4 +1,4 @@
-"""One process: a `Node` and its `Sessions`, driven as the control process and a worker do."""
+"""One process: a `Node` and its `HoldStore`, driven as the control process and a worker do."""
 
 import math
 from collections import Counter
@@ -7,16 +7,16 @@ from mmap import mmap
 from random import Random
 
 from stickylb.cluster import records, wire
-from stickylb.cluster.agreement import routing_digest
 from stickylb.cluster.changes import Change
 from stickylb.cluster.node import Node
 from stickylb.holds.feed import FLUSH
 from stickylb.holds.hold import ENDED, RETURNED
-from stickylb.holds.sessions import Sessions
+from stickylb.holds.store import HoldStore
 from stickylb.holds.visits import Seen, Visit
 from stickylb.proxy.control import STALL
 from stickylb.routing import layout
 from stickylb.routing.router import Router, token
+from stickylb.routing.view import routing_digest
 from tests.simulator.streams import Streams
 from tests.simulator.worker import Worker
 
@@ -39,11 +39,12 @@ class Balancer:
         self.sent = 0  # bytes, sealed
         self.rejected = Counter()
         self.notices = []
+        self.changes = []  # what the node has reported as changed
         self.stalled_until = -math.inf  # the end of the last pause that a worker would notice
         rng = Random(cluster.rng.getrandbits(64))
-        self.sessions = Sessions(lambda pool, size: mmap(-1, size), Random(name))
+        self.hold_store = HoldStore(lambda pool, size: mmap(-1, size), Random(name))
         self._uptime = rng.uniform(0, 1e6)  # no two hosts share a monotonic clock
-        self._datagrams = wire.Datagrams(keys, rng.randbytes(wire.SESSION_SIZE))
+        self._datagrams = wire.Datagrams(keys, rng.randbytes(wire.SALT_SIZE))
         self._backlog = None  # a list while it is paused
         self._ready = self._gathering = False
         self._chores_due = 0.0
@@ -74,7 +75,7 @@ class Balancer:
 
     @property
     def judged(self):
-        return all(each.state != "unknown" for each in self.node.agreement.verdicts.values())
+        return all(each.state != "unknown" for each in self.node.derived.verdicts.values())
 
     @property
     def digest(self):
@@ -94,7 +95,7 @@ class Balancer:
 
     @property
     def usable(self):
-        return {name for name, standing in self.backends.items() if standing.usable}
+        return {name for name, backend_view in self.backends.items() if backend_view.usable}
 
     @property
     def overrides(self):
@@ -104,7 +105,7 @@ class Balancer:
 
     def holds(self, lasting=0.0):
         """The token of each session whose hold has more than `lasting` seconds left."""
-        table = self.sessions.tables.get("default", ())
+        table = self.hold_store.tables.get("default", ())
         live = (hold for hold in table if hold.state != ENDED)
         return {hold.key: hold.token for hold in live if hold.expiry > self.now + lasting}
 
@@ -128,7 +129,7 @@ class Balancer:
 
     def change(self, backend, method, *arguments, **options):
         key, node = ("default", backend), self.node
-        change = Change(key, node.store, node.agreement)
+        change = Change(key, node.store, node.derived)
         fields = getattr(change, method)(*arguments, **options)
         overrides = node.author.override(key, fields, change.source, self.now)
         node.learn([records.encode(each).raw for each in overrides], self.now)
@@ -178,7 +179,7 @@ class Balancer:
         """The backend that serves a client whose key is this text, or None."""
         router = self.router()
         key = layout.text_key(client, router.view.ring.layout)
-        table = self.sessions.tables.get("default")
+        table = self.hold_store.tables.get("default")
         hold = None if table is None else table.get(key.session, self.now)
         pinned = hold and router.pinned.get(hold.token)
         served = next(filter(self.dial, router.order(key.position, pinned)), None)
@@ -202,23 +203,23 @@ class Balancer:
         return any(peer and self.reaches(peer) and server.accepts(peer.name) for peer in peers)
 
     def visited(self, *visits):
-        self.sessions.visited(self.router(), visits, self.now, self.node.clock.read(self.now))
+        self.hold_store.visited(self.router(), visits, self.now, self.node.clock.read(self.now))
 
     def _tend_holds(self):
         replication = self.streams.replication
         if not self._gathering:
             self._gathering = True
-            replication.fetch(self.streams.peers * bool(self.sessions.tables), self.now)
+            replication.fetch(self.streams.peers * bool(self.hold_store.tables), self.now)
         self.streams.advance()
         replication.filled |= not replication.fetching
         if self.now < self._chores_due:
             return
         self._chores_due = self.now + CHORES_EVERY
-        while self.sessions.sweep(self.now):
+        while self.hold_store.sweep(self.now):
             pass
-        self.node.hold(self.sessions.holding())
-        for pool, table in self.sessions.tables.items():
-            united = self.node.agreement.pools.get(pool)
+        self.node.hold(self.hold_store.holding())
+        for pool, table in self.hold_store.tables.items():
+            united = self.node.derived.pools.get(pool)
             for backend in united.leaving if united else ():
                 if table.held[token(pool, backend)]:
                     self.node.leaving.in_use((pool, backend), self.now)
@@ -243,20 +244,22 @@ class Balancer:
         output = node.advance(self.now)
         self._send(output.envelopes)
         self.notices += output.notices
+        if any(output.changed):
+            self.changes.append(output.changed)
         for probe in output.probes:
             server = cluster.servers[probe.backend.name]
             took, result = server.probe(self.name, probe.health, cluster.network)
             self.later(took, self._probed, probe, result)
-        if node.agreement.views is not self._views:
-            before, self._views, self._routers = self._views, node.agreement.views, {}
-            self.sessions.configure(self._views, {})
-            node.hold(self.sessions.holding())
+        if output.changed.views:
+            before, self._views, self._routers = self._views, node.derived.views, {}
+            self.hold_store.configure(self._views, {})
+            node.hold(self.hold_store.holding())
             cluster.saw(self, before, self._views)
         due = node.next_due
         if node.joined:
             self._tend_holds()
             due = min(due, self.streams.replication.next_due)
-        if node.membership.elder_twin is not None:
+        if output.changed.twin:
             self.kill()
         elif due < self._wakes_at:
             self._wakes_at = due

@@ -51,8 +51,8 @@ def compile_pool(router: Router, local: LocalFacts) -> snapshot.Pool:
 
 
 def _backend(router: Router, name: str, local: LocalFacts) -> snapshot.Backend:
-    standing, its_token = router.view.backends[name], token(router.pool, name)
-    backend = standing.backend
+    backend_view, its_token = router.view.backends[name], token(router.pool, name)
+    backend = backend_view.backend
     return snapshot.Backend(
         name=name,
         token=its_token,
@@ -60,10 +60,10 @@ def _backend(router: Router, name: str, local: LocalFacts) -> snapshot.Backend:
         weight=backend.weight,
         endpoint=endpoints.endpoint_of(backend, local.ips(address.parse(backend.address).host)),
         send_proxy=backend.send_proxy,
-        down=standing.state == "down",
+        down=backend_view.state == "down",
         relayed=name in local.relayed,
         keeps_sessions=its_token in router.pinned,
-        evicted=standing.evicted,
+        evicted=backend_view.evicted,
         move_cause=router.cause(its_token),
     )
 

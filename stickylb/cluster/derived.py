@@ -1,11 +1,11 @@
-"""From the store to each pool's view. Balancers with the same records reach the same views.
+"""What follows from the store: the pools, the verdicts and the views. Balancers with the same
+records derive the same state.
 
 The one use of a clock is `grace`, which each balancer times from when it learned the verdict.
 """
 
 import math
 from collections.abc import Iterable
-from hashlib import sha256
 from itertools import islice
 from typing import NamedTuple
 
@@ -16,7 +16,7 @@ from stickylb.cluster.records import BackendId, Record, Vote
 from stickylb.cluster.store import Store
 from stickylb.cluster.union import UnitedPool
 from stickylb.health.verdict import decide, rank
-from stickylb.routing.view import Standing, State, View
+from stickylb.routing.view import BackendView, State, View
 
 
 class Verdict(NamedTuple):
@@ -42,7 +42,15 @@ class Verdict(NamedTuple):
         return f"by {len(agreeing)} of {self.seats} observer{'s' * (self.seats != 1)}: {reasons}"
 
 
-class Agreement:
+class Update(NamedTuple):
+    """What catching up with the store has changed."""
+
+    backends: set[BackendId]  # those whose observers may have changed
+    pools: bool  # they were worked out afresh, for a change of files, members or overrides
+    views: bool
+
+
+class DerivedState:
     def __init__(self, store: Store) -> None:
         self._store = store
         self.pools: dict[str, UnitedPool] = {}
@@ -56,9 +64,9 @@ class Agreement:
         self._serving_since: dict[str, float] = {}  # since when a pool has had a usable backend
         self._next_release = math.inf
 
-    def update(self, changes: Iterable[Record], now: float) -> set[BackendId]:
-        """Catch up with the store. Returns the backends whose observers may have changed."""
-        touched, reshaped = set(), False
+    def update(self, changes: Iterable[Record], now: float) -> Update:
+        """Catch up with the store."""
+        touched, reshaped, new_views = set(), False, False
         for record in changes:
             if isinstance(record, Vote):
                 touched.add((record.pool, record.backend))
@@ -74,8 +82,8 @@ class Agreement:
             self._next_release = math.inf
             views = {name: self._view(name, pool, now) for name, pool in self.pools.items()}
             if views != self.views:
-                self.views = views
-        return touched
+                self.views, new_views = views, True
+        return Update(touched, reshaped, new_views)
 
     def _unite(self) -> None:
         self._live = [member.node for member in self._store.live()]
@@ -114,26 +122,28 @@ class Agreement:
 
     def _view(self, name: str, pool: UnitedPool, now: float) -> View:
         sticky = pool.ruling.sticky
-        standings = {
-            b: Standing(backend, self.verdicts[name, b].state, b in pool.leaving, b in pool.evicted)
+        backend_views = {
+            b: BackendView(
+                backend, self.verdicts[name, b].state, b in pool.leaving, b in pool.evicted
+            )
             for b, backend in pool.backends.items()
         }
         # While nothing is usable no session is released, and grace starts again afterwards.
         # Otherwise the first backend to return would take every session for good.
-        if any(standing.usable for standing in standings.values()):
+        if any(backend_view.usable for backend_view in backend_views.values()):
             serving_since = self._serving_since.setdefault(name, now)
         else:
             self._serving_since.pop(name, None)
             serving_since = math.inf
         grace = sticky.grace if sticky.hold or pool.ruling.holding else 0.0
-        for b, standing in standings.items():
+        for b, backend_view in backend_views.items():
             release = max(self._down_since.get((name, b), math.inf), serving_since) + grace
-            if standing.evicted or release <= now:
-                standings[b] = msgspec.structs.replace(standing, released=True)
+            if backend_view.evicted or release <= now:
+                backend_views[b] = msgspec.structs.replace(backend_view, released=True)
             else:
                 self._next_release = min(self._next_release, release)
         return View(
-            pool.ruling.ring, sticky, standings, pool.ruling.holding, pool.ruling.learned_by
+            pool.ruling.ring, sticky, backend_views, pool.ruling.holding, pool.ruling.learned_by
         )
 
     def observes(self, node: str, backend: BackendId) -> bool:
@@ -144,16 +154,3 @@ class Agreement:
         own = rank(backend[1], node)
         ahead = (other for other in self._live if rank(backend[1], other) < own)
         return len(list(islice(ahead, verdict.seats))) < verdict.seats
-
-
-def routing_digest(views: dict[str, View]) -> str:
-    """Equal on balancers that send every client without a hold to the same backend."""
-    facts = {
-        name: (
-            view.ring,
-            view.sticky,
-            {b: (each.backend, each.state, each.leaving) for b, each in view.backends.items()},
-        )
-        for name, view in views.items()
-    }
-    return sha256(msgspec.msgpack.encode(facts, order="sorted")).hexdigest()[:16]
