@@ -45,13 +45,31 @@ def for_all_releases(
 
     That is the same as that member's own setting, so that nothing changes until it is upgraded.
     """
-    needed = needs(own.sticky)
+    own, needed = _spelled_out(own), needs(own.sticky)
     if not needed:
         return own
     theirs = (listings[node].sticky for node in lacking(members, needed) if node in listings)
     by = "ip" if own.sticky.by.startswith(tuple(_BY)) else own.sticky.by
     sticky = next(theirs, replace(own.sticky, by=by, learn=False, place=None))
     return replace(own, sticky=sticky, wanted=own.sticky, needs=needed)
+
+
+def _spelled_out(pool: ListedPool) -> ListedPool:
+    """The first release lists these values even where they are the defaults, and a routing digest
+    depends on that. msgspec leaves out only the default object itself, so each becomes a copy."""
+    sticky, ring = pool.sticky, pool.ring
+    return replace(
+        pool,
+        backends=tuple(replace(each, weight=each.weight + 0.0) for each in pool.backends),
+        ring=replace(ring, vnodes=ring.vnodes if ring.layout == "nginx" else int(str(ring.vnodes))),
+        sticky=replace(
+            sticky,
+            by=sticky.by.encode().decode(),
+            cookie=replace(sticky.cookie),
+            capacity=int(str(sticky.capacity)),
+            grace=sticky.grace + 0.0,
+        ),
+    )
 
 
 def rule(listings: Mapping[str, ListedPool], members: Members) -> Ruling:

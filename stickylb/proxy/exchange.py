@@ -182,7 +182,7 @@ class Exchange(Dispatch):
 
     # The response.
 
-    def informed(self, response: Response) -> None:
+    def interim_response(self, response: Response) -> None:
         self._awaiting_continue &= response.status != 100
         if self.request.modern:  # RFC 9110 15.2
             self._client.write(response.head + b"\r\n\r\n")
@@ -256,7 +256,9 @@ class Exchange(Dispatch):
         far.lost = connection.ended_while_held
         behind = client.behind
         near = Side.taking(*client.hand_over(), behind)
-        tunnel = self._tunnels.join(near, far, self._policy.tunnel_timeout)
+        tunnel = self._tunnels.join(
+            near, far, self._policy.tunnel_timeout, self._route.idle_timeout
+        )
         tunnel.attribute(self.pool, backend, self.session)
         self._account(monotonic())
         return tunnel.begin()

@@ -46,4 +46,4 @@ class Relays:
         # The peer is to see a close only if the backend closed, as a body may end with one.
         sockets.reset_on_close(near.transport)
         far.early = CONFIRMED + far.early
-        return self._tunnels.join(near, far, timeout).begin()
+        return self._tunnels.join(near, far, timeout, half_closed=timeout).begin()

@@ -61,7 +61,8 @@ class TcpConnection(Dispatch, asyncio.Protocol):
         self._task = None
         if self.session is not None:
             self.pool.served(self.session, backend, tunnel=True)
-        tunnel = self._tunnels.join(self._near, far, self._route.policy.tunnel_timeout)
+        silence = self._route.policy.tunnel_timeout  # a half-closed client may await a slow answer
+        tunnel = self._tunnels.join(self._near, far, silence, half_closed=silence)
         tunnel.attribute(self.pool, backend, self.session)
         self._account(TCP, backend=backend.name)
         tunnel.begin()

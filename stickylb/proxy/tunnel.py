@@ -98,12 +98,23 @@ class Side(asyncio.Protocol):
 
 
 class Tunnel:
-    __slots__ = ("_all", "_closing", "_sides", "_timeout", "backend", "deadline", "pool", "session")
+    __slots__ = (
+        "_all",
+        "_closing",
+        "_sides",
+        "_timeouts",
+        "backend",
+        "deadline",
+        "pool",
+        "session",
+    )
 
-    def __init__(self, tunnels: "Tunnels", near: Side, far: Side, timeout: float) -> None:
-        self._all, self._sides, self._timeout = tunnels, (near, far), timeout
+    def __init__(
+        self, tunnels: "Tunnels", near: Side, far: Side, timeouts: tuple[float, float]
+    ) -> None:
+        self._all, self._sides, self._timeouts = tunnels, (near, far), timeouts
         self._closing = False
-        self.deadline = monotonic() + timeout
+        self.deadline = monotonic() + timeouts[0]
         self.pool: LivePool | None = None
         self.backend: LiveBackend | None = None
         self.session: Session | None = None
@@ -133,9 +144,8 @@ class Tunnel:
         for side in self._sides:
             if side.heard:
                 side.heard = False
-                ending = self._closing or side.ended or side.far.ended
-                wait = min(self._all.idle_timeout, self._timeout) if ending else self._timeout
-                self.deadline = now + wait
+                wait = self._timeouts[side.ended or side.far.ended]
+                self.deadline = now + (min(wait, self._all.idle_timeout) if self._closing else wait)
         if self.deadline <= now:
             self.abort()
         elif self.backend is not None and self.backend.spec.evicted:
@@ -198,8 +208,9 @@ class Tunnels:
         """`shortest_period` is the least of the timeouts and holds that a sweep looks after."""
         self.idle_timeout, self._within = idle_timeout, min(SWEPT_WITHIN, shortest_period / 4)
 
-    def join(self, near: Side, far: Side, timeout: float) -> Tunnel:
-        self.open.add(tunnel := Tunnel(self, near, far, timeout))
+    def join(self, near: Side, far: Side, timeout: float, half_closed: float) -> Tunnel:
+        """It is closed after a silence of `timeout`, or of `half_closed` once a side has ended."""
+        self.open.add(tunnel := Tunnel(self, near, far, (timeout, min(timeout, half_closed))))
         self._admission.opened()
         return tunnel
 

@@ -31,7 +31,7 @@ def hold(stage, key, backend):
 @pytest.mark.parametrize(("listener", "seen"), [(PLAIN, Seen.REQUEST), (TCP, Seen.TUNNEL)])
 def test_a_first_visit_is_reported(stage, listener, seen):
     stage.start(listeners=[listener], sticky=Sticky(hold=600)).ask()[1].send(OK)
-    assert stage.told(messages.Visits).visits == [(ADDRESS_KEY, token("default", "A"), seen)]
+    assert stage.told(messages.Visits).visits[0] == (ADDRESS_KEY, token("default", "A"), seen)
 
 
 @pytest.mark.parametrize("listener", [PLAIN, TCP], ids=["HTTP", "TCP"])

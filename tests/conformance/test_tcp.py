@@ -1,6 +1,7 @@
 """TCP listeners: raw bytes to a pool."""
 
 import ssl
+import time
 from ipaddress import ip_address
 
 import pytest
@@ -144,6 +145,14 @@ def test_connections_past_the_limit_are_closed(stage):
 def test_an_idle_connection_is_closed(stage):
     stage.start(listeners=[TCP], timeouts=Timeouts(tunnel=0.1))
     assert stage.connect().ended() == stage.backend.accept().ended() == b""
+
+
+def test_a_half_closed_client_has_the_whole_timeout_for_its_answer(stage):
+    client, backend = joined(stage.start(listeners=[TCP], timeouts=Timeouts(idle=0.05)))
+    client.half_close()
+    time.sleep(0.5)
+    backend.send(b"late").close()
+    assert client.rest() == b"late"
 
 
 def test_tls_that_we_do_not_end_crosses(stage, authority):

@@ -91,3 +91,21 @@ async def test_a_balancer_dials_through_a_peer_until_its_own_path_works(network,
     assert await placement(cut_off.url, list(homes)) == {each: others.owner(each) for each in homes}
     assert await placement(third.url, list(homes)) == homes
     assert not [each for each in balancers if each.logged("backend is down")]
+
+
+async def test_a_tcp_connection_is_relayed_too(network, rig):
+    apps = await rig.apps("AB")
+    balancers = rig.prepare_cluster(3, apps, health=QUICK_HEALTH | {"timeout": "1s"})
+    for each in balancers:
+        each.config["listen"] = [{"address": f"127.0.0.1:{each.port}", "tcp": "default"}]
+    cut_off, *_ = await asyncio.gather(*map(network.start, balancers))
+    await agreed(balancers)
+    ring = Ring(list("AB"))
+    homes = {client: ring.owner(client) for client in addresses(20)}
+
+    network.block(cut_off, apps[0].port, "reject")
+    await assert_all_traffic_arrives(cut_off, homes)
+    await cut_off.until_backend("A", through_peer=True)
+    await assert_all_traffic_arrives(cut_off, homes)
+    assert await cut_off.metric("detours_total", backend="A") > 0
+    assert await cut_off.metric("failovers_total") == 0

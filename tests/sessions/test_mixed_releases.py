@@ -103,3 +103,17 @@ async def test_a_new_setting_waits_until_the_last_balancer_is_upgraded(rig, firs
     for _ in range(12):
         cookie = (await fetch(f"{old.url}/login")).headers["Set-Cookie"].partition(";")[0]
         assert (await fetch(f"{new.url}/me", headers={"Cookie": cookie})).status == 200
+
+
+@pytest.mark.parametrize(
+    "config",
+    [{}, {"ring": {"layout": "nginx"}}, {"sticky": {"by": "cookie", "cookie": {"max_age": 9}}}],
+    ids=["defaults", "nginx", "cookie"],
+)
+async def test_one_file_gives_both_releases_one_routing_digest(rig, first_release, config):
+    apps, digests = await rig.apps("AB"), []
+    for release in first_release, None:
+        balancer = rig.prepare(apps, **config)
+        balancer.release = release
+        digests.append((await (await balancer.start()).status())["routing_digest"])
+    assert digests[0] == digests[1]
