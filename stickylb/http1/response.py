@@ -44,6 +44,7 @@ class ResponseParser:
         """Each head loses the headers named in `removed`, in lower case, and gains `added`."""
         self.limit, self._added = limit, added
         self._dropped = HOP_BY_HOP.union(removed)
+        self._match_usual, self._usual_size = _usual(self._dropped).match, limit // 2
         self._actions: dict[bytes, int] = {}  # by names as they are spelled
         self._status_lines: dict[bytes, tuple[int, bool, bytes]] = {}
 
@@ -52,6 +53,16 @@ class ResponseParser:
 
         `to_head` says that it answers a HEAD. The first `searched` bytes hold no head's end.
         """
+        # One match reads the usual response in half the time that going through its lines takes.
+        if not (to_head or searched) and (usual := self._match_usual(data, 0, self._usual_size)):
+            before, status, early, after, late = usual.groups(b"")
+            if bool(early) != bool(late):
+                head = before + after + self._added
+                return Response(int(status), head, int(early or late), True, b"", usual.end())
+        return self.parse_lines(data, to_head, searched)
+
+    def parse_lines(self, data: bytes, to_head: bool, searched: int = 0) -> Response | None:
+        """The same, for any response."""
         start = len(data) - len(data.lstrip(b"\r\n")) if data < b" " else 0
         blank = find_blank_line(data, max(start, searched - 2) if searched else start)
         if blank is None:
@@ -77,13 +88,7 @@ class ResponseParser:
             if action == _PASS:
                 kept.append(line)
             elif action == _LENGTH:
-                digits = value.strip(b" \t")
-                is_plain = digits.isdigit() and len(digits) < 10 and digits >= b"1"  # no zero leads
-                if is_plain and length == UNTIL_CLOSE:
-                    length = int(digits)
-                    kept.append(line)
-                else:
-                    length = _add_length(line, length, kept)
+                length = _add_length(line, length, kept)
             elif action == _OPTIONS:
                 options += b"," + value
             elif action == _CODING:
@@ -125,6 +130,20 @@ class ResponseParser:
         if len(self._actions) < MOST_NAMES_REMEMBERED and len(name) <= LONGEST_NAME_REMEMBERED:
             self._actions[name] = action
         return action
+
+
+def _usual(dropped: Collection[bytes]) -> re.Pattern[bytes]:
+    """A clean head that has a body, and no hop-by-hop header but those that keep it alive.
+
+    The groups are what comes before those, the status, a length there, what comes after them, and
+    a length there.
+    """
+    special = b"|".join(map(re.escape, sorted({*dropped, *_FRAMING})))
+    lines = rb"(?:\r\n(?!(?i:%b):)%b:[^\r\n\0]*+)*" % (special, syntax.TOKEN)
+    run = lines + rb"(?:\r\n(?i:content-length): (0|[1-9]\d{0,17})%b)?" % lines
+    start = rb"HTTP/1\.1 (?![23]04)([2-9]\d\d) (?![ \t])[^\r\n\0]*+"
+    alive = rb"(?:\r\n(?i:connection: keep-alive|keep-alive:[^\r\n\0]*+))+"
+    return re.compile(rb"(%b%b)(?:%b(%b))?\r\n\r\n" % (start, run, alive, run))
 
 
 def _add_length(line: bytes, known: int, kept: list[bytes]) -> int:

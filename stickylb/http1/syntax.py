@@ -26,7 +26,8 @@ Field = tuple[bytes, bytes]
 
 # A bare LF ends a line too (RFC 9112 2.2).
 find_blank_line = re.compile(rb"\n\r?\n").search
-is_token = re.compile(rb"[!#$%&'*+.^_`|~0-9A-Za-z-]+").fullmatch
+TOKEN = rb"[!#$%&'*+.^_`|~0-9A-Za-z-]++"
+is_token = re.compile(TOKEN).fullmatch
 _find_bare_cr = re.compile(rb"\r[^\n]").search
 _LONGEST_LENGTH = 18  # digits, so that it fits any reader's signed 64 bits
 # After either, a backend would take HTTP/2 from the client, and no rule of ours would apply.

@@ -23,7 +23,10 @@ def _pack(text: str) -> bytes | None:
 
 def parse_ip(text: str) -> bytes | None:
     """The address in `text`, which may have quotes, brackets, a zone or a port round it."""
-    address = _pack(text)
+    try:
+        return inet_pton(AF_INET, text)
+    except (OSError, ValueError):
+        address = _pack(text)
     if address is None:
         text = text.strip(' \t"')
         address = _pack(text)
@@ -42,6 +45,8 @@ def format_ip(address: bytes) -> str:
 
 def ip_key(address: bytes, ipv4_prefix: int, ipv6_prefix: int) -> str:
     """The text that is hashed for a client: its address, masked to its prefix."""
+    if ipv4_prefix == 32 and len(address) == 4:
+        return inet_ntop(AF_INET, address)
     spare = 32 - ipv4_prefix if len(address) == 4 else 128 - ipv6_prefix
     if spare:
         address = (int.from_bytes(address) >> spare << spare).to_bytes(len(address))
@@ -78,6 +83,8 @@ def forwarded_client(forwarded_for: str, proxy: bytes, trusted: Networks) -> byt
 
     Whatever stands left of that entry, or of one that is no address, anybody could have written.
     """
+    if "," not in forwarded_for:
+        return parse_ip(forwarded_for) or proxy
     client = proxy
     for entry in reversed(forwarded_for.split(",")):
         if entry := entry.strip(" \t"):

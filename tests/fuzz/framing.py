@@ -15,6 +15,8 @@ REQUESTS = [
     b"GET / HTTP/1.0\r\nConnection: upgrade\r\nUpgrade: h2c, tcp\r\nX-Forwarded-For: ::1\r\n\r\n",
 ]
 RESPONSES = [
+    b"HTTP/1.1 200 OK\r\nA: 1\r\nContent-Length: 2\r\nConnection: keep-alive\r\nB:\r\n\r\nok",
+    b"HTTP/1.1 404 \r\nkeep-alive: timeout=5\r\ncontent-length: 0\r\n\r\n",
     b"\r\nHTTP/1.0  200\tOK\nContent-Length: 02, 2\nConnection: keep-alive, x\nX: 1\n\nok",
     b"HTTP/1.1 304\r\nContent-Length: 2\r\nTransfer-Encoding: chunked\r\nUpgrade: a\r\n\r\n",
 ]
@@ -53,6 +55,7 @@ def responses(data):
         response = PARSER.parse(data, to_head=False)
     except Malformed:
         return
+    assert response == PARSER.parse_lines(data, to_head=False)
     if response is None:
         return
     assert _is_clean(response.head)

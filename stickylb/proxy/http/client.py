@@ -10,6 +10,7 @@ tests/proxy/test_assumptions.py checks what we assume of it.
 """
 
 import asyncio
+import re
 from collections.abc import Callable, Sequence
 from time import monotonic
 from typing import Protocol
@@ -43,6 +44,7 @@ MOST_BEING_REFUSED = 256  # over the limit, with a 503; further connections are 
 _POLL = 0.25  # how often to look whether a client that is behind has read anything
 _SURELY_SMALL = 500  # a head of this size is within every limit
 _HOST, _LENGTH, _CODING = map(istr, ("Host", "Content-Length", "Transfer-Encoding"))
+_is_plain_length = re.compile(r"[1-9]\d{0,17}").fullmatch
 
 
 class Serving(Protocol):
@@ -181,17 +183,16 @@ class ClientConnection(web.RequestHandler):
             self._renew_parser()
             return request.interpret(head, *request.split_head(head))
         method, target, headers = message.method, message.path, message.headers
-        if (
-            body is EMPTY_PAYLOAD
-            and message.version is HttpVersion11
-            and target[0] == "/"
-            and not message.upgrade
-            and not (_LENGTH in headers or _CODING in headers)
-        ):
+        stated = headers.get(_LENGTH, "0")
+        if body is EMPTY_PAYLOAD and not message.upgrade:
             self._parser.message_consumed()  # type: ignore[union-attr]
-            parsed = Request(method, target, headers[_HOST], head, not message.should_close)
+        else:
+            self._renew_parser()  # it expects a body or another protocol, and will get neither
+        is_plain = message.version is HttpVersion11 and target[0] == "/" and not message.upgrade
+        if is_plain and _CODING not in headers and (stated == "0" or _is_plain_length(stated)):
+            keep_alive, length = not message.should_close, 0 if stated == "0" else int(stated)
+            parsed = Request(method, target, headers[_HOST], head, keep_alive, length)
             return parsed, message.raw_headers
-        self._renew_parser()  # it expects a body or another protocol, which it will not be given
         return request.interpret(head, method, target, message.version, message.raw_headers)
 
     def _renew_parser(self) -> None:

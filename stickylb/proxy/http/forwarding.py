@@ -5,65 +5,49 @@ The target and the end-to-end headers cross as they came. Hop-by-hop headers sto
 """
 
 import re
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 from msgspec import Struct
 
 from stickylb.http1 import syntax
 from stickylb.http1.request import Request
-from stickylb.http1.syntax import (
-    CHUNKED,
-    HOP_BY_HOP,
-    LONGEST_NAME_REMEMBERED,
-    MOST_NAMES_REMEMBERED,
-    Field,
-)
+from stickylb.http1.syntax import CHUNKED, HOP_BY_HOP, Field
 from stickylb.ipc.snapshot import Policy
 from stickylb.proxy.refusal import Refusal
 from stickylb.routing.clients import Networks, format_ip, forwarded_client, parse_ip
 
-# What a header's name calls for.
-_PASS, _DROP, _OPTIONS, _CREDENTIALS, _CLAIM, _FOR, _PROTO, _HOST = range(1, 9)
-_ACTIONS = {
-    **dict.fromkeys(HOP_BY_HOP, _DROP),
-    b"trailer": _DROP,  # a request's trailers are dropped, so their announcement is too
-    b"connection": _OPTIONS,
-    b"authorization": _CREDENTIALS,
-    b"x-forwarded-for": _FOR,
-    b"x-forwarded-proto": _PROTO,
-    b"x-forwarded-host": _HOST,
-}
-_NEVER_OPTIONS = {b"host", b"content-length", b"close", b"keep-alive"}
+_DROPPED = HOP_BY_HOP | {b"trailer"}  # a request's trailers are dropped, so their announcement is
+_OURS = _FOR, _PROTO, _HOST = b"x-forwarded-for", b"x-forwarded-proto", b"x-forwarded-host"
+_FRAMING = b"content-length", b"transfer-encoding"
+_NEVER_OPTIONS = {b"host", b"content-length", b"close", *HOP_BY_HOP}
 # With one of these, a URL that a backend builds from the Host would name another host or path.
 _NOT_IN_HOST = re.compile(r"[\x00-\x20\x7f/?#@\\]").search
 # These schemes log a connection in, and not a request (RFC 4559 6).
 _LOGS_CONNECTION_IN = re.compile(rb"(?i)ntlm|negotiate|kerberos").match
 _NOT_ALPHANUMERIC = re.compile(rb"[^a-z0-9]")
-_join_field = b": ".join
+_LEFT_OUT = b"%.0b"  # takes a value, and writes none of it
+_MOST_PLANS = 256
+_LARGEST_PLAN = 2048  # bytes of names
 
 
 class Sender:
     """The other end of a client connection, which may be a proxy for many clients."""
 
-    __slots__ = ("address", "fields", "host", "https", "local", "text", "trusted")
+    __slots__ = ("address", "host", "host_bytes", "https", "local", "scheme", "text", "trusted")
 
     def __init__(self, ip: str, https: bool, local: str, trusted: Networks) -> None:
         self.address = parse_ip(ip) or bytes(4)
         self.text = format_ip(self.address).encode()
-        self.https, self.trusted = https, self.address in trusted
+        self.https, self.scheme = https, b"https" if https else b"http"
+        self.trusted = self.address in trusted
         self.local = local  # our own HOST:PORT, for an HTTP/1.0 request that names none
         self.host: str | None = None  # of its latest request
-        self.fields: tuple[Field, ...] = ()  # what we say of such a request
+        self.host_bytes = b""
 
     def ask_for(self, host: str) -> None:
         if _NOT_IN_HOST(host):
             raise Refusal(400, "the request's Host is not a host")  # RFC 9112 3.2
-        self.host = host
-        self.fields = (
-            (b"X-Forwarded-For", self.text),
-            (b"X-Forwarded-Proto", b"https" if self.https else b"http"),
-            (b"X-Forwarded-Host", host.encode("utf-8", "surrogateescape")),
-        )
+        self.host, self.host_bytes = host, host.encode("utf-8", "surrogateescape")
 
 
 class Forwarded(Struct, gc=False):
@@ -73,80 +57,100 @@ class Forwarded(Struct, gc=False):
     logs_connection_in: bool
 
 
+class _Plan(Struct, gc=False):
+    """What a sequence of header names calls for. A kind of client sends the same few."""
+
+    # The head. It takes the request line, each header's value, the three X-Forwarded- values that
+    # are ours to give, and the headers of our own framing.
+    template: bytes
+    # Where these headers are:
+    options: list[int]  # Connection
+    credentials: list[int]  # Authorization
+    chain: list[int]  # a trusted X-Forwarded-For
+    schemes: list[int]  # a trusted X-Forwarded-Proto
+
+
 class Forwarder:
     def __init__(self, policy: Policy, trusted: Networks) -> None:
         self._claims, self._edits, self._trusted = policy.claims, policy.request_headers, trusted
-        self._actions: dict[bytes, int] = {}  # by names as they are spelled
+        # For senders that are not trusted, and for those that are.
+        self._plans: tuple[dict[tuple[bytes, ...], _Plan], ...] = {}, {}
 
     def forward(self, request: Request, fields: Sequence[Field], sender: Sender) -> Forwarded:
-        actions, host, logs_in = self._actions, request.host, False
-        kept: list[Field] = []
-        claims: list[Field] = []
-        chain, proto, has_host, options = b"", None, False, b""
-        for field in fields:
-            action = actions.get(field[0]) or self._action(field[0])
-            if action == _PASS:
-                kept.append(field)
-            elif action == _OPTIONS:
-                options += b"," + field[1]
-            elif action == _CREDENTIALS:
-                logs_in |= bool(_LOGS_CONNECTION_IN(field[1]))
-                kept.append(field)
-            elif action == _DROP or not sender.trusted:
-                continue
-            elif action == _FOR:
-                chain += field[1] and field[1] + b", "
-            else:
-                claims.append(field)
-                proto = proto or field[1] if action == _PROTO else proto
-                has_host |= action == _HOST
-        if options and options != b",keep-alive" and options != b",close":
-            named = set(syntax.members(options.lower())) - _NEVER_OPTIONS
-            kept = [field for field in kept if field[0].lower() not in named]
+        host = request.host
         if not host and request.header("Host") is None:
-            kept.insert(0, (b"Host", (host := sender.local).encode()))
+            fields = [(b"Host", (host := sender.local).encode()), *fields]
         if host != sender.host:
             sender.ask_for(host)
+        names, values = zip(*fields)  # noqa: B905  # a keyword makes zip much the slower
+        plan = self._plans[sender.trusted].get(names) or self._remember(names, sender.trusted)
+        for at in plan.options:
+            if values[at] != b"keep-alive" and values[at] != b"close":
+                options = b",".join([values[each] for each in plan.options]).lower()
+                if named := set(syntax.members(options)) - _NEVER_OPTIONS:
+                    plan = self._plan(names, sender.trusted, named)
+                break
 
-        address, https = sender.address, sender.https
-        if chain or claims:  # we add our own where the proxy made none
-            kept += claims
-            kept.append((b"X-Forwarded-For", chain + sender.text))
-            address = forwarded_client(chain[:-2].decode("latin-1"), address, self._trusted)
-            if proto is None:
-                kept.append(sender.fields[1])
-            else:
-                https = proto.lower().startswith((b"https", b"wss"))
-            if not has_host:
-                kept.append(sender.fields[2])
-        else:
-            kept += sender.fields
-        if removed := self._edits.remove:
-            kept = [field for field in kept if field[0].lower() not in removed]
-            kept += self._edits.add
+        address, https, chain, logs_in = sender.address, sender.https, sender.text, False
+        if plan.chain and (theirs := b", ".join(filter(None, map(values.__getitem__, plan.chain)))):
+            address = forwarded_client(theirs.decode("latin-1"), address, self._trusted)
+            chain = b"%b, %b" % (theirs, chain)
+        if plan.schemes:
+            scheme = next(filter(None, map(values.__getitem__, plan.schemes)), b"")
+            https = scheme.lower().startswith((b"https", b"wss"))
+        if plan.credentials:
+            logs_in = any(_LOGS_CONNECTION_IN(values[at]) for at in plan.credentials)
+        framing = b"\r\nTransfer-Encoding: chunked" if request.length == CHUNKED else b""
         if request.upgrade:
-            kept += (b"Connection", b"Upgrade"), (b"Upgrade", request.upgrade)
-        if request.length == CHUNKED:
-            kept.append((b"Transfer-Encoding", b"chunked"))
-        line = f"{request.method} {request.target} HTTP/1.1".encode("utf-8", "surrogateescape")
-        head = b"\r\n".join((line, *map(_join_field, kept), b"\r\n"))
+            framing += b"\r\nConnection: Upgrade\r\nUpgrade: " + request.upgrade
+        line = f"{request.method} {request.target}".encode("utf-8", "surrogateescape")
+        head = plan.template % ((line,) + values + (chain, sender.scheme, sender.host_bytes, framing))  # noqa: RUF005
         return Forwarded(head, address, https, logs_in)
 
-    def _action(self, name: bytes) -> int:
-        action = _ACTIONS.get(name.lower()) or self._judge(name.lower())
-        if len(self._actions) < MOST_NAMES_REMEMBERED and len(name) <= LONGEST_NAME_REMEMBERED:
-            self._actions[name] = action
-        return action
+    def _remember(self, names: tuple[bytes, ...], trusted: bool) -> _Plan:
+        plan, plans = self._plan(names, trusted, ()), self._plans[trusted]
+        if len(plan.template) + sum(map(len, names)) <= _LARGEST_PLAN:
+            if len(plans) >= _MOST_PLANS:
+                plans.clear()
+            plans[names] = plan
+        return plan
 
-    def _judge(self, name: bytes) -> int:
+    def _plan(self, names: Sequence[bytes], trusted: bool, options: Container[bytes]) -> _Plan:
+        """`options` are the further headers that the request's Connection names."""
+        lowered, removed = [name.lower() for name in names], self._edits.remove
+        believed = {_PROTO, _HOST}.intersection(lowered) if trusted else set()
+        parts = [b"%b HTTP/1.1"]
+        for name, lower in zip(names, lowered, strict=True):
+            if lower in _OURS:
+                crosses = lower in believed
+            else:
+                crosses = lower not in options and self._crosses(lower, trusted)
+            parts.append(_line(name) + b"%b" if crosses and lower not in removed else _LEFT_OUT)
+        for name in _OURS:
+            is_due = name not in believed and name not in removed
+            parts.append(_line(name.title()) + b"%b" if is_due else _LEFT_OUT)
+        parts += [_line(name) + value.replace(b"%", b"%%") for name, value in self._edits.add]
+
+        def where(wanted: bytes) -> list[int]:
+            return [at for at, name in enumerate(lowered) if name == wanted]
+
+        chain, schemes = (where(_FOR), where(_PROTO)) if trusted else ([], [])
+        template = b"".join([*parts, b"%b\r\n\r\n"])
+        return _Plan(template, where(b"connection"), where(b"authorization"), chain, schemes)
+
+    def _crosses(self, name: bytes, trusted: bool) -> bool:
         claims = self._claims
-        if name == claims.exempt:
-            return _PASS
+        if name in _DROPPED or name == claims.exempt:
+            return name not in _DROPPED
         # CGI, WSGI and PHP read other punctuation as a dash, so it would pass for the real thing.
         plain = _NOT_ALPHANUMERIC.sub(b"-", name)
         if plain in claims.forbidden:
-            return _DROP
+            return False
         if plain in claims.names or plain.startswith(claims.prefixes):
-            return _CLAIM if plain == name else _DROP
-        guarded = (b"content-length", b"transfer-encoding", *self._edits.remove)
-        return _DROP if plain != name and plain in guarded else _PASS
+            return trusted and plain == name
+        return plain == name or plain not in (*_FRAMING, *self._edits.remove)
+
+
+def _line(name: bytes) -> bytes:
+    """A header's line in a template, up to its value."""
+    return b"\r\n%b: " % name.replace(b"%", b"%%")
