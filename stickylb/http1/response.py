@@ -18,6 +18,7 @@ from stickylb.http1.syntax import (
 )
 
 _STATUS_LINE = re.compile(rb"HTTP/(\d\.\d)[ \t]+([1-9]\d\d)(?:[ \t]+(.*))?").fullmatch
+_CR, _LF = b"\r\n"
 _NEVER_OPTIONS = {b"close", b"keep-alive", b"upgrade", b"content-length"}
 # What a header's name calls for.
 _PASS, _LENGTH, _OPTIONS, _CODING, _UPGRADE, _DROP = range(1, 7)
@@ -56,8 +57,8 @@ class ResponseParser:
         # One match reads the usual response in half the time that going through its lines takes.
         if not (to_head or searched) and (usual := self._match_usual(data, 0, self._usual_size)):
             before, status, early, after, late = usual.groups(b"")
-            if bool(early) != bool(late):
-                head = before + after + self._added
+            head = before + after + self._added
+            if (not early) != (not late) and 0 not in head and head.count(_LF) == head.count(_CR):
                 return Response(int(status), head, int(early or late), True, b"", usual.end())
         return self.parse_lines(data, to_head, searched)
 
@@ -136,12 +137,14 @@ def _usual(dropped: Collection[bytes]) -> re.Pattern[bytes]:
     """A clean head that has a body, and no hop-by-hop header but those that keep it alive.
 
     The groups are what comes before those, the status, a length there, what comes after them, and
-    a length there.
+    a length there. They may hold a bare LF or a NUL, which it is quicker to look for afterwards.
     """
-    special = b"|".join(map(re.escape, sorted({*dropped, *_FRAMING})))
-    lines = rb"(?:\r\n(?!(?i:%b):)%b:[^\r\n\0]*+)*" % (special, syntax.TOKEN)
+    names = sorted({*dropped, *_FRAMING})
+    initials = re.escape(bytes({initial for x in names for initial in x[:1] + x[:1].upper()}))
+    special = rb"(?=[%b])(?i:%b):" % (initials, b"|".join(map(re.escape, names)))
+    lines = rb"(?:\r\n(?!%b)%b:[^\r]*+)*" % (special, syntax.TOKEN)
     run = lines + rb"(?:\r\n(?i:content-length): (0|[1-9]\d{0,17})%b)?" % lines
-    start = rb"HTTP/1\.1 (?![23]04)([2-9]\d\d) (?![ \t])[^\r\n\0]*+"
+    start = rb"HTTP/1\.1 (?![23]04)([2-9]\d\d) (?![ \t])[^\r]*+"
     alive = rb"(?:\r\n(?i:connection: keep-alive|keep-alive:[^\r\n\0]*+))+"
     return re.compile(rb"(%b%b)(?:%b(%b))?\r\n\r\n" % (start, run, alive, run))
 

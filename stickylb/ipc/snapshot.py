@@ -152,7 +152,7 @@ class Pool(_Part, frozen=True):
     backends: tuple[Backend, ...]
     ring: int | None  # the number of a descriptor
     tiers: tuple[tuple[str, ...], ...]  # the backends on the ring, those to try first coming first
-    hash: Literal["murmur3", "crc32"]
+    layout: Literal["stickylb", "nginx"]  # which says how a key is hashed
     ipv4_prefix: int
     ipv6_prefix: int
     key: KeySource | None  # without one, the client's address is the key

@@ -29,22 +29,26 @@ UNREACHABLE = "no backend could be reached"
 
 
 class Dispatch(ABC):
-    """A subclass sets the first six attributes, and then calls `dispatch`."""
+    """A subclass sets `pool` and the client's `_address` and `_https`, and calls `dispatch`."""
 
-    _control: ControlLink
-    _dialler: Dialler
-    _started: float
-    _address: bytes  # the client's
-    _https: bool
+    # Without slots, an object with this many attributes gets a dictionary, at 7% of a request.
+    __slots__ = (
+        "_address", "_control", "_dialled", "_dialler", "_given_up", "_has_caught_up", "_https",
+        "_order", "_position", "_started", "_task", "backend", "pool", "request", "session",
+    )  # fmt: skip
     pool: LivePool
-    # What few requests need stays on the class, where it costs nothing to set up.
-    request: Request | None = None
-    backend: LiveBackend | None = None  # which counts it as in flight
-    session: Session | None = None
-    _task: asyncio.Task[None] | None = None
-    _order: Iterator[str] | None = None
-    _dialled = 0
-    _has_caught_up = _given_up = False
+    _address: bytes
+    _https: bool
+
+    def __init__(self, control: ControlLink, dialler: Dialler, request: Request | None) -> None:
+        self._control, self._dialler, self.request = control, dialler, request
+        self._started = monotonic()
+        self.backend: LiveBackend | None = None  # which counts it as in flight
+        self.session: Session | None = None
+        self._task: asyncio.Task[None] | None = None
+        self._order: Iterator[str] | None = None
+        self._dialled = 0
+        self._has_caught_up = self._given_up = False
 
     # What HTTP and TCP each do in their own way.
 

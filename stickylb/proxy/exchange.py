@@ -52,12 +52,13 @@ _FAILURES = {
 
 
 class Exchange(Dispatch):
+    __slots__ = (
+        "_awaiting_continue", "_awaits_upload", "_client", "_connection", "_downloaded",
+        "_failed_after_sending", "_has_learned", "_heard", "_holding_back", "_outgoing", "_policy",
+        "_private", "_replayable", "_route", "_status", "_tunnels", "_uploaded", "asks_for_head",
+        "may_wait", "parser",
+    )  # fmt: skip
     request: Request
-    # What few requests need stays on the class, where it costs nothing to set up.
-    _connection: BackendConnection | None = None
-    _status = 0  # once the response has begun
-    _failed_after_sending = _uploaded = _downloaded = 0
-    _awaiting_continue = _holding_back = _private = _has_learned = _awaits_upload = False
 
     def __init__(
         self,
@@ -68,10 +69,15 @@ class Exchange(Dispatch):
         client: ClientConnection,
         request: Request,
     ) -> None:
-        self._control, self._dialler, self._tunnels = control, dialler, tunnels
+        Dispatch.__init__(self, control, dialler, request)  # super() is a hundredth of a request
+        self._tunnels, self._client = tunnels, client
         self._route, self._policy, self.parser = route, route.policy, route.parser
-        self._client, self.request, self._started = client, request, monotonic()
-        self.asks_for_head, self.may_wait = request.method == "HEAD", False
+        self._connection: BackendConnection | None = None
+        self._status = 0  # once the response has begun
+        self._failed_after_sending = self._uploaded = self._downloaded = 0
+        self._awaiting_continue = self._awaits_upload = self._holding_back = False
+        self._has_learned = self.may_wait = False
+        self.asks_for_head = request.method == "HEAD"
         self._replayable = request.method in IDEMPOTENT
 
     # The request.
@@ -254,7 +260,7 @@ class Exchange(Dispatch):
         self._status, self._connection, connection.asking = 101, None, None
         far = Side.taking(connection.transport, head + rest, connection.congested)
         far.lost = connection.ended_while_held
-        behind = client.behind
+        behind = client.writing_paused
         near = Side.taking(*client.hand_over(), behind)
         tunnel = self._tunnels.join(
             near, far, self._policy.tunnel_timeout, self._route.idle_timeout
@@ -287,14 +293,14 @@ class Exchange(Dispatch):
         client, connection = self._client, self._connection
         if connection is None:
             return
-        if client.behind != self._holding_back:
-            self._holding_back = client.behind
-            if client.behind:
+        if client.writing_paused != self._holding_back:
+            self._holding_back = client.writing_paused
+            if client.writing_paused:
                 connection.transport.pause_reading()
             else:
                 connection.transport.resume_reading()
         now = self._heard = monotonic()
-        if client.behind:
+        if client.writing_paused:
             client.await_reading()
         elif self._is_owed():
             client.deadline = now + self._route.idle_timeout

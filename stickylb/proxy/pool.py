@@ -1,7 +1,6 @@
 """A pool as one worker knows it: where a request goes first, and what its response pins."""
 
 from random import getrandbits
-from zlib import crc32
 
 from stickylb.holds.slots import HoldReader
 from stickylb.http1.request import Request
@@ -16,8 +15,7 @@ from stickylb.proxy.sticky.cookies import MANGLED, OwnCookie, token_in
 from stickylb.proxy.sticky.holding import Holding
 from stickylb.proxy.sticky.session import Session
 from stickylb.proxy.sticky.withholding import SecureHosts
-from stickylb.routing import ring
-from stickylb.routing.clients import ip_key
+from stickylb.routing.layout import address_key, text_key
 from stickylb.routing.ring import Ring
 from stickylb.routing.tiers import Tiers
 
@@ -91,10 +89,11 @@ class LivePool:
         """Without a request it is a TCP connection, which has no key but its address."""
         spec, holding = self.spec, self.holding
         texts = self._keys(request) if self._keys and request else None
-        key = texts[0] if texts else ip_key(address, spec.ipv4_prefix, spec.ipv6_prefix)
-        position = number = ring.position(key)
-        if spec.hash == "crc32":
-            position = crc32(key.encode("utf-8", "surrogateescape"))
+        if texts:
+            key = text_key(texts[0], spec.layout)
+        else:
+            key = address_key(address, spec.ipv4_prefix, spec.ipv6_prefix, spec.layout)
+        position = key.position
         session = None
         if holding is not None and holding.learned_keys is not None and request:
             sent = texts if spec.learns else holding.learned_keys(request)
@@ -110,12 +109,12 @@ class LivePool:
             session = Session()
             session.unbound = True
         elif holding is not None:
-            session = holding.find(number or 1, now)
+            session = holding.find(key.session, now)
             # A hold from before `learn` was turned on still counts, but no such hold is made.
             if spec.placement and request and session.pin is None:
                 session = self._unknown_session(request, address, now)
         elif request is None or request.upgrade or self.issues:
-            session = Session(number or 1)  # a tunnel may be open when `hold` is turned on
+            session = Session(key.session)  # a tunnel may be open when `hold` is turned on
         if session is None:
             return position, self.tiers.first(position), None
         if texts and session.text is None:
@@ -128,8 +127,8 @@ class LivePool:
         """It may have begun before `learn`, and be pinned by its address's hold or our cookie."""
         assert self.holding is not None
         cookies = map(token_in, self._ours.values(request.headers("Cookie"))[1])
-        number = ring.position(ip_key(address, self.spec.ipv4_prefix, self.spec.ipv6_prefix))
-        by_address = self.holding.find(number or 1, now).pin
+        key = address_key(address, self.spec.ipv4_prefix, self.spec.ipv6_prefix, self.spec.layout)
+        by_address = self.holding.find(key.session, now).pin
         pin = next((each for each in (*cookies, by_address) if each in self._pinned), None)
         session = Session(0, pin, None if pin is None else self._pinned[pin])
         session.unknown = True

@@ -76,11 +76,14 @@ class Server:
         )
         old, self._pools = self._pools, {}
         for name, spec in snapshot.pools.items():
-            if name in old and old[name].spec.series == spec.series:
+            if kept := name in old and old[name].spec.series == spec.series:
                 pool = old.pop(name)
             else:
                 pool = LivePool(name, spec, self._rows, self._control, self._secure_hosts)
-            ring = from_buffer(memoryview(memories[spec.ring])) if spec.ring else Ring([])
+            if kept and pool.spec.ring == spec.ring:
+                ring = pool.tiers.ring
+            else:
+                ring = from_buffer(memoryview(memories[spec.ring])) if spec.ring else Ring([])
             table = HoldReader(memories[spec.table]) if spec.table else None
             self._retired += pool.update(spec, ring, table)
             self._pools[name] = pool

@@ -1,7 +1,6 @@
 """The life of one connection to a TCP listener, until it is a tunnel to its backend."""
 
 import asyncio
-from time import monotonic
 
 from stickylb import logs, proxy_protocol
 from stickylb.ipc.counters import TCP
@@ -33,9 +32,9 @@ class TcpConnection(Dispatch, asyncio.Protocol):
         ends: Ends | None,
     ) -> None:
         """`ends` is what a PROXY header said, if there was one."""
-        self._control, self._dialler, self._tunnels = control, dialler, tunnels
-        self._admission, self._route, self._claimed = admission, route, ends
-        self._near, self._started, self._https = Side(), monotonic(), False
+        super().__init__(control, dialler, None)
+        self._tunnels, self._admission, self._route = tunnels, admission, route
+        self._claimed, self._near, self._https = ends, Side(), False
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         info = transport.get_extra_info

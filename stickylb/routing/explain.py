@@ -5,6 +5,8 @@ from collections.abc import Callable
 from itertools import takewhile
 from typing import Literal, NamedTuple
 
+from msgspec.structs import replace
+
 from stickylb.routing.clients import parse_ip
 from stickylb.routing.layout import Key, address_key, learned_key, text_key
 from stickylb.routing.router import Router
@@ -83,7 +85,7 @@ def _is_secret(view: View) -> bool:
 
 
 def _concealed(text: str, view: View) -> Key:
-    return text_key(text, view.ring.layout)._replace(text=f"sha256:{learned_key(text):016x}")
+    return replace(text_key(text, view.ring.layout), text=f"sha256:{learned_key(text):016x}")
 
 
 def _key_in(text: str, by: str) -> str:
@@ -142,7 +144,7 @@ def _of_key(router: Router, text: str, running: Running | None) -> Explanation:
     view, known = router.view, running or _FILE
     key = _concealed(text, view) if _is_secret(view) else text_key(text, view.ring.layout)
     # A path may be percent-encoded bytes that are no text, and so no JSON.
-    key = key._replace(text=key.text.encode(errors="backslashreplace").decode())
+    key = replace(key, text=key.text.encode(errors="backslashreplace").decode())
     if view.sticky.learn and running is None:
         reason = "this key goes to the backend that issued it, which only a running balancer knows"
         return Explanation(key.text, key.position, None, [], reason)

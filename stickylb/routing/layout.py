@@ -7,6 +7,8 @@ from hashlib import sha256
 from typing import NamedTuple
 from zlib import crc32
 
+from msgspec import Struct
+
 from stickylb.routing import ring
 from stickylb.routing.clients import format_ip, ip_key
 from stickylb.routing.ring import Ring
@@ -17,7 +19,7 @@ FIRST_LEARNED_KEY = 2**32  # the holds of all other keys are filed below this
 _NGINX_SERVER = re.compile(r"unix:(.*)|(?:https?://)?(.*?)(?::(\d+))?/?", re.IGNORECASE)
 
 
-class Key(NamedTuple):
+class Key(Struct, frozen=True, gc=False):
     text: str
     position: int  # on the ring
     session: int  # what a hold is filed under, which no layout changes

@@ -20,6 +20,7 @@ from sortedcontainers import SortedList
 SIZE = 2**32
 DEFAULT_VNODES = 4096
 _OWNER_BITS = 16
+_SECTOR_BITS = 22  # so that a ring has 1,024 sectors
 _POINTS_AT_ONCE = 100_000
 _MOST_SEARCHES = 32  # for the points of more backends, one pass over all the points is quicker
 
@@ -49,7 +50,7 @@ class Ring:
     or an integer position.
     """
 
-    __slots__ = ("_backends", "_names", "_numbers", "_owners", "_positions")
+    __slots__ = ("_backends", "_names", "_numbers", "_owners", "_positions", "_sectors")
 
     def __init__(
         self, backends: Iterable[str] | Mapping[str, float], *, vnodes: int = DEFAULT_VNODES
@@ -80,6 +81,8 @@ class Ring:
         self._numbers, self._positions, self._owners = numbers, positions, owners
         self._names = {number: name for name, number in numbers.items()}
         self._backends = tuple(sorted(numbers))
+        # Where each sector's points begin and end, for `owner_at` to fill in as it needs them.
+        self._sectors: list[tuple[int, int] | None] = [None] * (SIZE >> _SECTOR_BITS)
 
     def __len__(self) -> int:
         """The number of points."""
@@ -131,8 +134,14 @@ class Ring:
 
 def owner_at(ring: Ring, position: int) -> str:
     """`Ring.owner` without its checks, for the request path."""
-    positions = ring._positions
-    return ring._names[ring._owners[bisect_left(positions, position) % len(positions)]]
+    positions, sector = ring._positions, position >> _SECTOR_BITS
+    # Each step of a search is dear in shared memory, so it is kept to the position's own sector.
+    if (bounds := ring._sectors[sector]) is None:
+        first = bisect_left(positions, sector << _SECTOR_BITS)
+        last = bisect_left(positions, sector + 1 << _SECTOR_BITS)
+        bounds = ring._sectors[sector] = first, last
+    index = bisect_left(positions, position, bounds[0], bounds[1])
+    return ring._names[ring._owners[index % len(positions)]]
 
 
 def walk(ring: Ring, key: str | int) -> Iterator[str]:

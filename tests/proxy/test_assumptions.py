@@ -13,6 +13,7 @@ import aiohttp
 import pytest
 import uvloop
 from aiohttp import EMPTY_PAYLOAD, HttpVersion11, web
+from aiohttp.base_protocol import BaseProtocol
 from aiohttp.http import HttpProcessingError, HttpRequestParser
 
 from tests.harness.stage import GET, post, request
@@ -21,7 +22,8 @@ ROOT = Path(__file__).parents[2]
 
 
 def parser():
-    return web.RequestHandler(web.Server(None), loop=asyncio.get_running_loop())._parser
+    loop = asyncio.get_running_loop()
+    return HttpRequestParser(BaseProtocol(loop), loop, limit=1, auto_decompress=False)
 
 
 def test_the_release_that_is_pinned_is_the_one_that_is_tested():
@@ -29,12 +31,11 @@ def test_the_release_that_is_pinned_is_the_one_that_is_tested():
     assert f"aiohttp=={aiohttp.__version__}" in wanted
 
 
-async def test_the_parser_is_the_only_private_name_that_we_share_with_the_handler():
+def test_we_share_no_private_name_with_the_handler():
     """A private name of ours that aiohttp also used would change what it does, unseen."""
     source = (ROOT / "stickylb/proxy/http/client.py").read_text()
     theirs = {name for name in dir(web.RequestHandler) if re.fullmatch(r"_[a-z_]+", name)}
-    assert theirs & set(re.findall(r"self\.(_[a-z_]+[a-z])\b", source)) == {"_parser"}
-    assert isinstance(parser(), HttpRequestParser)
+    assert theirs & set(re.findall(r"self\.(_[a-z_]+[a-z])\b", source)) == set()
 
 
 async def test_a_head_gives_one_message_with_its_raw_target_and_headers():
@@ -49,11 +50,11 @@ async def test_a_head_that_announces_a_body_is_told_apart(length):
     assert parser().feed_data(post(length))[0][0][1] is not EMPTY_PAYLOAD
 
 
-async def test_the_parser_goes_on_for_as_long_as_its_messages_are_consumed():
-    ours = parser()
-    for _ in range(100):
-        assert len(ours.feed_data(GET)[0]) == 1
-        ours.message_consumed()
+async def test_one_bodiless_request_leaves_nothing_for_the_next():
+    shared = parser()
+    for first in [request(b"A: 1", b"Content-Encoding: gzip", b"Content-Length: 0")] * 100:
+        shared.feed_data(first)
+        assert repr(shared.feed_data(GET)) == repr(parser().feed_data(GET))
 
 
 @pytest.mark.parametrize(

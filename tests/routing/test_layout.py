@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from stickylb import Ring
 from stickylb.routing.clients import parse_ip
-from stickylb.routing.layout import address_key, build, footprints, rebuild
+from stickylb.routing.layout import Key, address_key, build, footprints, rebuild
 from stickylb.routing.ring import arcs, position
 from stickylb.settings import Backend, Placement
 
@@ -57,6 +57,8 @@ def test_the_nginx_layout_chains_checksums_of_the_address_as_typed(address, hash
 
 def test_our_layout_masks_an_address_and_that_of_nginx_does_not():
     address = parse_ip("203.0.113.7")
-    assert address_key(address, 32, 64, "stickylb") == ("203.0.113.7", 2668127088, 2668127088)
+    assert address_key(address, 32, 64, "stickylb") == Key("203.0.113.7", 2668127088, 2668127088)
     assert address_key(address, 24, 64, "stickylb").position == position("203.0.113.0")
-    assert address_key(address, 24, 64, "nginx")[1:] == (crc32(b"203.0.113.7"), 2668127088)
+    assert address_key(address, 24, 64, "nginx") == Key(
+        "203.0.113.7", crc32(b"203.0.113.7"), 2668127088
+    )

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from stickylb import Ring
-from stickylb.routing.ring import SIZE, arcs, edited, from_buffer, to_bytes
+from stickylb.routing.ring import SIZE, arcs, edited, from_buffer, owner_at, to_bytes
 
 WEB = ["web-1", "web-2", "web-3", "web-4"]
 FOUR = {"first": [0], "second": [15], "third": [30], "fourth": [45]}
@@ -15,6 +15,10 @@ weighted = st.dictionaries(names, st.sampled_from([0.5, 1, 2, 3]), min_size=2, m
 keys = st.lists(st.text() | st.integers(0, SIZE - 1), min_size=20, max_size=40)
 # So few positions that backends often share one.
 crowded = st.dictionaries(names, st.lists(st.integers(0, 12), min_size=1, max_size=5), max_size=6)
+# At and beside the edges of the sectors that a lookup keeps to.
+near_edges = st.builds(
+    lambda at, by: (at * 2**22 + by) % SIZE, st.integers(0, 4), st.integers(-2, 2)
+)
 
 
 def moves(before, after):
@@ -25,6 +29,13 @@ def moves(before, after):
 def test_a_key_belongs_to_the_first_point_at_or_after_it():
     ring = Ring.from_points(FOUR)
     assert [ring.owner(key) for key in (8, 15, 16, 46)] == ["second", "second", "third", "first"]
+
+
+@given(st.dictionaries(names, st.lists(near_edges, min_size=1, max_size=5), min_size=1), st.data())
+def test_the_request_paths_lookup_finds_the_owner(points, data):
+    ring = Ring.from_points(points)
+    for position in data.draw(st.lists(near_edges, min_size=20, max_size=20)):
+        assert owner_at(ring, position) == ring.owner(position)
 
 
 def test_a_fifth_node_takes_one_arc_from_the_first():

@@ -26,7 +26,6 @@ class LocalFacts(NamedTuple):
 
 def compile_pool(router: Router, local: LocalFacts) -> snapshot.Pool:
     view, sticky = router.view, router.view.sticky
-    nginx = view.ring.layout == "nginx"  # which hashes the whole address
     # A later release's peer may name a way that no worker of this one knows.
     placement = _PLACEMENTS.get(sticky.placement, "random") if sticky.chooses else None
     return snapshot.Pool(
@@ -34,9 +33,9 @@ def compile_pool(router: Router, local: LocalFacts) -> snapshot.Pool:
         backends=tuple(_backend(router, name, local) for name in view.backends),
         ring=local.ring,
         tiers=tuple(tuple(sorted(tier)) for tier in router.tiers),
-        hash="crc32" if nginx else "murmur3",
-        ipv4_prefix=32 if nginx else sticky.ipv4_prefix,
-        ipv6_prefix=128 if nginx else sticky.ipv6_prefix,
+        layout=view.ring.layout,
+        ipv4_prefix=sticky.ipv4_prefix,
+        ipv6_prefix=sticky.ipv6_prefix,
         key=key_source(sticky.by),
         placement=placement,
         table=local.table,

@@ -1,23 +1,16 @@
 """One client's connection: requests come in, one at a time, and responses go out.
 
-It is aiohttp's server protocol, and aiohttp parses each head. But its loop would build a Request
-and a Response for each, drop bytes that are not UTF-8, invent headers, and parse all that a client
-pipelines at once. So we hand its parser one head at a time, and pass bodies on ourselves. What the
-parser refuses gets a second reading by `stickylb.http1`, which has the last word.
-
-No other file of the proxy imports aiohttp. `_parser` is the one private name that we use, and
-tests/proxy/test_assumptions.py checks what we assume of it.
+It is aiohttp's server protocol, without aiohttp's loop. That would build a Request and a Response
+for each, drop bytes that are not UTF-8, invent headers, and parse all that a client pipelines at
+once. So we hand aiohttp's parser one head at a time, and pass bodies on ourselves.
 """
 
 import asyncio
-import re
 from collections.abc import Callable, Sequence
 from time import monotonic
 from typing import Protocol
 
-from aiohttp import EMPTY_PAYLOAD, HttpVersion11, web
-from aiohttp.http import HttpProcessingError, HttpRequestParser
-from multidict import istr
+from aiohttp import web
 
 from stickylb import logs
 from stickylb.address import join
@@ -31,6 +24,7 @@ from stickylb.proxy.admission import Admission
 from stickylb.proxy.http import own_responses
 from stickylb.proxy.http.backend import PrivateConnections
 from stickylb.proxy.http.forwarding import Sender
+from stickylb.proxy.http.heads import HeadParser
 from stickylb.proxy.refusal import Refusal
 from stickylb.proxy_protocol import Ends
 from stickylb.routing.clients import Networks, format_ip
@@ -42,9 +36,6 @@ LINGER_LONGEST = 30.0
 MOST_AHEAD = 16_384  # bytes of pipelined requests, past which no more is read
 MOST_BEING_REFUSED = 256  # over the limit, with a 503; further connections are just closed
 _POLL = 0.25  # how often to look whether a client that is behind has read anything
-_SURELY_SMALL = 500  # a head of this size is within every limit
-_HOST, _LENGTH, _CODING = map(istr, ("Host", "Content-Length", "Transfer-Encoding"))
-_is_plain_length = re.compile(r"[1-9]\d{0,17}").fullmatch
 
 
 class Serving(Protocol):
@@ -68,36 +59,47 @@ class Clients:
         """`serve` is given each request, with its headers and the start of its body."""
         self.admission, self.row, self.serve = admission, row, serve
         self.server = web.Server(None)  # type: ignore[arg-type]  # it calls no handler
+        self.heads = HeadParser()
         self.open: set[ClientConnection] = set()
         self.stopping = False
 
     def configure(self, setup: Setup, trusted: Networks) -> None:
         self.head_limit, self.trusted, self.policy = setup.head_limit, trusted, setup.policies[0]
         self.head_timeout, self.idle_timeout = setup.head_timeout, setup.idle_timeout
+        # A head of this size is within every limit, as a header takes three bytes or more.
+        self.surely_small = min(setup.head_limit // 2, 3 * request.MOST_HEADERS)
         for client in self.open:
             client.sender.trusted = client.sender.address in trusted
 
 
 class ClientConnection(web.RequestHandler):
+    __slots__ = (
+        "_backlog", "_backlog_since", "_being_refused", "_blank_bytes", "_body_left", "_chunking",
+        "_chunks", "_clients", "_closing", "_ends", "_held_back", "_keep_alive", "_lingering_until",
+        "_not_reading", "_searched", "_unread", "_whole_once_sent", "deadline", "idle_since",
+        "listener", "private", "sender", "serving", "until_close", "uploading", "write",
+    )  # fmt: skip
     transport: asyncio.Transport
-    # What few connections need stays on the class, where it costs nothing to set up.
-    private: PrivateConnections | None = None
-    uploading = False  # the present request's body has yet to end
-    until_close = False  # only a close will end the present response
-    _chunks: chunks.ChunkReader | None = None
-    _body_left = _searched = _blank_bytes = 0
-    _lingering_until = _backlog_since = 0.0
-    _backlog = -1
-    _closing = _whole_once_sent = _held_back = _not_reading = _being_refused = False
 
     def __init__(self, clients: Clients, listener: Listener, ends: Ends | None) -> None:
         """`ends` is what a PROXY header said, if there was one."""
-        self._event_loop = asyncio.get_running_loop()
-        super().__init__(clients.server, loop=self._event_loop, auto_decompress=False)
+        super().__init__(clients.server, loop=asyncio.get_running_loop())
         self._clients, self.listener, self._ends = clients, listener, ends
         self.serving: Serving | None = None
+        self.private: PrivateConnections | None = None
+        # Reading.
         self._unread = b""  # what has come of the requests after the present one
-        self._keep_alive = self._chunking = self.behind = False
+        self._searched = self._blank_bytes = self._body_left = 0
+        self._chunks: chunks.ChunkReader | None = None
+        self.uploading = False  # the present request's body has yet to end
+        self._held_back = self._not_reading = False
+        # Writing.
+        self.until_close = False  # only a close will end the present response
+        self._keep_alive = self._chunking = self._whole_once_sent = False
+        self._backlog, self._backlog_since = -1, 0.0
+        # Ending.
+        self._lingering_until = 0.0
+        self._closing = self._being_refused = False
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         clients, info, ends = self._clients, transport.get_extra_info, self._ends
@@ -126,7 +128,7 @@ class ClientConnection(web.RequestHandler):
     def data_received(self, data: bytes) -> None:
         if self._lingering_until or self._closing:
             self.deadline = min(monotonic() + LINGER_QUIET, self._lingering_until or self.deadline)
-        elif self.serving is None and not self.behind:
+        elif self.serving is None and not self.writing_paused:
             self._begin(self._unread + data)
         elif self.uploading and self.serving is not None:
             try:
@@ -149,9 +151,9 @@ class ClientConnection(web.RequestHandler):
                 return self._await_head(data)
             size = blank.end()
             head, self._unread, self._searched = data[:size], data[size:], 0
-            if size > _SURELY_SMALL:
+            if size > self._clients.surely_small:
                 request.check_size(head, self._clients.head_limit)
-            parsed, fields = self._parse(head)
+            parsed, fields = self._clients.heads.parse(head)
             body = self._begin_body(parsed.length) if parsed.length else b""
         except Malformed as error:
             return self.reject(Refusal(error.status, error.reason))
@@ -176,28 +178,6 @@ class ClientConnection(web.RequestHandler):
         self._unread, self._searched = data, max(len(data) - 2, 1) if data else 0
         self._pace()
 
-    def _parse(self, head: bytes) -> tuple[Request, Sequence[Field]]:
-        try:
-            ((message, body),) = self._parser.feed_data(head)[0]  # type: ignore[union-attr]
-        except (HttpProcessingError, ValueError):
-            self._renew_parser()
-            return request.interpret(head, *request.split_head(head))
-        method, target, headers = message.method, message.path, message.headers
-        stated = headers.get(_LENGTH, "0")
-        if body is EMPTY_PAYLOAD and not message.upgrade:
-            self._parser.message_consumed()  # type: ignore[union-attr]
-        else:
-            self._renew_parser()  # it expects a body or another protocol, and will get neither
-        is_plain = message.version is HttpVersion11 and target[0] == "/" and not message.upgrade
-        if is_plain and _CODING not in headers and (stated == "0" or _is_plain_length(stated)):
-            keep_alive, length = not message.should_close, 0 if stated == "0" else int(stated)
-            parsed = Request(method, target, headers[_HOST], head, keep_alive, length)
-            return parsed, message.raw_headers
-        return request.interpret(head, method, target, message.version, message.raw_headers)
-
-    def _renew_parser(self) -> None:
-        self._parser = HttpRequestParser(self, self._event_loop, MOST_AHEAD, auto_decompress=False)
-
     def _begin_body(self, length: int) -> bytes:
         limit, data, self._unread = self._clients.head_limit, self._unread, b""
         # A proxy in front that reads a bare LF otherwise would see the body end elsewhere.
@@ -221,7 +201,9 @@ class ClientConnection(web.RequestHandler):
         self._pace()
 
     def _pace(self) -> None:
-        is_ahead = len(self._unread) > MOST_AHEAD and (self.serving is not None or self.behind)
+        is_ahead = len(self._unread) > MOST_AHEAD and (
+            self.serving is not None or self.writing_paused
+        )
         stop = self._held_back if self.uploading else is_ahead
         if stop != self._not_reading and not self.transport.is_closing():
             self._not_reading = stop
@@ -259,7 +241,7 @@ class ClientConnection(web.RequestHandler):
         if not self._keep_alive:
             return self._linger() if self.uploading or self._unread else self.hang_up()
         self.idle_since, self.deadline = now, now + self._clients.idle_timeout
-        return self._begin(self._unread) if self._unread and not self.behind else None
+        return self._begin(self._unread) if self._unread and not self.writing_paused else None
 
     def hand_over(self) -> tuple[asyncio.Transport, bytes]:
         """Give up the transport, and whatever came after the request."""
@@ -270,11 +252,9 @@ class ClientConnection(web.RequestHandler):
 
     # Waiting.
 
-    def pause_writing(self) -> None:
-        self.behind = True
-
     def resume_writing(self) -> None:
-        self.behind, self._backlog = False, -1
+        super().resume_writing()
+        self._backlog = -1
         if self.serving is not None:
             self.serving.client_caught_up()
         elif not (self._closing or self._lingering_until):
@@ -288,7 +268,7 @@ class ClientConnection(web.RequestHandler):
     def expire(self, now: float) -> None:
         if self._lingering_until:
             self.hang_up()
-        elif self._closing or self.behind:
+        elif self._closing or self.writing_paused:
             self._check_reading(now)
         elif self.serving is not None:
             self.serving.expire(now)

@@ -104,7 +104,7 @@ class Forwarder:
         if request.upgrade:
             framing += b"\r\nConnection: Upgrade\r\nUpgrade: " + request.upgrade
         line = f"{request.method} {request.target}".encode("utf-8", "surrogateescape")
-        head = plan.template % ((line,) + values + (chain, sender.scheme, sender.host_bytes, framing))  # noqa: RUF005
+        head = plan.template % (line, *values, chain, sender.scheme, sender.host_bytes, framing)
         return Forwarded(head, address, https, logs_in)
 
     def _remember(self, names: tuple[bytes, ...], trusted: bool) -> _Plan:
