@@ -1,6 +1,8 @@
 """What a worker asks of control, and does when control asks: holds, relays, snapshots, stopping."""
 
+import resource
 import socket
+import sys
 import time
 
 import pytest
@@ -12,7 +14,17 @@ from stickylb.routing.layout import learned_key, text_key
 from stickylb.routing.router import token
 from stickylb.settings import Listener, Route, Sticky, Timeouts
 from tests.harness.proxy_headers import SIGNATURE
-from tests.harness.stage import GET, OK, PLAIN, SWITCHED, UPGRADE, closing, forwarded, request
+from tests.harness.stage import (
+    GET,
+    OK,
+    PLAIN,
+    SWITCHED,
+    UPGRADE,
+    NotApplied,
+    closing,
+    forwarded,
+    request,
+)
 from tests.harness.wire import Wire, eventually
 
 TCP = Listener("127.0.0.1", 0, tcp="default")
@@ -177,3 +189,21 @@ def test_a_stop_cuts_what_outlasts_its_time(last_stage):
 def test_the_pulse_rises(stage):
     before = stage.start().worker.pulse()
     assert eventually(lambda: stage.worker.pulse() > before)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs prlimit")
+def test_a_snapshot_that_finds_no_descriptor_changes_nothing_and_can_come_again(last_stage):
+    stage, moved = last_stage.start(), last_stage.origin()
+    client, backend = stage.ask()
+    pid = stage.worker.process.pid
+    _, hard = limits = resource.prlimit(pid, resource.RLIMIT_NOFILE)
+    resource.prlimit(pid, resource.RLIMIT_NOFILE, (3, hard))
+    with pytest.raises(NotApplied):
+        stage.change(moved)
+    backend.send(OK)
+    client.expect(OK).send(GET)
+    backend.expect(forwarded(GET)).send(OK)
+    resource.prlimit(pid, resource.RLIMIT_NOFILE, limits)
+    stage.settle()
+    client.expect(OK).send(GET)
+    moved.asked()

@@ -54,6 +54,10 @@ _STATUS_FIELDS = {"state", "leaving", "evicted", "released"}
 _CAPACITY = 100
 
 
+class NotApplied(Exception):
+    pass
+
+
 class Stage:
     def __init__(self, worker):
         self.worker, self._lines, self._snapshot = worker, [], None
@@ -132,7 +136,8 @@ class Stage:
     def _apply(self):
         descriptors = {number: sock.fileno() for number, sock in self._sockets.items()}
         descriptors |= {each.number: each.descriptor for each in self._memories.values()}
-        assert self.worker.offer(self._snapshot, descriptors)
+        if not self.worker.offer(self._snapshot, descriptors):
+            raise NotApplied
 
     def settle(self):
         """Let the worker read what has been sent to it. It may take one snapshot ahead of that."""
