@@ -29,7 +29,10 @@ def stage(engine, spare_workers):
     except BaseException:
         stage.worker.close()
         raise
-    spare_workers.append(stage.worker)
+    if stage.tables:  # it may still be gathering visits, which the next test would be told of
+        stage.worker.close()
+    else:
+        spare_workers.append(stage.worker)
 
 
 @pytest.fixture
