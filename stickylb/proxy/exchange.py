@@ -152,7 +152,7 @@ class Exchange(Dispatch):
                 self._outgoing = self.pool.cookie.without_second(self._outgoing)
         connection.transport.write(self._outgoing)
         if self.request.length:
-            self.may_wait |= bool(self.request.upgrade)
+            self.may_wait |= self._private or bool(self.request.upgrade)
             self._uploading_went_on(connection)
         else:
             self._heard, self._client.deadline = now, now + self._route.first_look
@@ -196,8 +196,8 @@ class Exchange(Dispatch):
 
     def must_wait(self, response: Response) -> bool:
         """Whether to hold a response back, in which case its connection is resumed later."""
-        if response.status == 101 and self._client.uploading and self.request.upgrade:
-            self._awaits_upload = True  # the new protocol begins where the request ends
+        if self._client.uploading and self._needs_whole_request(response):
+            self._awaits_upload = True
             return True
         backend, session = self.backend, self.session
         is_interim = response.status < 200 and response.status != 101
@@ -212,6 +212,14 @@ class Exchange(Dispatch):
             return True
         self.pool.row.words[UNCONFIRMED] += 1
         return False
+
+    def _needs_whole_request(self, response: Response) -> bool:
+        """A new protocol begins where the request ends. So does the next step of a login, which
+        would be lost with the connections that an early answer closes."""
+        if response.status == 101:
+            return bool(self.request.upgrade)
+        is_challenge = response.status == 401 and self._private and response.reusable
+        return is_challenge and not self._awaiting_continue
 
     def _confirmed(self, by_all: bool) -> None:
         self.pool.row.words[UNCONFIRMED] += not by_all

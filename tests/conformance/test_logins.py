@@ -73,6 +73,13 @@ def test_a_login_keeps_its_connection_for_an_upload(stage):
     theirs.expect(forwarded(post(2)) + b"a")
 
 
+def test_a_challenge_that_comes_during_an_upload_keeps_both_connections(stage):
+    user, theirs = stage.start().ask(post(2, b"Authorization: NTLM TlRMTVNTUAAB") + b"a")
+    stage.feed(theirs.expect(b"a"), [CHALLENGE])
+    user.send(b"b").expect(CHALLENGE).send(LOGIN)
+    theirs.expect(b"b" + forwarded(LOGIN))
+
+
 def test_a_login_whose_connection_the_backend_has_closed_starts_afresh(stage):
     user, theirs = logged_in(stage.start())
     theirs.close()
