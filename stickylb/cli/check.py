@@ -30,7 +30,9 @@ def _show(name: str, pool: Pool, tcp: Sequence[Listener]) -> None:
             backend.address,
             f"{backend.weight:g}",
             text.percent(shares.get(backend.name, 0)),
-            tables.styled("draining" * backend.draining, "yellow"),
+            tables.styled("draining", "yellow")
+            if backend.draining
+            else "send_proxy" * backend.send_proxy,
         )
         for backend in pool.backends
     ]

@@ -15,9 +15,10 @@ from stickylb.settings import Sticky
 
 ANY_FILE_HOLDS = "hold in any file"
 DAMPING = "damped votes"
+SEND_PROXY = "send_proxy"
 _BY = {"cookie:": "by: cookie:NAME", "path:": "by: path", "none": "by: none"}
 _LEARN, _PLACE = "learn", "place"
-OURS = (ANY_FILE_HOLDS, DAMPING, _LEARN, _PLACE, *_BY.values())
+OURS = (ANY_FILE_HOLDS, DAMPING, _LEARN, _PLACE, *_BY.values(), SEND_PROXY)
 
 Members = Mapping[str, Collection[str]]  # the capabilities of each live member, by its name
 

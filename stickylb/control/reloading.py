@@ -115,7 +115,10 @@ def keep_fixed(
         secrets = cluster.secrets if cluster.listen == old.cluster.listen else old.cluster.secrets
         cluster = replace(cluster, secrets=secrets, **fixed)
 
-    pools = dict(new.pools)
+    # A TCP listener that stays until the restart needs its pool for as long.
+    needed = {each.tcp for each in listeners}
+    pools = {name: pool for name, pool in old.pools.items() if name in needed - new.pools.keys()}
+    pools = new.pools | pools
     for name in sorted(name for name in pools if pools[name].sticky.hold):
         wanted = pools[name].sticky
         running = old.pools[name].sticky if name in old.pools else wanted

@@ -27,7 +27,8 @@ _SIGNALS = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP}
 LOOK_EVERY = 1.0
 FROZEN_AFTER = 30  # looks
 _RESEND_AFTER = 0.1
-_LONGEST_PAUSE = 5.0  # before replacing a worker that keeps dying young
+_YOUNG = 5.0  # a worker that dies sooner is replaced after a pause,
+_LONGEST_PAUSE = 5.0  # which doubles up to this
 
 
 class Seat(NamedTuple):
@@ -149,7 +150,7 @@ class Supervisor:
                 logs.log("error", "cannot start a worker", reason=dialling.describe(error))
             else:
                 await self._attend(worker)
-            pause = 0.0 if monotonic() - started > _LONGEST_PAUSE else min(pause * 2 + 0.05, 5)
+            pause = 0.0 if monotonic() - started > _YOUNG else min(pause * 2 + 0.05, _LONGEST_PAUSE)
             await asyncio.sleep(0 if self._stopping else pause)
 
     async def _attend(self, worker: WorkerProcess) -> None:

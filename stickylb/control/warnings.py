@@ -9,16 +9,18 @@ from collections import Counter
 from time import monotonic
 from typing import NamedTuple
 
+from stickylb.cluster import capabilities, union
 from stickylb.cluster.node import Node
 from stickylb.control.history import Event, History
 from stickylb.control.report import PoolWarning
 from stickylb.holds.store import HoldStore
 from stickylb.ipc.messages import Trouble
+from stickylb.routing.view import View
 from stickylb.settings import Sticky
 
 LASTS = 3600.0
 REVIEW_EVERY = 0.5
-_WAITING = "waiting"
+_WAITING, _SEND_PROXY = "waiting", "send_proxy"
 
 
 class _Raised(NamedTuple):
@@ -58,7 +60,12 @@ class Warnings:
                     del self._raised[pool, kind]
                     message = "no sticky setting is waiting for an upgrade now"
                     self._history.note(Event("info", message, {"pool": pool}))
-            elif view is None or view.sticky != raised.sticky or now - raised.seen > LASTS:
+            elif (
+                (kind == _SEND_PROXY and not (view and self._probe_without_header(view)))
+                or view is None
+                or view.sticky != raised.sticky
+                or now - raised.seen > LASTS
+            ):
                 del self._raised[pool, kind]
         for name, united in derived.pools.items():
             if united.lacking:
@@ -67,6 +74,12 @@ class Warnings:
                     f"the release on {', '.join(united.lacking)} lacks that; upgrade every balancer"
                 )
                 self._raise(name, _WAITING, "warning", message)
+            if members := self._probe_without_header(derived.views[name]):
+                message = (
+                    f"the release on {', '.join(members)} lacks send_proxy, so its probes have no "
+                    "PROXY header and may call a backend down; upgrade every balancer"
+                )
+                self._raise(name, _SEND_PROXY, "warning", message)
         crowded = hold_store.refused + hold_store.evicted
         for name in (
             (crowded - self._crowded).keys() & hold_store.tables.keys() & derived.views.keys()
@@ -79,6 +92,13 @@ class Warnings:
             self._raised.pop((name, "unknown"), None)
             self._raise(name, "full", "warning", message)
         self._crowded = crowded
+
+    def _probe_without_header(self, view: View) -> list[str]:
+        """The members that do, in a pool whose backends expect one."""
+        if not any(each.backend.send_proxy for each in view.backends.values()):
+            return []
+        members = union.capabilities_by_member(self._node.store)
+        return capabilities.lacking(members, [capabilities.SEND_PROXY])
 
     def _raise(self, pool: str, kind: str, level: str, message: str) -> None:
         old = self._raised.get((pool, kind))

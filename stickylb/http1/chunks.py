@@ -4,8 +4,11 @@ import re
 
 from stickylb.http1.syntax import HOP_BY_HOP, Malformed, is_token
 
-_SIZE_LINE = re.compile(rb"0*([0-9A-Fa-f]{1,15})[ \t]*(?:;[^\r\n]*)?\r?\n").fullmatch
+_SIZE_LINE = re.compile(
+    rb"(?=[0-9A-Fa-f])0*+([0-9A-Fa-f]{0,15}+)[ \t]*+(?:;[^\r\n]*+)?\r?\n"
+).fullmatch
 _NOT_TRAILERS = HOP_BY_HOP | {b"content-length", b"host"}
+_STEPS_IN_A_TURN = 1500  # three for each chunk, and about a millisecond in all
 _SIZE, _DATA_END, _TRAILERS = range(3)  # what the next line is
 
 
@@ -23,13 +26,17 @@ class ChunkReader:
         self._left = 0  # of the present chunk
         self._line = bytearray()  # as much of one as has come
         self._fields = bytearray()
-        self.trailers: bytes | None = None  # set when the body has ended,
-        self.rest = b""  # with what came after it
+        self.trailers: bytes | None = None  # set when the body has ended
+        self.rest = b""  # what the last `read` left
 
     def read(self, data: bytes) -> bytes:
-        """The part of the body that is in `data`."""
-        pieces, at = [], 0
-        while at < len(data) and self.trailers is None:
+        """The body that `data` begins with.
+
+        If that leaves a `rest` before the body has ended, the caller is to let others have a turn,
+        and then read that. Otherwise a sender of tiny chunks would stall them all.
+        """
+        pieces, at, steps = [], 0, _STEPS_IN_A_TURN
+        while at < len(data) and self.trailers is None and (steps := steps - 1):
             if self._left:
                 pieces.append(piece := data[at : at + self._left])
                 self._left -= len(piece)
@@ -55,7 +62,7 @@ class ChunkReader:
         if self._expecting == _SIZE:
             if not (size := _SIZE_LINE(line)):
                 raise Malformed("a chunk's size is malformed")
-            self._left = int(size[1], 16)
+            self._left = int(size[1] or b"0", 16)
             self._expecting = _DATA_END if self._left else _TRAILERS
         elif self._expecting == _DATA_END:
             if line != b"\r\n" and line != b"\n":

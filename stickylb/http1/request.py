@@ -19,7 +19,8 @@ _METHOD = rb"[!#$%&'*+.^_`|~0-9A-Z-]"
 _REQUEST_LINE = re.compile(rb"(%b+) +([^\x00-\x20\x7f]+) +HTTP/(\d)\.(\d) *" % _METHOD).fullmatch
 _BEGINS_WITH_METHOD = re.compile(rb"%b+(?: |\Z)" % _METHOD).match
 _ABSOLUTE_FORM = re.compile(
-    r"[A-Za-z][\w+.-]*://(?:[^/?#]*@)?(\[[^/?#]+\][:\d]*|[^/?#\[]+)((?:[/?#].*)?)", re.DOTALL
+    r"[A-Za-z][\w+.-]*://(?:[^/?#@]*+@)*(\[[^/?#@\]]++\][:\d]*+|[^/?#@\[]++)((?:[/?#].*)?)",
+    re.DOTALL,
 ).fullmatch
 
 

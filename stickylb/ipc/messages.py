@@ -1,7 +1,8 @@
 """What control and a worker say to each other. docs/workers.md is the contract.
 
 Within a version, fields and kinds of message may be added, and a reader passes over those that it
-does not know. So a worker of the last release can finish its connections under a new control.
+does not know. A field that is added to a message to control needs a default, so that a newer
+control can drive a worker of the last release.
 """
 
 from typing import Literal, get_args

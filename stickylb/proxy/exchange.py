@@ -30,7 +30,7 @@ from stickylb.proxy.dialler import Dialler
 from stickylb.proxy.dispatch import Dispatch
 from stickylb.proxy.http.backend import BackendConnection, PrivateConnections
 from stickylb.proxy.http.client import ClientConnection
-from stickylb.proxy.http.own_responses import redirect_to_https
+from stickylb.proxy.http.own_responses import require_https
 from stickylb.proxy.refusal import Refusal
 from stickylb.proxy.routes import Route
 from stickylb.proxy.tunnel import Side, Tunnels
@@ -53,10 +53,10 @@ _FAILURES = {
 
 class Exchange(Dispatch):
     __slots__ = (
-        "_awaiting_continue", "_awaits_upload", "_client", "_connection", "_downloaded",
-        "_failed_after_sending", "_has_learned", "_heard", "_holding_back", "_outgoing", "_policy",
-        "_private", "_replayable", "_route", "_status", "_tunnels", "_uploaded", "asks_for_head",
-        "may_wait", "parser",
+        "_awaiting_continue", "_awaits_upload", "_body", "_client", "_connection", "_downloaded",
+        "_failed_after_sending", "_has_learned", "_head", "_heard", "_policy", "_private",
+        "_replayable", "_route", "_status", "_tunnels", "_uploaded", "asks_for_head", "may_wait",
+        "parser",
     )  # fmt: skip
     request: Request
 
@@ -73,9 +73,10 @@ class Exchange(Dispatch):
         self._tunnels, self._client = tunnels, client
         self._route, self._policy, self.parser = route, route.policy, route.parser
         self._connection: BackendConnection | None = None
+        self._body = b""  # so far, while it has yet to be sent or may be sent again
         self._status = 0  # once the response has begun
         self._failed_after_sending = self._uploaded = self._downloaded = 0
-        self._awaiting_continue = self._awaits_upload = self._holding_back = False
+        self._awaiting_continue = self._awaits_upload = False
         self._has_learned = self.may_wait = False
         self.asks_for_head = request.method == "HEAD"
         self._replayable = request.method in IDEMPOTENT
@@ -92,11 +93,10 @@ class Exchange(Dispatch):
             self._address = client.sender.address
             return self.fail(refusal)
         self._address, self._https = forwarded.address, forwarded.https
-        self._outgoing = forwarded.head  # and, while it may be needed again, the body so far
-        self._private = forwarded.logs_connection_in
+        self._head, self._private = forwarded.head, forwarded.logs_connection_in
         try:
             if client.listener.redirect and not self._https:
-                redirect_to_https(request, client.listener.https_port)
+                require_https(request, client.listener.https_port)
             if route.pool is None:
                 raise Refusal(404, "no route matches this request")
             if request.length:
@@ -149,8 +149,8 @@ class Exchange(Dispatch):
         if (session := self.session) is not None:
             self.may_wait = self.pool.issues is not None
             if session.has_second_cookie and self.pool.cookie is not None:
-                self._outgoing = self.pool.cookie.without_second(self._outgoing)
-        connection.transport.write(self._outgoing)
+                self._head = self.pool.cookie.without_second(self._head)
+        connection.transport.write(self._head + self._body)
         if self.request.length:
             self.may_wait |= self._private or bool(self.request.upgrade)
             self._uploading_went_on(connection)
@@ -166,24 +166,24 @@ class Exchange(Dispatch):
         if self.request.length == CHUNKED:
             data = chunks.frame(data, None if client.uploading else b"")
         if connection is None or self._replayable:
-            self._outgoing += data
+            self._body += data
         if connection is None:
-            return client.hold_back(self._uploaded > MOST_REPLAYED)
-        if not connection.ended_while_held:
+            return client.pause_upload(self._uploaded > MOST_REPLAYED)
+        if not connection.ended_while_deferred:
             connection.transport.write(data)
         return self._uploading_went_on(connection)
 
     def _uploading_went_on(self, connection: BackendConnection) -> None:
         if self._uploaded > MOST_REPLAYED or not self._replayable:
-            self._replayable, self._outgoing = False, b""
-        self._client.hold_back(connection.congested and not connection.ended_while_held)
+            self._replayable, self._body = False, b""
+        self._client.pause_upload(connection.congested and not connection.ended_while_deferred)
         self._progressed()
         if self._awaits_upload and not self._client.uploading:
             self._awaits_upload = False
             connection.resume()
 
     def backend_caught_up(self) -> None:
-        self._client.hold_back(False)
+        self._client.pause_upload(False)
         self._progressed()
 
     # The response.
@@ -261,18 +261,16 @@ class Exchange(Dispatch):
         # A tunnel would never hear of a loss that is already being reported.
         if client.transport.is_closing():
             return client.abort()
-        if connection.transport.is_closing() and not connection.ended_while_held:
+        if connection.transport.is_closing() and not connection.ended_while_deferred:
             return self.backend_failed("reset", "connection closed")
         head = self._pinning(response.head, tunnel=True)
         head += b"\r\nConnection: Upgrade\r\nUpgrade: %b\r\n\r\n" % chosen
         self._status, self._connection, connection.asking = 101, None, None
         far = Side.taking(connection.transport, head + rest, connection.congested)
-        far.lost = connection.ended_while_held
+        far.lost = connection.ended_while_deferred
         behind = client.writing_paused
         near = Side.taking(*client.hand_over(), behind)
-        tunnel = self._tunnels.join(
-            near, far, self._policy.tunnel_timeout, self._route.idle_timeout
-        )
+        tunnel = self._tunnels.join(near, far, self._policy.tunnel_timeout, raw=False)
         tunnel.attribute(self.pool, backend, self.session)
         self._account(monotonic())
         return tunnel.begin()
@@ -281,8 +279,6 @@ class Exchange(Dispatch):
         client, connection, backend, now = self._client, self._connection, self.backend, monotonic()
         assert connection is not None and backend is not None
         self._connection = None
-        if self._holding_back:
-            connection.transport.resume_reading()
         # A backend that has declined an upgrade may no longer be reading HTTP.
         if client.uploading or (self.request.upgrade and not self._private):
             connection.close()
@@ -301,12 +297,7 @@ class Exchange(Dispatch):
         client, connection = self._client, self._connection
         if connection is None:
             return
-        if client.writing_paused != self._holding_back:
-            self._holding_back = client.writing_paused
-            if client.writing_paused:
-                connection.transport.pause_reading()
-            else:
-                connection.transport.resume_reading()
+        connection.pause_download(client.writing_paused)
         now = self._heard = monotonic()
         if client.writing_paused:
             client.await_reading()
@@ -350,7 +341,7 @@ class Exchange(Dispatch):
     def backend_failed(self, kind: str, reason: str) -> None:
         connection, backend = self._connection, self.backend
         assert connection is not None and backend is not None
-        self._connection, self._holding_back = None, False
+        self._connection = None
         connection.close()
         unanswered = kind == "reset" and not connection.answered
         if unanswered and self._replayable and connection.idle_since:

@@ -4,10 +4,11 @@ import asyncio
 import socket
 import ssl
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from stickylb import dialling, logs, proxy_protocol
-from stickylb.ipc.snapshot import Listener
+from stickylb.ipc.snapshot import Certificate, Listener
 from stickylb.proxy import tls
 from stickylb.proxy_protocol import Ends
 from stickylb.routing.clients import Networks, parse_ip
@@ -32,32 +33,35 @@ class Acceptor:
         self._tls: ssl.SSLContext | None = None
         self._complaints = logs.Throttle()
         self.greeting: set[asyncio.Task[None]] = set()
-        self._listener = listener
+        self._loaded: tuple[Certificate, ...] = ()
         self.configure(listener)
         sock.setblocking(False)
 
     def configure(self, listener: Listener) -> None:
         """If its certificates are as they were, so are the keys of its session tickets."""
-        old, self._listener = self._listener, listener
+        self._listener = listener
         self._proxies = Networks((each.address, each.length) for each in listener.proxies or ())
-        if listener.certificates and (
-            self._tls is None or old.certificates != listener.certificates
-        ):
+        if listener.certificates != self._loaded:
             try:
                 self._tls = tls.server_context(listener.certificates, http=listener.tcp is None)
+                self._loaded = listener.certificates
             except OSError as error:
                 reason = dialling.describe(error)
                 logs.log("error", "cannot load certificates", listener=listener.name, reason=reason)
 
     async def start(self) -> None:
-        if self._listener.certificates or self._listener.proxies is not None:
+        if not self._listener.certificates and self._listener.proxies is None:
+            with suppress(OSError):  # there is no descriptor to spare, or it has been stopped
+                # The event loop's own way is much the faster.
+                self._server = await self._loop.create_server(
+                    lambda: self._serve(self._listener, None),
+                    sock=self._socket.dup(),
+                    backlog=BACKLOG,
+                )
+        if self._server is None:
             self._listen()
-        elif self._socket.fileno() >= 0:  # the event loop's own way is much the faster
-            self._server = await self._loop.create_server(
-                lambda: self._serve(self._listener, None), sock=self._socket.dup(), backlog=BACKLOG
-            )
-            if self._socket.fileno() < 0:  # it was stopped meanwhile
-                self._server.close()
+        elif self._socket.fileno() < 0:  # it was stopped meanwhile
+            self._server.close()
 
     def stop(self) -> None:
         """Accept those who are already waiting, whom closing would reset, and then no more."""

@@ -4,7 +4,6 @@ import asyncio
 import socket
 
 from stickylb import dialling
-from stickylb.proxy import sockets
 from stickylb.proxy.admission import Admission
 from stickylb.proxy.backend import LiveBackend
 from stickylb.proxy.control import ControlLink
@@ -43,7 +42,5 @@ class Relays:
             return peer.close() if near is None else near.transport.abort()
         finally:
             self._admission.closed()
-        # The peer is to see a close only if the backend closed, as a body may end with one.
-        sockets.reset_on_close(near.transport)
         far.early = CONFIRMED + far.early
-        return self._tunnels.join(near, far, timeout, half_closed=timeout).begin()
+        return self._tunnels.join(near, far, timeout, raw=True).begin()

@@ -91,10 +91,8 @@ class Server:
             self._retired += pool.retire(self._row)
         self._routes.bind(self._pools)
 
-        setup, pools = self._setup, snapshot.pools.values()
-        periods = [setup.idle_timeout, *(policy.tunnel_timeout for policy in setup.policies)]
-        periods += [pool.hold for pool in pools if pool.hold]
-        self._tunnels.configure(setup.idle_timeout, min(periods))
+        pools = snapshot.pools.values()
+        self._tunnels.keep_alive(pool.hold for pool in pools if pool.hold)
         if any(backend.evicted for pool in pools for backend in pool.backends):
             for tunnel in list(self._tunnels.open):
                 tunnel.sweep(monotonic())
@@ -108,6 +106,7 @@ class Server:
         self._routes = Routes(setup, trusted, self._row)
         self._admission.configure(setup)
         self._clients.configure(setup, trusted)
+        self._tunnels.configure(setup)
         self._dialler.reconfigure()
         self._control.reconfigure()
         self._secure_hosts.certified = set(setup.secure_hosts)
@@ -139,7 +138,7 @@ class Server:
             return ClientConnection(self._clients, listener, ends)
         route = self._routes.numbered[listener.tcp]
         parts = self._control, self._dialler, self._tunnels, self._admission
-        return TcpConnection(*parts, route, ends)
+        return TcpConnection(*parts, route, ends, proxied=listener.proxies is not None)
 
     def _serve_request(
         self, client: ClientConnection, request: Request, fields: Sequence[Field], body: bytes

@@ -22,6 +22,14 @@ def reset_on_close(transport: asyncio.BaseTransport, reset: bool = True) -> None
         )
 
 
+def abort(transport: asyncio.WriteTransport) -> None:
+    """A TLS transport goes on to write after it has called us, and logs an error if it cannot."""
+    if transport.get_extra_info("sslcontext") is None:
+        transport.abort()
+    else:
+        asyncio.get_running_loop().call_soon(transport.abort)
+
+
 def unsent(transport: asyncio.Transport) -> int:
     """The bytes that the other end has yet to take, those in the kernel included."""
     backlog = transport.get_write_buffer_size()

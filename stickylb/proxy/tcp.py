@@ -15,8 +15,6 @@ from stickylb.proxy.tunnel import Side, Tunnels
 from stickylb.proxy_protocol import Ends
 from stickylb.routing.clients import format_ip, parse_ip
 
-_UNKNOWN = ("0.0.0.0", 0)  # the ends of a socket that has been reset already
-
 
 class TcpConnection(Dispatch, asyncio.Protocol):
     """A client that leaves while its backend is dialled is still joined to it, as it may have
@@ -30,15 +28,18 @@ class TcpConnection(Dispatch, asyncio.Protocol):
         admission: Admission,
         route: Route,
         ends: Ends | None,
+        proxied: bool,
     ) -> None:
-        """`ends` is what a PROXY header said, if there was one."""
+        """`ends` is what a PROXY header said, if the connection is `proxied` for some client."""
         super().__init__(control, dialler, None)
         self._tunnels, self._admission, self._route = tunnels, admission, route
         self._claimed, self._near, self._https = ends, Side(), False
+        self._is_health_check = proxied and ends is None
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        info = transport.get_extra_info
-        peer, local = info("peername") or _UNKNOWN, info("sockname") or _UNKNOWN
+        peer, local = transport.get_extra_info("peername"), transport.get_extra_info("sockname")
+        if not (peer and local):  # it has been reset already, as a health check's often is
+            return transport.close()
         self._ends = self._claimed or Ends(peer[:2], local[:2])
         self._address = parse_ip(self._ends.source[0]) or bytes(4)
         self._near.connection_made(transport)
@@ -46,23 +47,24 @@ class TcpConnection(Dispatch, asyncio.Protocol):
         admitted = self._admission.admits()
         self._admission.opened()
         if not admitted:
-            self.fail(Refusal(503, "the balancer has too many connections"))
-        elif self._route.pool is None:
-            self.fail(Refusal(503, "there is no backend"))
-        else:
-            self.pool = self._route.pool
-            self.dispatch()
+            return self.fail(Refusal(503, "the balancer has too many connections"))
+        if self._route.pool is None:
+            return self.fail(Refusal(503, "there is no backend"))
+        self.pool = self._route.pool
+        return self.dispatch()
 
     async def _connect(self, backend: LiveBackend) -> None:
         preamble = proxy_protocol.header_for(self._ends) if backend.spec.send_proxy else b""
         timeout = self.pool.spec.connect_timeout
         far, _ = await self._dialler.dial(backend, Side, timeout, http=False, preamble=preamble)
         self._task = None
+        if self._is_health_check:  # whose hold would never end, nor let a drain finish
+            self.session = None
         if self.session is not None:
             self.pool.served(self.session, backend, tunnel=True)
-        silence = self._route.policy.tunnel_timeout  # a half-closed client may await a slow answer
-        tunnel = self._tunnels.join(self._near, far, silence, half_closed=silence)
+        tunnel = self._tunnels.join(self._near, far, self._route.policy.tunnel_timeout, raw=True)
         tunnel.attribute(self.pool, backend, self.session)
+        self._admission.closed()  # the tunnel counts in its place
         self._account(TCP, backend=backend.name)
         tunnel.begin()
 
@@ -70,13 +72,13 @@ class TcpConnection(Dispatch, asyncio.Protocol):
         """There is no way to tell the client why."""
         self._give_up()
         self._account(refusal.status, backend="", reason=refusal.reason)
+        self._admission.closed()
         self._near.transport.abort()
 
     def _account(self, code: int, **fields: str) -> None:
         pool = self._route.pool
         (self.backend or pool or self._route).row.count_request(code, None)
         self._release()
-        self._admission.closed()
         if self._route.policy.access_log:
             client = format_ip(self._address)
             logs.access("connection", client=client, pool=pool.name if pool else "", **fields)

@@ -2,15 +2,19 @@
 
 Nothing is parsed. Each side reads no faster than the other is written, and a half-close is
 passed on.
+
+A *raw* tunnel carries a protocol that may end only with a close. So unless both sides have ended,
+it ends with a reset, even at this process's death.
 """
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from math import ceil
 from time import monotonic
 from typing import Self
 
 from stickylb.ipc.counters import TUNNELS
+from stickylb.ipc.snapshot import Setup
 from stickylb.proxy import sockets
 from stickylb.proxy.admission import Admission
 from stickylb.proxy.backend import LiveBackend
@@ -20,6 +24,7 @@ from stickylb.proxy.sticky.session import Session
 # Tunnels are swept in turns, as there may be very many that are idle: each at least this often,
 SWEPT_WITHIN = 2.0
 SWEPT_AT_LEAST = 200  # and at least this many in one sweep
+_POLL = 0.02  # how often to look whether a side that is to be reset has taken all that it is due
 
 
 def _discard(data: bytes) -> None:
@@ -30,16 +35,9 @@ class Side(asyncio.Protocol):
     """One connection of a tunnel. Until that begins, it keeps one read and reads no more."""
 
     __slots__ = (
-        "behind",
-        "early",
-        "ended",
-        "far",
-        "forward",
-        "heard",
-        "lost",
-        "transport",
-        "tunnel",
-    )
+        "behind", "early", "ended", "failed", "far", "forward", "heard", "lost", "resets",
+        "transport", "tunnel",
+    )  # fmt: skip
     transport: asyncio.Transport
     far: "Side"
 
@@ -47,7 +45,10 @@ class Side(asyncio.Protocol):
         self.tunnel: Tunnel | None = None
         self.forward: Callable[[bytes], None] = self._keep
         self.early = b""
-        self.heard = self.behind = self.ended = self.lost = False
+        self.heard = False  # it has sent or taken something since the last sweep
+        self.behind = False  # it is not taking what we write
+        self.resets = False  # its socket is set to reset when it is closed
+        self.ended = self.lost = self.failed = False  # it has sent all; it is gone; by an error
 
     @classmethod
     def taking(cls, transport: asyncio.Transport, early: bytes, behind: bool) -> Self:
@@ -87,34 +88,55 @@ class Side(asyncio.Protocol):
 
     def eof_received(self) -> bool:
         self.ended = self.heard = True
-        return self.tunnel.half_close(self) if self.tunnel else self.transport.can_write_eof()
+        if self.tunnel is not None:
+            self.tunnel.side_ended(self)
+        return self.transport.can_write_eof()  # TLS cannot half-close
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self.lost = True
+        self.lost, self.failed = True, exc is not None
         if self.tunnel is not None:
-            self.tunnel.lose()
+            self.tunnel.side_lost(self)
         else:
             self.forward = _discard  # which refers to us no longer
+
+    def close(self) -> None:
+        """In good order, once what has been written is sent."""
+        if not self.transport.is_closing():
+            if self.resets:
+                sockets.reset_on_close(self.transport, False)
+            self.transport.resume_reading()  # TLS awaits a goodbye
+            self.transport.close()
+
+    def close_after_its_end(self) -> None:
+        """Were we to close while it still sends, the reset would lose what it has yet to read."""
+        if self.ended or not self.transport.can_write_eof():
+            self.close()
+        elif not self.transport.is_closing():
+            self.transport.write_eof()
+            self.transport.resume_reading()
+
+    def reset_once_sent(self, looked: bool = False) -> None:
+        """The first look is put off, as the loop holds back what is written in one turn."""
+        if self.lost:
+            return
+        if looked and not sockets.unsent(self.transport):
+            self.transport.abort()
+        else:
+            asyncio.get_running_loop().call_later(_POLL, self.reset_once_sent, True)
 
 
 class Tunnel:
     __slots__ = (
-        "_all",
-        "_closing",
-        "_sides",
-        "_timeouts",
-        "backend",
-        "deadline",
-        "pool",
-        "session",
-    )
+        "_closing", "_cut", "_raw", "_sides", "_tunnels", "backend", "deadline", "pool", "session",
+        "timeout",
+    )  # fmt: skip
 
     def __init__(
-        self, tunnels: "Tunnels", near: Side, far: Side, timeouts: tuple[float, float]
+        self, tunnels: "Tunnels", near: Side, far: Side, timeout: float, raw: bool
     ) -> None:
-        self._all, self._sides, self._timeouts = tunnels, (near, far), timeouts
-        self._closing = False
-        self.deadline = monotonic() + timeouts[0]
+        self._tunnels, self._sides, self.timeout, self._raw = tunnels, (near, far), timeout, raw
+        self._closing = self._cut = False
+        self.deadline = monotonic() + timeout
         self.pool: LivePool | None = None
         self.backend: LiveBackend | None = None
         self.session: Session | None = None
@@ -130,69 +152,83 @@ class Tunnel:
         for side, other in (near, far), (far, near):
             side.tunnel, side.far, side.forward = self, other, other.transport.write
         for side in self._sides:
+            side.resets = self._raw and not side.lost and side.transport.can_write_eof()
+            if side.resets:
+                sockets.reset_on_close(side.transport)
             early, side.early = side.early, b""
             if not side.far.transport.is_closing():
                 side.forward(early)
             side.pace()
-        if near.lost or far.lost:
-            self.lose()
         for side in self._sides:
-            if side.ended and not self._closing:
-                self.half_close(side)
+            if side.lost and side.tunnel is not None:
+                self.side_lost(side)
+            elif side.ended and not self._closing:
+                self.side_ended(side)
 
     def sweep(self, now: float) -> None:
         for side in self._sides:
-            if side.heard:
+            if side.heard and not self._closing:
                 side.heard = False
-                wait = self._timeouts[side.ended or side.far.ended]
-                self.deadline = now + (min(wait, self._all.idle_timeout) if self._closing else wait)
+                # A raw client that has ended may await a slow answer. Any other has probably gone.
+                is_leaving = (side.ended or side.far.ended) and not self._raw
+                wait = min(self._tunnels.idle_timeout, self.timeout) if is_leaving else self.timeout
+                self.deadline = now + wait
         if self.deadline <= now:
             self.abort()
         elif self.backend is not None and self.backend.spec.evicted:
-            self.close()
+            self._cut_short()
         elif self.session and now >= self.session.refresh_at and self.pool and self.backend:
             self.pool.keep_alive(self.session, self.backend, now)
 
-    def half_close(self, side: Side) -> bool:
-        """Says whether the other direction stays open. TLS cannot half-close."""
-        can = not self._closing and all(each.transport.can_write_eof() for each in self._sides)
-        if can and not side.far.ended:
-            if not side.far.transport.is_closing():
-                side.far.transport.write_eof()
-            return True
-        if side.far.ended:
-            sockets.reset_on_close(self._sides[0].transport, False)
-        self.close()
-        return False
+    # Ending.
 
-    def close(self) -> None:
-        """Close both sides, once what has been written to them is sent."""
+    def side_ended(self, side: Side) -> None:
+        far = side.far
         if self._closing:
-            return
-        self._closing = True
-        self.deadline = monotonic() + (1 if self._all.stopping else self._all.idle_timeout)
-        if self.backend is not None:
-            self.backend.row.words[TUNNELS] -= 1
-        self.pool = self.backend = self.session = None
-        for side in self._sides:
-            side.forward = _discard
-        for side in self._sides:
-            if not side.lost:
-                side.transport.close()
+            if not self._cut:
+                side.close()
+        elif far.ended or not (side.transport.can_write_eof() and far.transport.can_write_eof()):
+            self._finish()
+        elif not far.transport.is_closing():
+            far.transport.write_eof()
+
+    def side_lost(self, side: Side) -> None:
+        if not self._closing:
+            self._cut_short() if side.failed else self._finish()
+        if side.far.lost:
+            for each in self._sides:
+                each.tunnel = None
+                del each.far  # so that no cycle is left for the collector
+            self._tunnels.remove(self)
+
+    def _finish(self) -> None:
+        """All that either side will send has been passed on."""
+        for side in self._stop_forwarding():
+            side.close_after_its_end()
+
+    def _cut_short(self) -> None:
+        self._cut = True
+        for side in self._stop_forwarding():
+            side.reset_once_sent() if self._raw else side.close()
 
     def abort(self) -> None:
-        self.close()
-        for side in self._sides:
-            if not side.lost:
-                side.transport.abort()
+        self._cut = True
+        for side in self._stop_forwarding():
+            side.transport.abort()
 
-    def lose(self) -> None:
-        self.close()
-        if self._sides and all(side.lost for side in self._sides):
+    def _stop_forwarding(self) -> list[Side]:
+        """Returns the sides that are still open."""
+        if not self._closing:
+            self._closing = True
+            self.deadline = monotonic() + (
+                1 if self._tunnels.stopping else self._tunnels.idle_timeout
+            )
+            if self.backend is not None:
+                self.backend.row.words[TUNNELS] -= 1
+            self.pool = self.backend = self.session = None
             for side in self._sides:
-                side.tunnel = None
-                del side.far  # so that no cycle is left for the collector
-            self._all.remove(self)
+                side.forward = _discard
+        return [side for side in self._sides if not side.lost]
 
 
 class Tunnels:
@@ -202,15 +238,23 @@ class Tunnels:
         self._admission = admission
         self.open: set[Tunnel] = set()
         self._unswept: list[Tunnel] = []  # in this round
-        self.stopping = False
+        self._usual_timeout, self.stopping = 0.0, False
 
-    def configure(self, idle_timeout: float, shortest_period: float) -> None:
-        """`shortest_period` is the least of the timeouts and holds that a sweep looks after."""
-        self.idle_timeout, self._within = idle_timeout, min(SWEPT_WITHIN, shortest_period / 4)
+    def configure(self, setup: Setup) -> None:
+        """Open tunnels that go by the file's own timeout take the new one."""
+        was, self._usual_timeout = self._usual_timeout, setup.policies[0].tunnel_timeout
+        self.idle_timeout = setup.idle_timeout
+        self._shortest = min(setup.idle_timeout, *(each.tunnel_timeout for each in setup.policies))
+        for tunnel in self.open if was != self._usual_timeout else ():
+            if tunnel.timeout == was:
+                tunnel.timeout = self._usual_timeout
 
-    def join(self, near: Side, far: Side, timeout: float, half_closed: float) -> Tunnel:
-        """It is closed after a silence of `timeout`, or of `half_closed` once a side has ended."""
-        self.open.add(tunnel := Tunnel(self, near, far, (timeout, min(timeout, half_closed))))
+    def keep_alive(self, holds: Iterable[float]) -> None:
+        """Sweep often enough for holds of these lengths."""
+        self._within = min(SWEPT_WITHIN, self._shortest / 4, *(hold / 4 for hold in holds))
+
+    def join(self, near: Side, far: Side, timeout: float, raw: bool) -> Tunnel:
+        self.open.add(tunnel := Tunnel(self, near, far, timeout, raw))
         self._admission.opened()
         return tunnel
 

@@ -52,13 +52,21 @@ class View(Value, frozen=True):
         return [each.backend for each in self.backends.values() if not each.leaving]
 
 
+def _as_routed(backend: Backend) -> Backend:
+    """Without what changes no client's backend, and is unknown to the first release."""
+    return msgspec.structs.replace(backend, send_proxy=False) if backend.send_proxy else backend
+
+
 def routing_digest(views: dict[str, View]) -> str:
     """Equal on balancers that send every client without a hold to the same backend."""
     facts = {
         name: (
             view.ring,
             view.sticky,
-            {b: (each.backend, each.state, each.leaving) for b, each in view.backends.items()},
+            {
+                b: (_as_routed(each.backend), each.state, each.leaving)
+                for b, each in view.backends.items()
+            },
         )
         for name, view in views.items()
     }

@@ -121,7 +121,8 @@ async def test_a_drain_waits_for_a_subscriber_and_only_force_ends_it(rig, redis)
     assert (await first.change("GET", home))["tunnels"] == 1
     assert await ask(first.port, "GET name") != home
     assert (await command(*drain, "--force")).status == 0
-    assert await subscriber.reader.read() == b""
+    with pytest.raises(ConnectionResetError):
+        await subscriber.reader.read()
     subscriber.writer.close()
 
 

@@ -13,7 +13,7 @@ from stickylb.ipc import counters, messages
 from stickylb.routing.layout import learned_key, text_key
 from stickylb.routing.router import token
 from stickylb.settings import Listener, Route, Sticky, Timeouts
-from tests.harness.proxy_headers import SIGNATURE
+from tests.harness.proxy_headers import LOCAL, SIGNATURE, v1
 from tests.harness.stage import (
     GET,
     OK,
@@ -23,6 +23,7 @@ from tests.harness.stage import (
     NotApplied,
     closing,
     forwarded,
+    post,
     request,
 )
 from tests.harness.wire import Wire, eventually
@@ -84,6 +85,40 @@ def test_our_cookie_is_set_and_followed(stage):
     assert b"\r\nSet-Cookie: stickylb_default=%016x; " % token("default", "A") in client.head()
     stage.connect().send(request(b"Cookie: stickylb_default=%016x" % token("default", "B")))
     b.asked()
+
+
+def test_our_second_cookie_leaves_the_head_and_not_the_body(stage):
+    cookie = b"Cookie: stickylb_default_2=1"
+    body = b"a\r\n%b\r\nz" % cookie
+    stage.start(sticky=Sticky("cookie")).connect().send(post(len(body), cookie) + body)
+    stage.backend.accept().expect(forwarded(post(len(body))) + body)
+
+
+def test_a_response_that_has_waited_is_still_read_no_faster_than_its_client_reads(stage):
+    stage.start(sticky=LEARNING).limit_send_buffers(4096)
+    _, backend = stage.ask()
+    hints = b"HTTP/1.1 103 Early Hints\r\n%b\r\n" % (b"Link: %b\r\n" % (b"a" * 30000) * 2)
+    with stage.frozen():
+        backend.send(hints * 2 + b"HTTP/1.1 200 OK\r\nSession: s3cret\r\n\r\n")
+    stage.worker.send(messages.Waited(stage.told(messages.Confirm).ticket, True))
+    assert backend.flood() < 64 << 20
+
+
+def test_a_front_proxys_health_check_gets_no_hold(stage):
+    listener = Listener("127.0.0.1", 0, proxy_protocol=True, tcp="default")
+    stage.start(listeners=[listener], trusted_proxies=("127.0.0.1/32",), sticky=Sticky(hold=600))
+    for header in LOCAL, v1("203.0.113.7"):
+        stage.ask(header + GET)
+    (key, *_), *_ = stage.told(messages.Visits).visits
+    assert key == text_key("203.0.113.7", "stickylb").session
+
+
+def test_an_open_tunnel_takes_a_new_timeout(stage):
+    client, backend = stage.start().ask(UPGRADE)
+    backend.send(SWITCHED)
+    client.expect(SWITCHED)
+    stage.change(timeouts=Timeouts(tunnel=0.1))
+    assert client.send(b"a").ended() == b""
 
 
 def relay_for(stage):

@@ -106,8 +106,8 @@ def test_a_dual_stack_listener_still_trusts_an_ipv4_proxy(stage):
 
 
 def test_fixed_request_headers_replace_and_remove_in_every_spelling(stage):
-    stage.start(headers=Headers(request={"X-Env": "live", "X-Admin": None}))
-    sent = request(b"x-env: test", b"X-ADMIN: 1", b"X_Admin: 1", b"X_Env: test")
+    stage.start(headers=Headers(request={"X-Env": "live", "X-Admin": None, "A_B": None}))
+    sent = request(b"x-env: test", b"X-ADMIN: 1", b"X_Admin: 1", b"X_Env: test", b"A-B: 1")
     assert seen(stage, sent)[0] == GET[:-2] + FORWARDED + b"X-Env: live\r\n\r\n"
 
 

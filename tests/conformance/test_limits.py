@@ -78,6 +78,21 @@ def test_every_way_to_a_large_head_is_a_431(stage, sent):
     assert stage.start().connect().send(sent).refusal() == TOO_LARGE
 
 
+@pytest.mark.parametrize(
+    "sent",
+    [
+        request(line=b"GET http://%b[ HTTP/1.1" % (b"@" * 500_000)),
+        request(line=b"GET http://%b@[ HTTP/1.1" % (b"@[]" * 150_000)),
+        request(line=b"GET%b/ x" % (b" " * 500_000)),
+        post(None) + b"0" * 250_000 + b" " * 250_000 + b"x\r\n",
+    ],
+    ids=["at signs", "brackets", "spaces", "zeros"],
+)
+def test_no_long_line_takes_time_by_the_square_of_its_length(stage, sent):
+    """That would be hours, for which no test waits."""
+    assert stage.start(limits=Limits(head=1 << 20)).connect().send(sent).refusal()[0] == 400
+
+
 def test_endless_chunk_extensions_are_refused_both_ways(stage):
     client, _ = stage.start().ask(post(None))
     assert client.send(b"1;" + b"a" * 2 * HEAD).refusal()[0] == 400

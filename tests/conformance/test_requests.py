@@ -127,6 +127,19 @@ def test_a_chunked_body_loses_its_extensions_and_trailers_and_the_next_request_i
     client.expect(OK * 2)
 
 
+def test_tiny_chunks_cross_whole_and_give_others_their_turn(stage):
+    count, chunk = 20_000, b"1\r\na\r\n"
+    (client, backend), (other, its_backend) = stage.start().ask(post(None)), stage.ask()
+    with stage.frozen():
+        client.send(chunk * count + LAST + GET)
+        its_backend.send(OK)
+    first = int(backend.through(b"\r\n"), 16)
+    assert first <= 1000
+    other.expect(OK)
+    assert backend.expect(b"a" * first + b"\r\n").chunked() == (b"a" * (count - first), b"")
+    backend.send(OK).expect(forwarded(GET))
+
+
 def test_an_empty_chunked_body_is_ended(stage):
     _, backend = stage.start().ask(post(None) + LAST)
     assert backend.chunked() == (b"", b"")
@@ -233,6 +246,7 @@ def test_a_pipelined_fault_is_refused_in_its_turn(stage):
         (request(line=b"GET /\1 HTTP/1.1"), 400),
         (request(line=b"head / HTTP/1.1"), 400),
         (b"GET /\r\n", 400),
+        (request(line=b"GET http://[]@ HTTP/1.1"), 400),
         (request(line=b"GET / HTTP/2.0"), 505),
         *((request(line=b"CONNECT %b HTTP/1.1" % x), 501) for x in (b"h:443", b"/")),
     ],

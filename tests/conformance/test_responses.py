@@ -102,6 +102,20 @@ def test_chunks_and_trailers_cross(stage):
     both_go_on(client, backend)
 
 
+@pytest.mark.parametrize("closes", [False, True])
+def test_tiny_chunks_cross_whole_in_several_turns(stage, closes):
+    client, backend = stage.start().ask()
+    with stage.frozen():
+        backend.send(CHUNKED + b"1\r\na\r\n" * 20_000 + b"0\r\n\r\n")
+        if closes:
+            backend.close()
+    first = int(client.expect(CHUNKED).through(b"\r\n"), 16)
+    assert first <= 1000
+    assert client.expect(b"a" * first + b"\r\n").chunked() == (b"a" * (20_000 - first), b"")
+    if not closes:
+        both_go_on(client, backend)
+
+
 @pytest.mark.parametrize("version", [b"1.0", b"1.1"])
 def test_a_body_that_ends_with_a_close_is_chunked_for_the_client(stage, version):
     client, backend = stage.start().ask()

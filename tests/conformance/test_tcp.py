@@ -1,7 +1,9 @@
 """TCP listeners: raw bytes to a pool."""
 
+import socket
 import ssl
 import time
+from contextlib import suppress
 from ipaddress import ip_address
 
 import pytest
@@ -118,7 +120,46 @@ def test_verdicts_and_drains_turn_newcomers_away_and_only_force_closes(stage):
         client.send(b"still here")
         backend.expect(b"still here")
     stage.change((a, {"draining": True, "evicted": True}), b)
-    assert client.ended() == backend.ended() == b""
+    client.expect_reset()
+    backend.expect_reset()
+
+
+@pytest.mark.parametrize("first", [0, 1], ids=["client", "backend"])
+def test_a_reset_crosses_behind_what_was_sent(stage, first):
+    ends = joined(stage.start(listeners=[TCP]))
+    one, other = ends[first], ends[1 - first]
+    stage.feed(one, [b"half of it"])
+    one.reset()
+    other.expect(b"half of it").expect_reset()
+
+
+def test_a_workers_death_looks_like_no_clean_end(last_stage):
+    ends = joined(last_stage.start(listeners=[TCP]))
+    last_stage.worker.process.kill()
+    for end in ends:
+        end.expect_reset()
+
+
+def test_a_connection_that_is_reset_before_it_is_accepted_dials_nobody(stage):
+    with stage.start(listeners=[TCP]).frozen():
+        stage.connect().reset()
+    assert stage.logged("connection") == []
+    assert not stage.backend.was_dialled()
+
+
+def test_all_that_a_tls_client_sent_reaches_a_backend_that_answers_each_part(stage, authority):
+    listener = Listener("127.0.0.1", 0, (authority.issue("localhost"),), tcp="default")
+    origin = stage.origin()
+    origin.socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 8192)
+    client = stage.start(origin, listeners=[listener]).connect().secure(authority.client())
+    backend = origin.accept()
+    client.send(bytes(60_000)).socket.setblocking(False)
+    with suppress(ssl.SSLWantReadError):
+        client.socket.unwrap()  # which sends close_notify
+    eventually(lambda: stage.codes("A") and not stage.count(counters.TUNNELS))
+    for _ in range(60):
+        stage.feed(backend.expect(bytes(1000)), [b"+OK"])
+    assert backend.rest() == b""
 
 
 def test_with_no_key_connections_are_spread_by_load(stage):

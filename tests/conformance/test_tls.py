@@ -1,6 +1,7 @@
 """Listeners that speak TLS, and those that send clients there."""
 
 import random
+import resource
 import socket
 import ssl
 import time
@@ -194,3 +195,14 @@ def test_writes_to_a_client_that_is_lost_mid_download_log_nothing(stage, authori
         client.reset()
     assert backend.ended() == b""
     assert stage.complaints() == []
+
+
+def test_certificates_that_could_not_be_loaded_are_tried_again(last_stage, authority):
+    old, new = (Listener("127.0.0.1", 0, (authority.issue(x),)) for x in ("old.test", "new.test"))
+    stage, pid = last_stage.start(listeners=[old], pools={}), last_stage.worker.process.pid
+    _, hard = limits = resource.prlimit(pid, resource.RLIMIT_NOFILE)
+    resource.prlimit(pid, resource.RLIMIT_NOFILE, (3, hard))
+    stage.change(listeners=(new, PLAIN))
+    resource.prlimit(pid, resource.RLIMIT_NOFILE, limits)
+    assert stage.complaints() == ["cannot load certificates"]
+    assert names(stage.change().connect().secure(authority.client(), "new.test")) == ["new.test"]

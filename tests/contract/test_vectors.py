@@ -71,7 +71,8 @@ def test_no_field_of_a_snapshot_has_a_default_and_the_manual_names_each():
     named = set(re.findall(r"\w+", " ".join(re.findall(r"`([^`]+)`", page))))
     kinds = [x for m in (snapshot, messages) for x in vars(m).values() if isinstance(x, type)]
     for struct_ in (each for each in kinds if issubclass(each, msgspec.Struct)):
-        assert not struct_.__struct_defaults__
+        is_in_a_snapshot = struct_ is messages.Snapshot or struct_.__module__ == snapshot.__name__
+        assert not (is_in_a_snapshot and struct_.__struct_defaults__)
         assert set(struct_.__struct_fields__) <= named
     assert named >= messages.KINDS
 

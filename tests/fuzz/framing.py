@@ -71,6 +71,8 @@ def _read(pieces):
     try:
         for piece in pieces:
             body += reader.read(piece)
+            while reader.rest and reader.trailers is None:
+                body += reader.read(reader.rest)
     except Malformed:
         return None
     return body, reader.trailers

@@ -9,6 +9,7 @@ import pytest
 from stickylb import Ring
 from tests.harness.balancers import QUICK_HEALTH, ROOT, agreed, all_hold
 from tests.harness.clients import addresses, fetch, placement
+from tests.harness.ports import free_port
 from tests.harness.tools import tool, unavailable
 from tests.harness.waiting import until
 
@@ -117,3 +118,26 @@ async def test_one_file_gives_both_releases_one_routing_digest(rig, first_releas
         balancer.release = release
         digests.append((await (await balancer.start()).status())["routing_digest"])
     assert digests[0] == digests[1]
+
+
+async def test_an_older_peer_routes_alike_beside_send_proxy_and_is_named(rig, first_release):
+    a, b = await rig.apps("AB")
+    new, old = cluster = rig.prepare_cluster(2, [a])
+    new.config["listen"] = [
+        new.config["listen"],
+        {"address": f"127.0.0.1:{free_port()}", "tcp": "p"},
+    ]
+    new.config["pools"] = {"p": {"backends": [b.entry(send_proxy=True)]}}
+    await start(cluster, first_release, old=[old])
+
+    async def warnings():
+        return [
+            (each["kind"], "lb-2" in each["message"]) for each in (await new.status())["warnings"]
+        ]
+
+    async def is_quiet():
+        return not await warnings()
+
+    assert await until(warnings) == [("send_proxy", True)]
+    await upgrade(old)
+    await until(is_quiet)

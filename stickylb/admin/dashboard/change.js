@@ -22,7 +22,7 @@ function warn(text) {
 function whatStays({ name, draining }) {
   const { sticky, sessions, backends } = pool;
   const held = backends.find((each) => each.name === name)?.sessions ?? 0;
-  const open = "Requests in flight and open WebSockets are not interrupted.";
+  const open = "Requests in flight, open WebSockets and TCP connections are not interrupted.";
   if (sticky.by === "cookie") {
     return `Clients with a cookie stay where they are. ${open}`;
   }

@@ -37,10 +37,12 @@ class Asking(Protocol):
 class BackendConnection(asyncio.Protocol):
     __slots__ = (
         "_chunks",
+        "_deferred",
+        "_download_paused",
         "_end",
-        "_held",
         "_informational",
         "_left",
+        "_not_reading",
         "_partial",
         "_reusable",
         "_waiting_in",
@@ -67,7 +69,8 @@ class BackendConnection(asyncio.Protocol):
         self._chunks: ChunkReader | None = None
         self._informational = 0
         self._reusable = False
-        self._held: bytes | None = None  # a response, from its head on, that must not go on yet
+        self._download_paused = self._not_reading = False
+        self._deferred: bytes | None = None  # what has come, and must not go on until `resume`
         self._end: list[Exception | None] = []  # how the connection ended meanwhile, if it did
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
@@ -79,9 +82,9 @@ class BackendConnection(asyncio.Protocol):
         if asking is None:
             return self.close()  # nobody asked, so it must not reach whoever asks next
         self.answered = True
-        if self._held is not None:
-            self._held += data
-            return self.transport.pause_reading()  # not before, as most responses are one read
+        if self._deferred is not None:
+            self._deferred += data
+            return self._pace()  # not before, as most responses are one read
         try:
             if self._left is None:
                 return self._read_head(asking, data)
@@ -99,7 +102,7 @@ class BackendConnection(asyncio.Protocol):
                 self._partial = data
                 return None
             if asking.may_wait and asking.must_wait(response):
-                self._held = data
+                self._deferred = data
                 return None
             data = data[response.size :]
             if response.status >= 200:
@@ -131,18 +134,34 @@ class BackendConnection(asyncio.Protocol):
         if self._chunks is None:
             return data, None
         body = self._chunks.read(data)
-        self._reusable &= not self._chunks.rest
+        if self._chunks.trailers is not None:
+            self._reusable &= not self._chunks.rest
+        elif self._chunks.rest:
+            self._deferred = self._chunks.rest
+            self._pace()
+            asyncio.get_running_loop().call_soon(self.resume)
         return body, self._chunks.trailers
 
+    def pause_download(self, paused: bool) -> None:
+        """Whether to stop reading, as the client is not taking the response."""
+        if paused != self._download_paused:
+            self._download_paused = paused
+            self._pace()
+
+    def _pace(self) -> None:
+        stop = self._download_paused or self._deferred is not None
+        if stop != self._not_reading and not (self._end or self.transport.is_closing()):
+            self._not_reading = stop
+            self.transport.pause_reading() if stop else self.transport.resume_reading()
+
     @property
-    def ended_while_held(self) -> bool:
+    def ended_while_deferred(self) -> bool:
         return bool(self._end)
 
     def resume(self) -> None:
-        """Read the response that was held back again, from the start of its head."""
-        data, self._held = self._held or b"", None
-        if not self._end:
-            self.transport.resume_reading()
+        """Go on with what was deferred."""
+        data, self._deferred = self._deferred or b"", None
+        self._pace()
         self.data_received(data)
         if self._end:
             self._ended(self._end.pop())
@@ -151,6 +170,8 @@ class BackendConnection(asyncio.Protocol):
         """The whole request has gone out, and the whole response has come."""
         if not self._reusable or self.congested:
             return self.close()
+        if self._download_paused:
+            self.pause_download(False)
         self.asking = self._left = self._chunks = None
         self.answered, self._informational, self.idle_since, self._waiting_in = False, 0, now, idle
         return idle.append(self)
@@ -159,7 +180,7 @@ class BackendConnection(asyncio.Protocol):
         if self.asking is None and self._waiting_in and self in self._waiting_in:
             self._waiting_in.remove(self)
         self.asking = self._waiting_in = None
-        self.transport.abort()
+        sockets.abort(self.transport)
 
     def pause_writing(self) -> None:
         self.congested = True
@@ -185,7 +206,7 @@ class BackendConnection(asyncio.Protocol):
         asking, self._reusable = self.asking, False
         if asking is None:
             self.close()
-        elif self._held is not None:
+        elif self._deferred is not None:
             self._end = self._end or [error]
             self.congested = True  # so that it is not kept
         elif self._left == UNTIL_CLOSE and error is None:

@@ -75,9 +75,10 @@ class Clients:
 class ClientConnection(web.RequestHandler):
     __slots__ = (
         "_backlog", "_backlog_since", "_being_refused", "_blank_bytes", "_body_left", "_chunking",
-        "_chunks", "_clients", "_closing", "_ends", "_held_back", "_keep_alive", "_lingering_until",
-        "_not_reading", "_searched", "_unread", "_whole_once_sent", "deadline", "idle_since",
-        "listener", "private", "sender", "serving", "until_close", "uploading", "write",
+        "_chunks", "_clients", "_closing", "_ends", "_keep_alive", "_lingering_until",
+        "_not_reading", "_searched", "_unread", "_upload_paused", "_whole_once_sent", "deadline",
+        "idle_since", "listener", "private", "sender", "serving", "until_close", "uploading",
+        "write",
     )  # fmt: skip
     transport: asyncio.Transport
 
@@ -88,11 +89,11 @@ class ClientConnection(web.RequestHandler):
         self.serving: Serving | None = None
         self.private: PrivateConnections | None = None
         # Reading.
-        self._unread = b""  # what has come of the requests after the present one
+        self._unread = b""  # what has come, and has yet to be parsed
         self._searched = self._blank_bytes = self._body_left = 0
         self._chunks: chunks.ChunkReader | None = None
         self.uploading = False  # the present request's body has yet to end
-        self._held_back = self._not_reading = False
+        self._upload_paused = self._not_reading = False
         # Writing.
         self.until_close = False  # only a close will end the present response
         self._keep_alive = self._chunking = self._whole_once_sent = False
@@ -130,16 +131,21 @@ class ClientConnection(web.RequestHandler):
             self.deadline = min(monotonic() + LINGER_QUIET, self._lingering_until or self.deadline)
         elif self.serving is None and not self.writing_paused:
             self._begin(self._unread + data)
-        elif self.uploading and self.serving is not None:
-            try:
-                body = self._take_body(data)
-            except Malformed:
-                return self.serving.fail(Refusal(400, "the request's body is malformed"))
-            self.serving.body_received(body)
+        elif self.uploading and not self._unread:
+            self._unread = data
+            self._pass_body_on()
         else:
             self._unread += data
             self._pace()
-        return None
+
+    def _pass_body_on(self) -> None:
+        if self.serving is None:  # the request has failed since this was due
+            return None
+        try:
+            body = self._take_body()
+        except Malformed:
+            return self.serving.fail(Refusal(400, "the request's body is malformed"))
+        return self.serving.body_received(body)
 
     def _begin(self, data: bytes) -> None:
         """Serve the request that `data` begins with, if its head is whole."""
@@ -179,32 +185,35 @@ class ClientConnection(web.RequestHandler):
         self._pace()
 
     def _begin_body(self, length: int) -> bytes:
-        limit, data, self._unread = self._clients.head_limit, self._unread, b""
+        limit = self._clients.head_limit
         # A proxy in front that reads a bare LF otherwise would see the body end elsewhere.
         self._chunks = chunks.ChunkReader(limit, bare_lf=False) if length == CHUNKED else None
         self._body_left, self.uploading = length, True
-        return self._take_body(data)
+        return self._take_body()
 
-    def _take_body(self, data: bytes) -> bytes:
+    def _take_body(self) -> bytes:
+        data = self._unread
         if self._chunks is not None:
             body, self._unread = self._chunks.read(data), self._chunks.rest
             self.uploading = self._chunks.trailers is None
+            if self.uploading and self._unread:
+                asyncio.get_running_loop().call_soon(self._pass_body_on)
         else:
             body, self._unread = data[: self._body_left], data[self._body_left :]
             self._body_left -= len(body)
             self.uploading = self._body_left > 0
         return body
 
-    def hold_back(self, held: bool) -> None:
+    def pause_upload(self, paused: bool) -> None:
         """Whether to stop reading a body, as the backend is not taking it."""
-        self._held_back = held
+        self._upload_paused = paused
         self._pace()
 
     def _pace(self) -> None:
         is_ahead = len(self._unread) > MOST_AHEAD and (
             self.serving is not None or self.writing_paused
         )
-        stop = self._held_back if self.uploading else is_ahead
+        stop = (self._upload_paused or bool(self._unread)) if self.uploading else is_ahead
         if stop != self._not_reading and not self.transport.is_closing():
             self._not_reading = stop
             self.transport.pause_reading() if stop else self.transport.resume_reading()
@@ -318,7 +327,7 @@ class ClientConnection(web.RequestHandler):
     def _linger(self) -> None:
         now = monotonic()
         self._lingering_until, self.deadline = now + LINGER_LONGEST, now + LINGER_QUIET
-        self._unread, self._held_back = b"", False
+        self._unread, self._upload_paused = b"", False
         self._pace()
         if self.transport.can_write_eof() and not self.transport.is_closing():
             self.transport.write_eof()
@@ -335,7 +344,7 @@ class ClientConnection(web.RequestHandler):
             self.serving.abandon()
         if reset:
             sockets.reset_on_close(self.transport)
-        self.transport.abort()
+        sockets.abort(self.transport)
 
     def eof_received(self) -> None:
         """A client that closes its side has hung up, and its backend is freed."""

@@ -18,7 +18,7 @@ from stickylb.routing.clients import Networks, format_ip, forwarded_client, pars
 
 _DROPPED = HOP_BY_HOP | {b"trailer"}  # a request's trailers are dropped, so their announcement is
 _OURS = _FOR, _PROTO, _HOST = b"x-forwarded-for", b"x-forwarded-proto", b"x-forwarded-host"
-_FRAMING = b"content-length", b"transfer-encoding"
+_BODY_FRAMING = b"content-length", b"transfer-encoding"
 _NEVER_OPTIONS = {b"host", b"content-length", b"close", *HOP_BY_HOP}
 # With one of these, a URL that a backend builds from the Host would name another host or path.
 _NOT_IN_HOST = re.compile(r"[\x00-\x20\x7f/?#@\\]").search
@@ -73,6 +73,7 @@ class _Plan(Struct, gc=False):
 class Forwarder:
     def __init__(self, policy: Policy, trusted: Networks) -> None:
         self._claims, self._edits, self._trusted = policy.claims, policy.request_headers, trusted
+        self._removed = set(map(_plain, self._edits.remove))
         # For senders that are not trusted, and for those that are.
         self._plans: tuple[dict[tuple[bytes, ...], _Plan], ...] = {}, {}
 
@@ -139,16 +140,19 @@ class Forwarder:
         return _Plan(template, where(b"connection"), where(b"authorization"), chain, schemes)
 
     def _crosses(self, name: bytes, trusted: bool) -> bool:
-        claims = self._claims
-        if name in _DROPPED or name == claims.exempt:
-            return name not in _DROPPED
-        # CGI, WSGI and PHP read other punctuation as a dash, so it would pass for the real thing.
-        plain = _NOT_ALPHANUMERIC.sub(b"-", name)
-        if plain in claims.forbidden:
+        claims, plain = self._claims, _plain(name)
+        if name in _DROPPED or plain in self._removed:
             return False
+        if name == claims.exempt:
+            return True
         if plain in claims.names or plain.startswith(claims.prefixes):
             return trusted and plain == name
-        return plain == name or plain not in (*_FRAMING, *self._edits.remove)
+        return plain not in claims.forbidden and (plain == name or plain not in _BODY_FRAMING)
+
+
+def _plain(name: bytes) -> bytes:
+    """CGI, WSGI and PHP read all punctuation alike, so one spelling would pass for another."""
+    return _NOT_ALPHANUMERIC.sub(b"-", name)
 
 
 def _line(name: bytes) -> bytes:

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 
 from aiohttp import EMPTY_PAYLOAD, HttpVersion11
 from aiohttp.base_protocol import BaseProtocol
-from aiohttp.http import HttpProcessingError, HttpRequestParser
+from aiohttp.http import HttpRequestParser
 from multidict import istr
 
 from stickylb.http1 import request
@@ -38,7 +38,7 @@ class HeadParser:
         parser, self._ready = self._ready or self._new_parser(), None
         try:
             ((message, body),) = parser.feed_data(head)[0]
-        except (HttpProcessingError, ValueError):
+        except Exception:  # not only its own errors: yarl raises IndexError for some targets
             return request.interpret(head, *request.split_head(head))
         method, target, headers = message.method, message.path, message.headers
         if message.version is HttpVersion11 and target[0] == "/" and not message.upgrade:

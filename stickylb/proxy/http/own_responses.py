@@ -26,7 +26,7 @@ def render(refusal: Refusal, edits: HeaderEdits, with_body: bool) -> bytes:
     return b"\r\n".join((first, *map(b": ".join, headers), b"", body * with_body))
 
 
-def redirect_to_https(request: Request, https_port: int | None) -> None:
+def require_https(request: Request, https_port: int | None) -> None:
     """Raises the redirect, unless the request is a certificate authority's challenge."""
     if _ACME_CHALLENGE.match(request.target):
         return
