@@ -38,7 +38,11 @@ def report_unraisable(event: "sys.UnraisableHookArgs") -> None:
 
 def is_worth_logging(record: logging.LogRecord) -> bool:
     """A filter for asyncio's logger. One turn of the loop may read a side many times before it
-    reports the loss of the other, and under TLS it warns of each write in between."""
+    reports the loss of the other. Under TLS it warns of each write in between, and calls it fatal
+    when it cannot answer on a connection whose loss it is about to report."""
+    error = record.exc_info[1] if record.exc_info else None
+    if isinstance(error, RuntimeError) and str(error).endswith("the handler is closed"):
+        return not str(record.msg).startswith("Fatal error on SSL protocol")
     return record.msg != "SSL connection is closed"
 
 
