@@ -120,6 +120,7 @@ class Side(asyncio.Protocol):
         if self.lost:
             return
         if looked and not sockets.unsent(self.transport):
+            sockets.reset_on_close(self.transport)
             self.transport.abort()
         else:
             asyncio.get_running_loop().call_later(_POLL, self.reset_once_sent, True)
@@ -152,6 +153,7 @@ class Tunnel:
         for side, other in (near, far), (far, near):
             side.tunnel, side.far, side.forward = self, other, other.transport.write
         for side in self._sides:
+            # Under TLS the socket is out of reach by the end, but a missing goodbye shows a cut.
             side.resets = self._raw and not side.lost and side.transport.can_write_eof()
             if side.resets:
                 sockets.reset_on_close(side.transport)
@@ -214,6 +216,7 @@ class Tunnel:
     def abort(self) -> None:
         self._cut = True
         for side in self._stop_forwarding():
+            sockets.reset_on_close(side.transport, self._raw)
             side.transport.abort()
 
     def _stop_forwarding(self) -> list[Side]:
