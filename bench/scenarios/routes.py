@@ -34,7 +34,7 @@ def routes(rig: Rig) -> Report:
             "a late route matches": (routed, LATE_HOST, late),
             "no route matches": (routed, UNLISTED_HOST, default),
         }
-        # `stickylb check` compares every pair of routes, so it is shown only a few.
+        # The first release's `check` compares every pair of routes, so it is shown only a few.
         for proxy in able(rig, rig.stickylbs, replace(routed, routes=table[-20:])):
             rows = {
                 f"{proxy.name}, {case}": Entry(proxy, setup, partial(_checked, host, expected))

@@ -12,6 +12,8 @@ from stickylb.routing.clients import Networks
 
 _MOST_HOSTS_REMEMBERED = 8192
 _LONGEST_HOST = 260  # with a port
+# For one host: its first route that takes any path, and the tables that have path prefixes.
+_OfHost = tuple[int, list[dict[str, int]]]
 
 
 class Route:
@@ -41,7 +43,7 @@ class Routes:
         }
         self.numbered = [self._distinct[each] for each in setup.routes]
         self._index, self._depth = setup.index, setup.depth
-        self._by_host: dict[str, list[dict[str, int]]] = {}
+        self._by_host: dict[str, _OfHost] = {}
         # The route of every request, if neither host nor path can make a difference.
         matter = setup.depth or len(setup.index) > 1
         self.only = None if matter else self.numbered[setup.index[""][""]]
@@ -52,26 +54,26 @@ class Routes:
 
     def find(self, authority: str, target: str) -> Route:
         """Paths match as they were sent, by whole segments. There is a route that takes any."""
-        tables = self._by_host.get(authority) or self._tables_for(authority)
-        path, best, prefix, end = target.partition("?")[0], len(self.numbered), "", 0
-        for _ in range(self._depth + 1):
-            for table in tables:
-                if (number := table.get(prefix, best)) < best:
-                    best = number
-            if end < 0:
-                break
-            end = path.find("/", end + 1)
+        best, tables = self._by_host.get(authority) or self._look_up_host(authority)
+        path, end, left = target.partition("?")[0], 0, self._depth
+        while tables and left and end >= 0:
+            end, left = path.find("/", end + 1), left - 1
             prefix = path if end < 0 else path[:end]
+            for table in tables:
+                if prefix in table:
+                    best = min(best, table[prefix])
         return self.numbered[best]
 
-    def _tables_for(self, authority: str) -> list[dict[str, int]]:
+    def _look_up_host(self, authority: str) -> _OfHost:
         match = AUTHORITY.fullmatch(authority)
         host = match[1].lower().removesuffix(".") if match else ""
         dots = range(max(0, len(host) - _LONGEST_HOST), len(host))
         patterns = {"", host, *(host[at:] for at in dots if host[at] == ".")}
         tables = [self._index[pattern] for pattern in patterns if pattern in self._index]
+        best = min(table[""] for table in tables if "" in table)
+        found = best, [table for table in tables if len(table) > ("" in table)]
         if len(authority) <= _LONGEST_HOST:
             if len(self._by_host) >= _MOST_HOSTS_REMEMBERED:
                 self._by_host.clear()
-            self._by_host[authority] = tables
-        return tables
+            self._by_host[authority] = found
+        return found

@@ -24,7 +24,7 @@ _NEVER_OPTIONS = {b"host", b"content-length", b"close", *HOP_BY_HOP}
 _NOT_IN_HOST = re.compile(r"[\x00-\x20\x7f/?#@\\]").search
 # These schemes log a connection in, and not a request (RFC 4559 6).
 _LOGS_CONNECTION_IN = re.compile(rb"(?i)ntlm|negotiate|kerberos").match
-_NOT_ALPHANUMERIC = re.compile(rb"[^a-z0-9]")
+_DASHED = re.sub(rb"[^a-z0-9]", b"-", bytes(range(256)))  # a table for `translate`
 _LEFT_OUT = b"%.0b"  # takes a value, and writes none of it
 _MOST_PLANS = 256
 _LARGEST_PLAN = 2048  # bytes of names
@@ -152,7 +152,7 @@ class Forwarder:
 
 def _plain(name: bytes) -> bytes:
     """CGI, WSGI and PHP read all punctuation alike, so one spelling would pass for another."""
-    return _NOT_ALPHANUMERIC.sub(b"-", name)
+    return name.translate(_DASHED)
 
 
 def _line(name: bytes) -> bytes:
