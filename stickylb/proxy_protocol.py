@@ -1,11 +1,12 @@
 """The header of HAProxy's PROXY protocol, versions 1 and 2."""
 
 import re
-from socket import AF_INET, AF_INET6, inet_ntop, inet_pton
+from socket import AF_INET, AF_INET6, inet_ntop
 from struct import Struct
 from typing import NamedTuple
 
 from stickylb.address import is_ip
+from stickylb.routing.clients import MAPPED, parse_ip
 
 _V1 = b"PROXY "
 _V1_LONGEST = 107
@@ -15,7 +16,6 @@ _V2_FIXED = 16
 _LOCAL, _PROXY = 0x20, 0x21  # the version and the command
 _FAMILIES = {1: (AF_INET, 4), 2: (AF_INET6, 16)}
 _TCP_OVER = {4: 0x11, 16: 0x21}  # the family and the transport, by the size of an address
-_MAPPED = bytes(10) + b"\xff\xff"
 _PORTS, _TLV = Struct("!HH"), Struct("!BH")
 _TYPE_SSL, _CLIENT_SSL = 0x20, 0x01
 
@@ -33,18 +33,11 @@ class Ends(NamedTuple):
 
 def header_for(ends: Ends) -> bytes:
     """A header of version 2."""
-    ips = [_packed(ip) for ip, _ in (ends.source, ends.destination)]
+    ips = [parse_ip(ip) or bytes(4) for ip, _ in (ends.source, ends.destination)]
     if len(ips[0]) != len(ips[1]):
-        ips = [_MAPPED + ip if len(ip) == 4 else ip for ip in ips]
+        ips = [MAPPED + ip if len(ip) == 4 else ip for ip in ips]
     body = b"".join(ips) + _PORTS.pack(ends.source[1], ends.destination[1])
     return _V2 + bytes([_PROXY, _TCP_OVER[len(ips[0])]]) + len(body).to_bytes(2) + body
-
-
-def _packed(ip: str) -> bytes:
-    """A listener on every interface sees IPv4 addresses in their mapped form."""
-    if ":" not in ip:
-        return inet_pton(AF_INET, ip)
-    return inet_pton(AF_INET6, ip.partition("%")[0]).removeprefix(_MAPPED)
 
 
 def length(start: bytes) -> int | None:

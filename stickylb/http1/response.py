@@ -9,8 +9,6 @@ from stickylb.http1 import syntax
 from stickylb.http1.syntax import (
     CHUNKED,
     HOP_BY_HOP,
-    LONGEST_NAME_REMEMBERED,
-    MOST_NAMES_REMEMBERED,
     UNTIL_CLOSE,
     Malformed,
     find_blank_line,
@@ -18,6 +16,9 @@ from stickylb.http1.syntax import (
 )
 
 _STATUS_LINE = re.compile(rb"HTTP/(\d\.\d)[ \t]+([1-9]\d\d)(?:[ \t]+(.*))?").fullmatch
+# Header names and status lines that have been judged are remembered, as the same few recur.
+_MOST_REMEMBERED = 1024
+_LONGEST_REMEMBERED = 64
 _CR, _LF = b"\r\n"
 _NEVER_OPTIONS = {b"close", b"keep-alive", b"upgrade", b"content-length"}
 # What a header's name calls for.
@@ -54,7 +55,7 @@ class ResponseParser:
 
         `to_head` says that it answers a HEAD. The first `searched` bytes hold no head's end.
         """
-        # One match reads the usual response in half the time that going through its lines takes.
+        # One match reads the usual response sooner than going through its lines does.
         if not (to_head or searched) and (usual := self._match_usual(data, 0, self._usual_size)):
             before, status, early, after, late = usual.groups(b"")
             head = before + after + self._added
@@ -121,14 +122,14 @@ class ResponseParser:
         if not (match := _STATUS_LINE(line)):
             raise Malformed("the status line is malformed")
         parts = int(match[2]), match[1] > b"1.0", b"HTTP/1.1 %b %b" % (match[2], match[3] or b"")
-        if len(self._status_lines) < MOST_NAMES_REMEMBERED and len(line) <= LONGEST_NAME_REMEMBERED:
+        if len(self._status_lines) < _MOST_REMEMBERED and len(line) <= _LONGEST_REMEMBERED:
             self._status_lines[line] = parts
         return parts
 
     def _action(self, line: bytes) -> int:
         name = syntax.split_field(line)[0]
         action = _FRAMING.get(name.lower(), _DROP if name.lower() in self._dropped else _PASS)
-        if len(self._actions) < MOST_NAMES_REMEMBERED and len(name) <= LONGEST_NAME_REMEMBERED:
+        if len(self._actions) < _MOST_REMEMBERED and len(name) <= _LONGEST_REMEMBERED:
             self._actions[name] = action
         return action
 

@@ -18,9 +18,6 @@ HOP_BY_HOP = frozenset(  # RFC 9110 7.6.1
         b"upgrade",
     }
 )
-# Header names that have been judged are remembered, as most messages repeat the same few.
-MOST_NAMES_REMEMBERED = 1024
-LONGEST_NAME_REMEMBERED = 64
 
 Field = tuple[bytes, bytes]
 

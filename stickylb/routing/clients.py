@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterable
 from socket import AF_INET, AF_INET6, inet_ntop, inet_pton
 
-_MAPPED = bytes(10) + b"\xff\xff"
+MAPPED = bytes(10) + b"\xff\xff"
 _DECORATED = re.compile(
     r"\[(?P<bracketed>[^\]%]+)(?:%[^\]]*)?\](?::\d+)?|(?P<zoned>[^%]+)%.*|(?P<ported>.+):\d+"
 )
@@ -36,7 +36,7 @@ def parse_ip(text: str) -> bytes | None:
 
 
 def unmapped(address: bytes) -> bytes:
-    return address[12:] if address[:12] == _MAPPED else address
+    return address[12:] if address[:12] == MAPPED else address
 
 
 def format_ip(address: bytes) -> str:

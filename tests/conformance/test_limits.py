@@ -1,6 +1,5 @@
 """Each limit, at its edge."""
 
-import resource
 import sys
 
 import pytest
@@ -20,6 +19,7 @@ from tests.harness.stage import (
     request,
 )
 from tests.harness.wire import eventually
+from tests.harness.workers import cap_memory
 
 HEAD, HEADER = 65536, 32768
 EMPTY = b"HTTP/1.1 204 No Content\r\n\r\n"
@@ -166,8 +166,7 @@ def test_connections_past_the_limit_are_refused_at_once_until_there_is_room(stag
 def test_pipelined_heads_of_many_tiny_headers_fit_under_a_cap_on_memory(last_stage):
     """Parsed, each head would take forty times its bytes."""
     stage, head = last_stage.start(), request(*(b"%x: 1" % number for number in range(990)))
-    cap = stage.worker.memory() + (64 << 20)
-    resource.prlimit(stage.worker.process.pid, resource.RLIMIT_DATA, (cap, cap))
+    cap_memory(stage.worker.process.pid, 64 << 20)
     waiting = [stage.ask(head * 40) for _ in range(100)]
     client, backend = stage.ask()
     backend.send(OK)

@@ -4,6 +4,7 @@ import asyncio
 import json
 import os
 import queue
+import resource
 import signal
 import tempfile
 import threading
@@ -21,6 +22,12 @@ from tests.harness.wire import PATIENCE
 
 # The command that starts each engine's worker.
 ENGINES = {"aiohttp": AIOHTTP_ENGINE}
+
+
+def cap_memory(pid, headroom):
+    """Let a process on Linux map only so many more bytes of private memory."""
+    used = int(Path(f"/proc/{pid}/status").read_text().split("VmData:")[1].split()[0]) << 10
+    resource.prlimit(pid, resource.RLIMIT_DATA, (used + headroom,) * 2)
 
 
 class Worker:
@@ -76,11 +83,6 @@ class Worker:
 
     def pulse(self):
         return counters.pulse(self._worker.counters)
-
-    def memory(self):
-        """The bytes of private memory that it has mapped, on Linux."""
-        status = Path(f"/proc/{self.process.pid}/status").read_text()
-        return int(status.split("VmData:")[1].split()[0]) << 10
 
     def new_lines(self):
         """What it has logged since the last call. A line that is not JSON is kept as its text."""

@@ -11,6 +11,7 @@ from tests.harness.ports import free_port
 from tests.harness.stage import CHUNKED, GET, OK, SWITCHED, UPGRADE, closing, post
 from tests.harness.waiting import until
 from tests.harness.wire import Origin, Wire
+from tests.harness.workers import cap_memory
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs prlimit")
 HEADROOM = 32 << 20
@@ -35,8 +36,7 @@ def asked(origin):
 async def test_floods_of_every_kind_fit_under_a_cap_on_memory(rig, origin):
     balancer = await rig.balancer([origin.address], health=RARE_PROBES)
     (worker,) = balancer.workers()
-    used = int(Path(f"/proc/{worker}/status").read_text().split("VmData:")[1].split()[0]) << 10
-    resource.prlimit(worker, resource.RLIMIT_DATA, (used + HEADROOM,) * 2)
+    cap_memory(worker, HEADROOM)
     clients = []
 
     def connect():
