@@ -50,7 +50,7 @@ class _Lines(logging.Handler):
         super().__init__()
         self.json = False
         self._dropped = 0
-        self._queue: queue.Queue[str | None] = queue.Queue(_MOST_QUEUED)
+        self._queue: queue.Queue[str | threading.Event] = queue.Queue(_MOST_QUEUED)
         self._writer = threading.Thread(target=self._write, name="log", daemon=True)
         self._writer.start()
 
@@ -77,21 +77,28 @@ class _Lines(logging.Handler):
         except queue.Full:
             self._dropped += 1
 
-    def close(self) -> None:
+    def flush(self) -> None:
         with suppress(queue.Full):
-            self._queue.put(None, timeout=1)
-        self._writer.join(1)
-        super().close()
+            self._queue.put(written := threading.Event(), timeout=1)
+            written.wait(1)
 
     def _write(self) -> None:
         # One write a line, so that the lines of several processes do not mix.
-        while (line := self._queue.get()) is not None:
+        while True:
+            if isinstance(line := self._queue.get(), threading.Event):
+                line.set()
+                continue
             with suppress(OSError):
                 os.write(2, f"{line}\n".encode(errors="backslashreplace"))
 
 
 def _quoted(text: str) -> str:
     return text if _BARE.fullmatch(text) else json.dumps(text)
+
+
+def flush() -> None:
+    for handler in logging.getLogger().handlers:
+        handler.flush()
 
 
 def configure(level: str, format: str) -> None:

@@ -1,20 +1,24 @@
 """The routes under /api. Each returns what is to be sent as JSON, or raises a Problem."""
 
+import os
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Annotated, TypeVar, cast, get_args
 
 import msgspec
 from aiohttp import web
 from msgspec import Meta
 
-from stickylb import address
+from stickylb import address, dialling
 from stickylb.admin import status
+from stickylb.admin.connections import Connection
 from stickylb.admin.guard import Problem
 from stickylb.cluster.changes import Change, Fields, Refused
 from stickylb.cluster.records import BackendId
 from stickylb.config import listeners
 from stickylb.config.faults import ConfigError
 from stickylb.control.operations import Operations
+from stickylb.control.restarting import Busy
 from stickylb.control.state import CannotSave
 from stickylb.routing.explain import Meaning
 from stickylb.routing.router import Router
@@ -33,6 +37,12 @@ class _Patch(msgspec.Struct, forbid_unknown_fields=True):
     weight: Weight | None = None
     draining: bool | None = None
     force: bool = False
+
+
+class Begun(msgspec.Struct):
+    """A reply that comes before the outcome, with status 202."""
+
+    message: str
 
 
 class Api:
@@ -69,9 +79,36 @@ class Api:
     async def reload(self, request: web.Request) -> object:
         self._require_ready()
         try:
-            return {"message": "reloaded", "needs_restart": await self._operations.reload()}
-        except ConfigError as error:
-            raise Problem(400, str(error), faults=error.faults) from None
+            return {"message": "reloaded", **(await self._operations.reload())._asdict()}
+        except (ConfigError, Busy) as error:
+            raise _problem(error) from None
+
+    async def restart(self, request: web.Request) -> object:
+        """The next process answers, but it cannot speak on a connection that has TLS."""
+        self._require_ready()
+        if self._operations.readiness().unready == "stopping":
+            raise Problem(503, "the balancer is stopping")
+        await request.read()  # or the reply could be lost to a reset
+        connection, transport = request.protocol, request.transport
+        assert isinstance(connection, Connection)
+        can_wait = transport is not None and not transport.get_extra_info("sslcontext")
+        with ExitStack() as until_failure:
+            try:
+                caller = None
+                if transport is not None and can_wait:
+                    caller = os.dup(transport.get_extra_info("socket").fileno())
+                    until_failure.callback(os.close, caller)
+                attempt = self._operations.restart(caller)
+            except Busy as error:
+                raise _problem(error) from None
+            except OSError as error:
+                raise Problem(500, f"nothing has changed: {dialling.describe(error)}") from None
+            connection.awaits_restart = can_wait
+            await (attempt.ended if can_wait else attempt.tried).wait()
+            connection.awaits_restart = False
+        if attempt.failure is not None:
+            raise _problem(attempt.failure)
+        return Begun("restarting")
 
     async def get_backend(self, request: web.Request) -> object:
         pool, name = key = _key(request)
@@ -123,6 +160,12 @@ class Api:
         answers = await self._operations.inquire(key)
         self.router(key[0])  # The pool may have gone while we waited, which is a 404.
         return status.across_the_cluster(key, answers, self._operations.report_backend(key))
+
+
+def _problem(error: Exception) -> Problem:
+    if isinstance(error, ConfigError):
+        return Problem(400, str(error), faults=error.faults)
+    return Problem(409 if isinstance(error, Busy) else 500, f"nothing has changed: {error}")
 
 
 def _key(request: web.Request) -> BackendId:

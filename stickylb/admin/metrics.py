@@ -219,5 +219,22 @@ def _process(report: Report) -> Iterator[Family]:
         ("result",),
         (((result,), count) for result, count in report.reloads.items()),
     )
+    yield _family(
+        "restarts_total",
+        "Restarts in place.",
+        ("result",),
+        (((result,), count) for result, count in report.restarts.items()),
+    )
+    needed = int(bool(report.needs_restart))
+    yield _single("restart_needed", "1 if a reloaded key is waiting for a restart.", needed)
+    former = len(report.former_workers)
+    yield _single("former_workers", "Workers that only finish their connections.", former)
+    yield _single("ready", "1 if a request would be served.", int(report.readiness.ready))
+    yield _family(
+        "task_failures_total",
+        "Times that a part of control failed, and was tried again.",
+        ("task",),
+        (((task,), count) for task, count in sorted(report.task_failures.items())),
+    )
     build = (__version__, platform.python_version())
     yield _family("build_info", "Always 1.", ("version", "python"), [(build, 1)])

@@ -2,7 +2,9 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable, Iterator
+import socket
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import asynccontextmanager
 from pathlib import Path
 
 import msgspec
@@ -11,19 +13,19 @@ from aiohttp.http import HttpProcessingError
 from aiohttp.typedefs import Handler
 
 from stickylb.admin import guard, metrics
-from stickylb.admin.api import Api
+from stickylb.admin.api import Api, Begun
+from stickylb.admin.connections import MOST_CONNECTIONS, Connection, Connections
 from stickylb.admin.exposition import Exposition
 from stickylb.admin.guard import Problem
 from stickylb.admin.ring import RingApi
-from stickylb.control import sockets
 from stickylb.control.operations import Operations
 from stickylb.ipc.snapshot import Listener
 from stickylb.proxy.listener import Acceptor
 from stickylb.proxy_protocol import Ends
 
-MOST_CONNECTIONS = 256
 LARGEST_BODY = 65536
 IDLE = 75.0
+_HANDSHAKE_WITHIN = 0.5  # before a restart
 _BACKEND = "/api/pools/{pool}/backends/{name:[^/]+}"
 _HEADERS = {"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff"}
 _METRICS_TYPE = "text/plain; version=0.0.4; charset=utf-8"
@@ -44,44 +46,50 @@ _PAGE_HEADERS = _HEADERS | {
 }
 
 
-class _Connection(web.RequestHandler):
-    ip: str | None = None  # from a PROXY header
-    welcome = True
-
-    def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        super().connection_made(transport)
-        if not self.welcome:
-            transport.close()
-
-
 class AdminServer:
     def __init__(self, operations: Operations) -> None:
-        """Takes the port, or raises CannotStart."""
-        self._operations = operations
+        self._operations, self._connections = operations, Connections()
         self._runner = web.AppRunner(self._application(), shutdown_timeout=0.5)
         self._exposition, self._scraping = Exposition(), asyncio.Lock()
-        listener = operations.settings.admin.listen
-        (sock,) = sockets.listen(listener, "admin.listen")
-        self._acceptor = Acceptor(
-            operations.admin_listener(), sock, self._connection, self._has_room
-        )
+        self._acceptor = self._accepting_on(operations.admin_socket.dup())
         operations.on_reload(self._configure)
+        operations.rest_for_restart(self._at_rest)
+
+    def _accepting_on(self, sock: socket.socket) -> Acceptor:
+        return Acceptor(self._operations.admin_listener(), sock, self._connection, self._has_room)
 
     async def start(self) -> None:
         await self._runner.setup()
         await self._acceptor.start()
 
+    @asynccontextmanager
+    async def _at_rest(self) -> AsyncIterator[None]:
+        """Whoever connects meanwhile waits in the kernel's queue, for the next process."""
+        sock, greeting = self._acceptor.release(), self._acceptor.greeting
+        try:
+            if greeting:
+                await asyncio.wait(greeting, timeout=_HANDSHAKE_WITHIN)
+            await self._connections.finish()
+            yield
+        finally:
+            self._acceptor = self._accepting_on(sock)
+            await self._acceptor.start()
+
     def _configure(self) -> None:
         self._acceptor.configure(self._operations.admin_listener())
 
     def _has_room(self) -> bool:
-        assert self._runner.server is not None
-        count = len(self._runner.server.connections) + len(self._acceptor.greeting)
-        return count < MOST_CONNECTIONS
+        """For a handshake. As among connections, the oldest gives way."""
+        greeting = self._acceptor.greeting
+        if len(greeting) >= MOST_CONNECTIONS:
+            oldest = next(iter(greeting))
+            del greeting[oldest]
+            oldest.cancel()
+        return True
 
-    def _connection(self, _: Listener, ends: Ends | None) -> _Connection:
+    def _connection(self, _: Listener, ends: Ends | None) -> Connection:
         assert self._runner.server is not None
-        connection = _Connection(
+        connection = Connection(
             self._runner.server,
             loop=asyncio.get_running_loop(),
             keepalive_timeout=IDLE,
@@ -89,16 +97,23 @@ class AdminServer:
             auto_decompress=False,
             logger=_server_log,
         )
-        connection.ip, connection.welcome = ends.source[0] if ends else None, self._has_room()
+        connection.ip, connection.all = ends.source[0] if ends else None, self._connections
         return connection
+
+    @web.middleware
+    async def _answering(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        assert isinstance(request.protocol, Connection)
+        with self._connections.answering(request.protocol):
+            return await handler(request)
 
     def _application(self) -> web.Application:
         api = Api(self._operations)
         ring = RingApi(api.router)
-        application = web.Application(middlewares=[_errors_as_json], client_max_size=LARGEST_BODY)
+        middlewares = [self._answering, _errors_as_json]
+        application = web.Application(middlewares=middlewares, client_max_size=LARGEST_BODY)
         application.add_routes(
             [
-                *_dashboard(),
+                *dashboard_routes(),
                 web.get("/healthz", self._healthz),
                 web.get("/readyz", self._readyz),
                 web.get("/metrics", self._metrics),
@@ -108,6 +123,7 @@ class AdminServer:
                 web.get("/api/ring/stretch", self._guarded(ring.stretch)),
                 web.get("/api/ring/preview", self._guarded(ring.preview)),
                 web.post("/api/reload", self._guarded(api.reload)),
+                web.post("/api/restart", self._guarded(api.restart)),
                 web.get(_BACKEND, self._guarded(api.get_backend)),
                 web.put(_BACKEND, self._guarded(api.put_backend)),
                 web.patch(_BACKEND, self._guarded(api.patch_backend)),
@@ -119,10 +135,12 @@ class AdminServer:
 
     def _guarded(self, answer: Callable[[web.Request], Awaitable[object]]) -> Handler:
         async def handler(request: web.Request) -> web.Response:
-            assert isinstance(request.protocol, _Connection)
+            assert isinstance(request.protocol, Connection)
             caller = request.protocol.ip or request.remote or ""
             guard.check(request, caller, self._operations.settings.admin.token)
-            return _json(await answer(request))
+            await self._operations.resumed.wait()
+            reply = await answer(request)
+            return _json(reply, 202 if isinstance(reply, Begun) else 200)
 
         return handler
 
@@ -130,10 +148,8 @@ class AdminServer:
         return web.Response(text="ok\n")
 
     async def _readyz(self, request: web.Request) -> web.Response:
-        readiness = self._operations.readiness()
-        if not readiness.ready:
-            text = "stopping\n" if readiness.stopping else "starting\n"
-            return web.Response(status=503, text=text)
+        if reason := self._operations.readiness().unready:
+            return web.Response(status=503, text=f"{reason}\n", headers=_HEADERS)
         return web.Response(text="ready\n")
 
     async def _metrics(self, request: web.Request) -> web.Response:
@@ -143,7 +159,7 @@ class AdminServer:
         return web.Response(body=text, headers={"Content-Type": _METRICS_TYPE})
 
 
-def _dashboard() -> Iterator[web.RouteDef]:
+def dashboard_routes() -> Iterator[web.RouteDef]:
     """A route for each file. They hold no data, so they need no token."""
     for file in _DASHBOARD.iterdir():
         if file.suffix in _FILE_TYPES:

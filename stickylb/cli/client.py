@@ -64,13 +64,13 @@ class Client:
 
     def fetch(self, method: str, target: str, body: object = None) -> bytes:
         status, reply = self._exchange(method, target, body)
-        if status == 200:
+        if status in (200, 202):
             return reply
         if 300 <= status < 400:
             raise Failure(self._stranger(f"a redirect ({status}), which is not followed"))
         problem = self.decode(replies.Problem, reply, status)
         if problem.faults:
-            raise BadFile(list(problem.faults), "not reloaded; the old configuration still serves")
+            raise BadFile(list(problem.faults))
         if status == 401:
             raise Failure(f"{self.url}: {problem.message}; put `admin.token` in STICKYLB_TOKEN")
         raise {400: Mistake, 404: Unknown, 503: Unavailable}.get(status, Failure)(problem.message)

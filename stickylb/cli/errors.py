@@ -27,6 +27,9 @@ class BadFile(Mistake):
         super().__init__(outcome)
         self._faults = faults
 
+    def after(self, outcome: str) -> "BadFile":
+        return BadFile(self._faults, outcome)
+
     def show(self, file: IO[Any] | None = None) -> None:
         for fault in self._faults:
             click.echo(printable(fault), file, err=True)

@@ -34,23 +34,32 @@ def main() -> None:
 
 @main.command()
 @options.config
-def run(config: Path) -> None:
+@click.option("--trial", type=int, hidden=True)  # a restart's, with the descriptor for its answer
+def run(config: Path, trial: int | None) -> None:
     """Serve.
 
-    SIGHUP reloads the file. SIGTERM and SIGINT finish what is in flight, and then exit 0.
+    SIGHUP reloads the file, and SIGUSR2 restarts in place. SIGTERM and SIGINT finish what is in
+    flight, and then exit 0.
 
     \b
     Example:
       stickylb run -c /etc/stickylb/lb.yaml
     """
     # Held until there is something to handle them, so that an early SIGHUP does not kill us.
-    signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGINT, signal.SIGTERM, signal.SIGHUP))
-    from stickylb.cli import files
+    held = signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR2
+    signal.pthread_sigmask(signal.SIG_BLOCK, held)
+    if trial is not None:
+        from stickylb.runtime.trial import run
 
-    settings = files.read(config)
+        return run(config, trial)
+    from stickylb.cli.errors import BadFile
+    from stickylb.config.faults import ConfigError
     from stickylb.runtime import control
 
-    control.run(config, settings)
+    try:
+        control.run(config)
+    except ConfigError as error:
+        raise BadFile(error.faults) from None
 
 
 @main.command()
@@ -192,12 +201,26 @@ def reload(admin: str) -> None:
     Example:
       stickylb check && stickylb reload
     """
-    from stickylb.cli import replies, text
-    from stickylb.cli.client import Client
+    from stickylb.cli import renewing
 
-    with Client(admin) as client:
-        keys = client.ask(replies.Reloaded, "POST", "/api/reload").needs_restart
-    text.say(f"reloaded, but for what needs a restart: {', '.join(keys)}" if keys else "reloaded")
+    renewing.reload(admin)
+
+
+@main.command()
+@options.admin
+def restart(admin: str) -> None:
+    """Make one balancer run the code and the file that are now on disk.
+
+    It keeps its process id, and drops no connection. A broken install (exit 1) or a bad file
+    (exit 2) changes nothing.
+
+    \b
+    Example:
+      pip install --upgrade . && stickylb restart
+    """
+    from stickylb.cli import renewing
+
+    renewing.restart(admin)
 
 
 @main.command()

@@ -70,6 +70,25 @@ class PoolWarning(Struct):
     message: str
 
 
+class Restart(Struct, frozen=True):
+    state: str = "none"
+    reason: str | None = None
+
+
+class FormerWorker(Struct):
+    pid: int
+    release: str
+    seconds_left: float
+    connections: int
+    requests: int
+    tunnels: int
+
+
+class FailingTask(Struct):
+    task: str
+    reason: str
+
+
 class Status(Struct):
     node: str
     version: str
@@ -78,7 +97,13 @@ class Status(Struct):
     drift: list[str]
     members: list[Member]
     pools: dict[str, Pool]
-    warnings: tuple[PoolWarning, ...] = ()  # an older release has none
+    # An older release has none of the rest.
+    warnings: tuple[PoolWarning, ...] = ()
+    unready: str | None = None
+    needs_restart: tuple[str, ...] = ()
+    restart: Restart = Restart()
+    former_workers: tuple[FormerWorker, ...] = ()
+    failing: tuple[FailingTask, ...] = ()
 
 
 class Route(Struct):
@@ -91,6 +116,11 @@ class Route(Struct):
 
 class Reloaded(Struct):
     needs_restart: list[str]
+    unapplied: str | None = None
+
+
+class Restarted(Struct):
+    version: str | None = None  # None if the restart has only begun
 
 
 class Outcome(Struct):

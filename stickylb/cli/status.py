@@ -1,7 +1,7 @@
 """`stickylb status`: the cluster as one balancer sees it."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import click
 from rich.text import Text
@@ -21,6 +21,7 @@ def show(url: str, as_json: bool) -> None:
         click.echo(json.dumps(json.loads(reply), indent=2))
         return
     _members(status)
+    _former_workers(status.former_workers)
     for name, pool in status.pools.items():
         text.say()
         _pool(name, pool)
@@ -38,6 +39,7 @@ def _members(status: replies.Status) -> None:
         "ready" if status.ready else styled("not ready", "yellow"),
         f", routing digest {status.routing_digest}",
     )
+    _attention(status)
     if any(member.address for member in status.members):
         rows = [(each.name, each.address or "-", _state(each.state)) for each in status.members]
         tables.table(("MEMBER", "ADDRESS", "STATE"), rows)
@@ -52,6 +54,36 @@ def _members(status: replies.Status) -> None:
         tables.paragraph(
             styled("Warning", "bold yellow"), f": pool {warning.pool}: {warning.message}"
         )
+
+
+def _attention(status: replies.Status) -> None:
+    """What is amiss with this balancer itself."""
+    restart = status.restart
+    for heading, detail in (
+        ("Not ready", status.unready),
+        ("Needs a restart", ", ".join(status.needs_restart)),
+        ("Restarting", "the new code has yet to serve" * (restart.state == "running")),
+        ("The last restart failed", restart.reason),
+        *((f"The {each.task} task is failing", each.reason) for each in status.failing),
+    ):
+        if detail:
+            tables.paragraph(styled(heading, "bold yellow"), f": {detail}")
+
+
+def _former_workers(workers: Sequence[replies.FormerWorker]) -> None:
+    heads = "FORMER WORKER", "RELEASE", "CONNECTIONS", "REQUESTS", "TUNNELS", "TIME LEFT"
+    rows = [
+        (
+            str(each.pid),
+            each.release,
+            *(f"{count:,}" for count in (each.connections, each.requests, each.tunnels)),
+            text.duration(round(each.seconds_left)),
+        )
+        for each in workers
+    ]
+    if rows:
+        text.say()
+        tables.table(heads, rows, heads[2:])
 
 
 def _pool(name: str, pool: replies.Pool) -> None:

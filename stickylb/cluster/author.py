@@ -42,7 +42,7 @@ class Author:
         self.me = me
         self.raw = records.encode(me).raw
         self._store, self._outbox, self._clock = store, outbox, clock
-        self._serial = 0
+        self.serial = 0
 
     def become(self, me: Member) -> None:
         self.me = me
@@ -96,8 +96,8 @@ class Author:
         return (record.boot, record.incarnation) == (self.me.boot, self.me.incarnation)
 
     def _signature(self) -> tuple[str, int, int, int]:
-        self._serial += 1
-        return self.me.node, self.me.boot, self.me.incarnation, self._serial
+        self.serial += 1
+        return self.me.node, self.me.boot, self.me.incarnation, self.serial
 
     def _publish(self, record: Record) -> bytes:
         entry = records.encode(record)

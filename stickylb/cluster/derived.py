@@ -85,6 +85,13 @@ class DerivedState:
                 self.views, new_views = views, True
         return Update(touched, reshaped, new_views)
 
+    def timers(self) -> tuple[dict[BackendId, float], dict[str, float]]:
+        """What `grace` is counted from, which is all that the records do not say."""
+        return self._down_since, self._serving_since
+
+    def resume(self, down_since: dict[BackendId, float], serving_since: dict[str, float]) -> None:
+        self._down_since, self._serving_since = down_since, serving_since
+
     def _unite(self) -> None:
         self._live = [member.node for member in self._store.live()]
         listings = union.listings_by_pool(self._store)

@@ -18,6 +18,7 @@ LEAST_DEVIATION = 0.2
 LONGEST_SILENCE = 4.0  # whatever phi says: one long pause would else teach it to wait for ages
 INDIRECT_FOR = 1.0
 SUSPECT_FOR = 4.0
+RESTART_WITHIN = 10.0  # the silence that is excused in a member that says that it restarts
 
 
 class _Liveness:
@@ -33,6 +34,7 @@ class Detector:
     def __init__(self, rng: Random) -> None:
         self._rng = rng
         self._monitored: dict[str, _Liveness] = {}
+        self._excused: dict[str, float] = {}  # until when
 
     def round(self, successors: Sequence[str], now: float) -> list[str]:
         """Whom to ping, given every live peer in the order in which they follow this member."""
@@ -50,7 +52,7 @@ class Detector:
 
     def heard(self, node: str, now: float, direct: bool) -> None:
         if liveness := self._monitored.get(node):
-            if direct and liveness.missed:
+            if direct and liveness.missed and node not in self._excused:
                 liveness.accrual.heard(now)
             liveness.accrual.restart(now)
             liveness.missed, liveness.doubted = 0, None
@@ -58,13 +60,20 @@ class Detector:
     def forget(self, node: str) -> None:
         self._monitored.pop(node, None)
 
+    def excuse(self, node: str, now: float) -> None:
+        self._excused[node] = now + RESTART_WITHIN
+
     def allow_for_stall(self, now: float) -> None:
         """This process was stalled, so the silence was its own."""
         for node in self._monitored:
             self.heard(node, now, direct=False)
 
     def judge(self, now: float) -> Iterator[tuple[str, Literal["doubted", "suspect", "dead"]]]:
+        self._excused = {node: until for node, until in self._excused.items() if until > now}
         for node, liveness in list(self._monitored.items()):
+            if node in self._excused:
+                liveness.doubted = None
+                continue
             if liveness.doubted is None:
                 if (
                     liveness.accrual.phi(now) < PHI

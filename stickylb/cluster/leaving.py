@@ -24,6 +24,9 @@ class Leaving:
     def of(self, pool: str) -> tuple[Backend, ...]:
         return tuple(backend for (of, _), (backend, _) in self._kept.items() if of == pool)
 
+    def kept(self) -> list[tuple[str, Backend]]:
+        return [(pool, backend) for (pool, _), (backend, _) in self._kept.items()]
+
     def adopt(self, key: BackendId, backend: Backend, now: float) -> None:
         """Keep a backend that the pool may no longer have."""
         self._keep(key, backend, now)

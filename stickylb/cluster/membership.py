@@ -115,6 +115,21 @@ class Membership:
             self._record(entry, now, "it answers" if answered else "a peer says so")
         return None
 
+    def excuse(self, member: Member, now: float) -> None:
+        """It has said that it is restarting."""
+        if self._store.is_live(member.node):
+            self._detector.excuse(member.node, now)
+
+    @property
+    def lost(self) -> list[Entry]:
+        return list(self._lost.values())
+
+    def resume(self, lost: Iterable[Entry], now: float) -> None:
+        """Go on from the members that a former process has left in the store."""
+        self._since = {m.node: now for m in self._store.members.values() if m.state != "alive"}
+        self._lost = {entry.record.node: entry for entry in lost}
+        self._peers = None
+
     def _hear_of_self(self, member: Member, now: float) -> None:
         foreign = member.boot != self.me.boot
         if member.incarnation >= self.me.incarnation and (foreign or member.state != "alive"):

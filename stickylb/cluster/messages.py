@@ -40,6 +40,7 @@ class IndirectAck(_Message, frozen=True, tag="vouch"):
 
 class Rumor(_Message, frozen=True, tag="rumor"):
     records: tuple[bytes, ...]
+    restarting: bool = False  # the sender is about to fall silent for a moment
 
 
 class Repair(_Message, frozen=True, tag="repair"):

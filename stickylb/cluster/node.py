@@ -140,6 +140,8 @@ class Node:
                 self.membership.on_indirect_ack(body, now)
             case Rumor():
                 self.learn(body.records, now)
+                if body.restarting:
+                    self.membership.excuse(member, now)
             case Repair():
                 self._has_records |= body.have is not None and not body.opening
                 self._repairer.answer(member, body, self.learn(body.records, now))
@@ -182,9 +184,7 @@ class Node:
             return
         if now < self._next_probe_request.get(backend, -math.inf):
             return
-        self._next_probe_request[backend] = (
-            now + SOONEST * self._track(backend, now).health.interval
-        )
+        self._next_probe_request[backend] = now + SOONEST * self.track(backend, now).health.interval
         self.observer.hurry(backend, now)
         for vote in verdict.votes:
             if vote.passing and vote.node != self.author.me.node:
@@ -198,6 +198,17 @@ class Node:
         for peer in self.membership.peers:
             self._outbox.send(peer, Rumor((self.author.raw,)))
         return self._envelopes(self._last_tick)
+
+    def announce_restart(self) -> list[tuple[str, Envelope]]:
+        """Twice to each peer, as nothing can be repeated later."""
+        for peer in self.membership.peers * 2:
+            self._outbox.send(peer, Rumor((), restarting=True))
+        return self._envelopes(self._last_tick)
+
+    def work_out_afresh(self, now: float) -> None:
+        """Derive everything from the store, whatever has been derived before."""
+        self._reconsider |= self.derived.update([self.author.me], now).backends
+        self._relist = True
 
     # What follows from it.
 
@@ -311,7 +322,7 @@ class Node:
     def _observe(self, backend: BackendId, now: float) -> None:
         verdict, target = self.derived.verdicts.get(backend), self.observer.targets.get(backend)
         if verdict is not None and self.derived.observes(self.author.me.node, backend):
-            target = self._track(backend, now)
+            target = self.track(backend, now)
             target.voting = True
         elif target is not None:
             target.voting = False
@@ -319,10 +330,10 @@ class Node:
             if verdict is None or verdict.state == "down" or not in_doubt:
                 self.observer.drop(backend)
             else:
-                self._track(backend, now)
+                self.track(backend, now)
         self.author.vote(backend, target)
 
-    def _track(self, backend: BackendId, now: float) -> Target:
+    def track(self, backend: BackendId, now: float) -> Target:
         pool, verdict = self.derived.pools[backend[0]], self.derived.verdicts[backend]
         health = self._pools.get(backend[0], pool.ruling).health
         prior = None if verdict.state == "unknown" else verdict.state == "up"

@@ -10,15 +10,17 @@ from stickylb.control.supervisor import Supervisor
 
 APPLIED_WITHIN = 3.0  # by the workers, before a change is acknowledged all the same
 
-Apply = Callable[[], Awaitable[None]]  # `apply`, with its arguments filled in
+Apply = Callable[[], Awaitable[bool]]  # `apply`, with its arguments filled in
 
 
-async def apply(driver: Driver, publisher: Publisher, supervisor: Supervisor) -> None:
+async def apply(driver: Driver, publisher: Publisher, supervisor: Supervisor) -> bool:
     """Have every worker serve by all that the node has been told."""
     driver.step()
-    await publisher.flush()
     try:
         async with asyncio.timeout(APPLIED_WITHIN):
+            await publisher.flush()
             await supervisor.applied()
     except TimeoutError:
         logs.log("warning", "a worker is slow to apply a change", waited=APPLIED_WITHIN)
+        return False
+    return True

@@ -1,72 +1,98 @@
 """One balancer as a whole: putting its parts together, starting them and stopping them."""
 
 import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 
-from stickylb import logs
+import msgspec
+
+from stickylb import __version__, logs
 from stickylb.cluster.messages import Frame, Inquiry, Relay
 from stickylb.cluster.node import Changed
 from stickylb.cluster.stream import Stream
-from stickylb.control import applying, relaying, sockets
+from stickylb.control import applying, handover, relaying, sockets
 from stickylb.control.driver import Driver
-from stickylb.control.history import History
+from stickylb.control.handover import Handover, Plan
+from stickylb.control.history import Event, History
 from stickylb.control.holds import HoldKeeper
 from stickylb.control.inquiries import Inquiries
 from stickylb.control.loads import Loads
 from stickylb.control.operations import Operations
 from stickylb.control.overrides import Overrides
 from stickylb.control.publisher import Publisher
-from stickylb.control.reloading import Reloader
+from stickylb.control.reloading import File, Reloader
 from stickylb.control.report import Readiness
 from stickylb.control.reporting import Reporter
 from stickylb.control.resolver import Resolver
-from stickylb.control.sockets import CannotStart
+from stickylb.control.restarting import Restarter
+from stickylb.control.sockets import CannotStart, Port, Ports
 from stickylb.control.state import CannotSave, State
-from stickylb.control.supervisor import Supervisor, WorkerProcess
+from stickylb.control.supervisor import Supervisor
 from stickylb.control.tasks import Tasks
 from stickylb.control.warnings import Warnings
+from stickylb.control.worker_process import WorkerProcess
 from stickylb.holds.messages import Follow
+from stickylb.ipc.memory import descriptor_numbers
 from stickylb.ipc.messages import CatchUp, Confirm, Failed, Message, OpenRelay, Troubled, Visits
-from stickylb.settings import Settings
+
+SHARES_WITHIN = 10.0  # at a start, which does not fail for the sake of statistics
 
 
 class Balancer:
-    def __init__(self, path: Path, settings: Settings) -> None:
+    def __init__(self, path: Path, file: File, past: Handover | None = None) -> None:
         """Takes the ports, or raises CannotStart."""
-        self._readiness = Readiness()
-        self._joined = asyncio.Event()
+        settings, self._is_restart = file.settings, past is not None
+        self._started = self._stopping = False
+        self._joined, resumed = asyncio.Event(), asyncio.Event()
         self._supervising: asyncio.Task[object] | None = None
-        self._tasks = Tasks()
-        self.failure = self._tasks.failure
+        self.tasks = tasks = Tasks()
 
-        sockets.raise_descriptor_limit(settings)
-        bound = [sockets.listen(each, "listen", settings.workers) for each in settings.listeners]
+        descriptor_numbers.last = past.last_descriptor_number if past else 0
+        self._ports = ports = Ports(past.ports if past else ())
+        ports.open(sockets.wanted_by(settings))
         self._supervisor = supervisor = Supervisor(
-            list(zip(*bound, strict=True)), self._hear_worker
+            self._hear_worker, past.workers if past else None
         )
         self._history = history = History()
-        self._resolver = resolver = Resolver(self._resolved)
-        self._driver = driver = Driver(settings, resolver, history, self._node_changed)
-        self._publisher = publisher = Publisher(driver.node, resolver, supervisor, history)
-        self._state = state = State(settings)
-        self._holds = holds = HoldKeeper(driver, publisher, supervisor, state, self._tasks.spawn)
-        publisher.on_publish = holds.recount
+        self._resolver = resolver = Resolver(self._resolved, tasks)
+        self._driver = driver = Driver(
+            settings, resolver, history, ports, tasks, self._node_changed
+        )
+        if past is not None:
+            driver.resume(past.gossip)
+        self._publisher = publisher = Publisher(
+            driver.node, resolver, supervisor, history, ports, past.published if past else None
+        )
+        self._state = state = State(settings, past.state_lock if past else None)
+        self._holds = holds = HoldKeeper(driver, publisher, supervisor, state, tasks)
+        publisher.prepare, publisher.on_publish = holds.make_tables, holds.recount
         self._loads = loads = Loads(driver, holds.store, publisher, supervisor)
         self._warnings = warnings = Warnings(driver.node, holds.store, history)
         self._overrides = overrides = Overrides(driver.node, state)
         apply = partial(applying.apply, driver, publisher, supervisor)
         self._inquiries = inquiries = Inquiries(driver, overrides, loads, apply)
         self._reloader = reloader = Reloader(
-            path, settings, resolver, driver, publisher, supervisor, holds, history, apply
+            path, file, ports, state, resolver, driver, publisher, supervisor, holds, history,
+            tasks, apply,
+        )  # fmt: skip
+        self.restarter = restarter = Restarter(
+            ports, resolver, driver, supervisor, reloader, history, tasks, self._hand_over
         )
-        publisher.configure(settings, reloader.certificates)
+        restarter.rests.append(self._saved)
+        reporter = Reporter(
+            driver, publisher, supervisor, holds.store, loads, history, warnings, reloader,
+            restarter, tasks,
+        )  # fmt: skip
         self.operations = Operations(
-            lambda: self._readiness,
-            Reporter(
-                driver, publisher, supervisor, holds.store, loads, history, warnings, reloader
-            ),
+            self.readiness,
+            ports.only(Port.of("admin.listen", settings.admin.listen)),
+            resumed,
+            reporter,
             reloader,
+            restarter,
             inquiries,
             overrides,
             publisher,
@@ -75,52 +101,145 @@ class Balancer:
             history,
             apply,
         )
+        if past is None:
+            resumed.set()
+        else:
+            self._resume(past)
+
+    def readiness(self) -> Readiness:
+        """Backends that are down leave it ready: no other balancer could do better."""
+        supervisor, reason = self._supervisor, None
+        if self._stopping:
+            reason = "stopping"
+        elif not (self._started or self._is_restart):
+            causes = (supervisor.trouble, self.tasks.failing().get("publisher"))
+            reason = ": ".join(filter(None, ("starting", *causes)))
+        elif not supervisor.accepting():
+            reason = ": ".join(filter(None, ("no worker is serving", supervisor.trouble)))
+        elif not self._publisher.can_dial:
+            reason = "no pool has a backend with an address"
+            if names := self._resolver.unresolved():
+                reason += f": there is no answer for {', '.join(names[:5])}"
+        return Readiness(self._started, reason)
+
+    # Restarting in place.
+
+    @asynccontextmanager
+    async def _saved(self) -> AsyncIterator[None]:
+        with suppress(CannotSave):  # they are handed over all the same
+            await self._overrides.save()
+        async with self._holds.saver.at_rest():
+            yield
+
+    def _hand_over(self, plan: Plan, caller: int | None) -> Handover:
+        history = self._history
+        return Handover(
+            version=handover.VERSION,
+            release=__version__,
+            settings=plan.settings,
+            caller=caller,
+            last_descriptor_number=descriptor_numbers.last,
+            ports=self._ports.descriptors(plan.ports),
+            state_lock=self._state.hand_over(),
+            names=self._resolver.hand_over(),
+            workers=self._supervisor.hand_over(),
+            published=self._publisher.hand_over(),
+            holds=self._holds.hand_over(),
+            gossip=self._driver.hand_over(),
+            past=handover.Past(
+                events=list(map(asdict, history.events)),
+                moved=[(*key, share) for key, share in history.moved.items()],
+                shares=history.shares if history.caught_up.is_set() else {},
+                warnings=self._warnings.hand_over(),
+                reloads=dict(self._reloader.results),
+                restarts=dict(self.restarter.results),
+                failures=dict(self.tasks.failures),
+            ),
+        )
+
+    def _resume(self, state: Handover) -> None:
+        history, past = self._history, state.past
+        self._resolver.resume(state.names)
+        self._holds.resume(state.holds, self._reloader.settings)
+        self.restarter.resume(past.restarts)
+        with self.tasks.containing("history"):
+            self.tasks.failures.update(past.failures)
+            self._reloader.results.update(past.reloads)
+            self._warnings.resume(past.warnings)
+            history.moved = {(pool, cause): share for pool, cause, share in past.moved}
+            history.shares = past.shares
+            history.events += (msgspec.convert(each, Event) for each in past.events)
+        self._publisher.resume()
 
     # Starting and stopping.
 
     async def start(self) -> None:
-        """Returns once it is serving, with the cluster's state and its first verdicts."""
-        settings, spawn = self._reloader.settings, self._tasks.spawn
+        """Returns once the workers have the cluster's state and its first verdicts."""
+        settings, keep = self._reloader.settings, self.tasks.keep
+        is_newcomer = not self._driver.node.joined
         self._reloader.log_doubts()
-        self._supervising = spawn(self._supervisor.run())
-        for part in self._history, self._publisher, self._overrides, self._warnings, self._loads:
-            spawn(part.run())
+        self._supervising = keep("supervisor", self._supervisor.run)
+        keep("history", self._history.run)
+        keep("publisher", self._publisher.run)
+        keep("overrides", self._overrides.run)
+        keep("warnings", self._warnings.run)
+        keep("loads", self._loads.run)
         self._resolver.want("file", Driver.hosts(settings))
         await self._resolver.tried()
         self._driver.start(self._serve_peer)
         await self._joined.wait()
+        self._resolver.want("inherited", {})
         await self._holds.gather()
-        await self._publisher.flush()
-        slowest = max(pool.health.timeout for pool in settings.pools.values())
-        await self._publisher.first_verdicts(within=slowest + 3)
+        if is_newcomer:
+            await self._publisher.flush()
+        self._supervisor.hear_inherited()
+        keep("sweep", self._holds.sweep)
+        if is_newcomer:
+            slowest = max(pool.health.timeout for pool in settings.pools.values())
+            await self._publisher.first_verdicts(within=slowest + 3)
         self._publisher.serving = True
-        await self._publisher.flush()
-        await self._supervisor.applied()
-        await self._history.caught_up.wait()
-        self._readiness = self._readiness._replace(started=True)
-        spawn(self._holds.keep())
+        if self._is_restart:  # the inherited workers serve, whatever is held up here
+            await applying.apply(self._driver, self._publisher, self._supervisor)
+        else:
+            await self._publisher.flush()
+            await self._supervisor.staffed()
+            await self._supervisor.applied()
+            await self._await_shares()
+        self._started = True
+        self.operations.resumed.set()
+        keep("saver", self._holds.keep)
 
-    async def stop(self) -> None:
-        """Finish what is in flight. Gossip goes last, as those requests still need verdicts."""
-        self._readiness = self._readiness._replace(stopping=True)
-        started = self._readiness.started
-        if started:
-            await asyncio.sleep(self._reloader.settings.timeouts.shutdown_delay)
+    async def _await_shares(self) -> None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(SHARES_WITHIN):
+                await self._history.caught_up.wait()
+
+    async def stop(self) -> bool:
+        """Finish what is in flight. Gossip goes last, as those requests still need verdicts.
+
+        Says whether all that should outlast the process is on disk.
+        """
+        self._stopping, timeouts = True, self._reloader.settings.timeouts
+        self.restarter.cancel()
+        if has_served := self._started or self._is_restart:
+            await asyncio.sleep(timeouts.shutdown_delay)
         self._supervisor.stop()
-        if self._supervising is not None:
-            within = self._reloader.settings.timeouts.shutdown + 2
-            await asyncio.wait([self._supervising], timeout=within)
+        self._ports.close_to_clients()
+        supervising = self._supervising or self.tasks.keep("supervisor", self._supervisor.run)
+        await asyncio.wait([supervising], timeout=timeouts.shutdown + 2)
         self._supervisor.kill()
-        if started:
+        if has_served:
             await self._holds.flush()
         self._driver.stop()
-        try:
-            await self._overrides.save()
-            if started:
-                await self._holds.save()
-        except CannotSave as error:
-            logs.log("error", "state is not saved", reason=str(error))
+        is_saved = True
+        for save in [self._overrides.save, *[self._holds.saver.close] * has_served]:
+            try:
+                await save()
+            except CannotSave as error:
+                logs.log("error", "state is not saved", reason=str(error))
+                is_saved = False
         self._state.close()
+        return is_saved
 
     def kill_workers(self) -> None:
         """Cut short a `stop` that is waiting for requests."""
@@ -135,7 +254,7 @@ class Balancer:
     def _node_changed(self, changed: Changed) -> None:
         if twin := changed.twin:
             problem = f"the balancer at {twin.address} already has the node name {twin.node!r}"
-            self._tasks.fail(CannotStart(f"{problem}; give each its own `cluster.node`"))
+            self.tasks.end_process(CannotStart(f"{problem}; give each its own `cluster.node`"))
         if changed.joined:
             self._joined.set()
         if changed.pools:
@@ -149,6 +268,10 @@ class Balancer:
             self._publisher.refresh()
 
     def _hear_worker(self, worker: WorkerProcess, message: Message) -> None:
+        with self.tasks.containing("messages"):
+            self._pass_on(worker, message)
+
+    def _pass_on(self, worker: WorkerProcess, message: Message) -> None:
         match message:
             case Visits() | Confirm() | CatchUp():
                 self._holds.hear(worker, message)
@@ -157,7 +280,7 @@ class Balancer:
             case Failed():
                 self._driver.connection_failed((message.pool, message.backend))
             case OpenRelay():
-                self._tasks.spawn(relaying.open_for_worker(self._driver, worker, message))
+                self.tasks.spawn("relay", relaying.open_for_worker(self._driver, worker, message))
 
     async def _serve_peer(self, stream: Stream, frame: Frame) -> None:
         match frame:

@@ -7,19 +7,23 @@ from collections.abc import Awaitable, Callable
 from random import Random
 
 from stickylb import address
+from stickylb.cluster import resuming
 from stickylb.cluster.messages import Envelope, Frame
 from stickylb.cluster.node import Changed, Node
 from stickylb.cluster.observer import Probe
 from stickylb.cluster.records import BackendId, ListedPool
 from stickylb.cluster.stream import Stream
 from stickylb.cluster.transport import Transport
-from stickylb.control import sockets
+from stickylb.control import handover, sockets
 from stickylb.control.history import Event, History
 from stickylb.control.resolver import REFRESH, Resolver
+from stickylb.control.sockets import Port, Ports
+from stickylb.control.tasks import Tasks
 from stickylb.health import prober
 from stickylb.settings import Pool, Settings
 
 _LEAST_GAP = 0.01  # between steps, so that a flood of events is handled in batches
+_AFTER_A_FAILURE = 0.1
 NOWHERE = "127.0.0.1:1"  # the address of a balancer that has no cluster port, or has yet to find it
 
 
@@ -29,21 +33,51 @@ class Driver:
         settings: Settings,
         resolver: Resolver,
         history: History,
+        ports: Ports,
+        tasks: Tasks,
         on_change: Callable[[Changed], None],
     ) -> None:
-        self._settings, self._resolver = settings, resolver
+        self._settings, self._resolver, self._tasks = settings, resolver, tasks
         self._history, self._on_change = history, on_change
         self._loop = asyncio.get_running_loop()
         name = settings.cluster.node if settings.cluster else socket.gethostname()
         self.node = Node(name, NOWHERE, Random(), time.monotonic(), time.time())
         self.transport: Transport | None = None
         self.probes: dict[BackendId, list[int]] = {}  # failed and passed
-        self._port = settings.cluster and sockets.cluster_port(settings.cluster.listen)
+        self._port: tuple[socket.socket, socket.socket] | None = None
+        if settings.cluster:
+            tcp = Port.of("cluster.listen", settings.cluster.listen)
+            self._port = ports.only(tcp._replace(udp=True)), ports.only(tcp)
+        self._past: handover.Gossip | None = None
+        self._unheard = False  # some change may not have reached `on_change`
         self._advertised: str | None = None  # an IP
         self._running = False
         self._timer: asyncio.TimerHandle | None = None
         self._timer_due = self._earliest = 0.0
-        self._probing: set[asyncio.Task[None]] = set()
+        self._probing: set[asyncio.Task[object]] = set()
+
+    def hand_over(self) -> handover.Gossip:
+        transport = self.transport
+        return handover.Gossip(
+            member=resuming.remember(self.node, time.monotonic()),
+            identity=handover.identity(self._settings),
+            probes=[(*key, counts) for key, counts in self.probes.items()],
+            traffic=dict(transport.traffic) if transport else {},
+            rejected=dict(transport.rejected) if transport else {},
+        )
+
+    def resume(self, past: handover.Gossip) -> None:
+        """With the same identity, the node has joined when this returns."""
+        self._past, self._unheard = past, True
+        self.probes = {(pool, name): counts for pool, name, counts in past.probes}
+        if past.identity != handover.identity(self._settings):
+            return resuming.bequeath(self.node, past.member, time.monotonic())
+        if past.member.me.address != NOWHERE:
+            self._advertised = address.split(past.member.me.address)[0]
+        return resuming.resume(self.node, past.member, time.monotonic())
+
+    def announce_restart(self) -> None:
+        self._send(self.node.announce_restart())
 
     @staticmethod
     def hosts(settings: Settings) -> dict[str, float]:
@@ -60,6 +94,10 @@ class Driver:
     def start(self, serve: Callable[[Stream, Frame], Awaitable[None]]) -> None:
         if self._port and self._settings.cluster:
             self.transport = Transport(self._port, self._settings.cluster, self._receive, serve)
+            if self._past is not None:
+                self.transport.traffic.update(self._past.traffic)
+                self.transport.rejected.update(self._past.rejected)
+        self._past = None
         self.node.begin(time.monotonic())
         self._running = True
         self.configure(self._settings)
@@ -154,21 +192,29 @@ class Driver:
         if self._timer is not None:
             self._timer.cancel()
         now, self._timer = time.monotonic(), None
-        try:
-            envelopes, probes, notices, changed = self.node.advance(now)
-            self._send(envelopes)
-            for notice in notices:
-                self._history.note(Event(*notice))
-            if changed.views:
-                self._follow_backends()
-            self._on_change(changed)
-            for probe in probes:
-                task = self._loop.create_task(self._probe(probe))
-                self._probing.add(task)
-                task.add_done_callback(self._probing.discard)
-        finally:
-            self._earliest = now + _LEAST_GAP
-            self._step_at(max(self.node.next_due, self._earliest))
+        with self._tasks.containing("gossip"):
+            self._advance(now)
+        self._earliest = now + (_AFTER_A_FAILURE if self._unheard else _LEAST_GAP)
+        self._step_at(max(self.node.next_due, self._earliest))
+
+    def _advance(self, now: float) -> None:
+        afresh, self._unheard = self._unheard, True
+        if afresh:
+            self.node.work_out_afresh(now)
+        envelopes, probes, notices, changed = self.node.advance(now)
+        for probe in probes:
+            task = self._tasks.spawn("probe", self._probe(probe))
+            self._probing.add(task)
+            task.add_done_callback(self._probing.discard)
+        self._send(envelopes)
+        for notice in notices:
+            self._history.note(Event(*notice))
+        if afresh and self.node.joined:
+            changed = Changed(True, True, True, True, True, changed.twin)
+        if changed.views:
+            self._follow_backends()
+        self._on_change(changed)
+        self._unheard = False
 
     def _follow_backends(self) -> None:
         """Look up the hosts of the backends that the pools have now, and forget the others."""
@@ -196,11 +242,14 @@ class Driver:
         if result is not None and key in self.node.derived.verdicts:
             self.probes.setdefault(key, [0, 0])[result.passed] += 1
 
-    def stop(self) -> None:
-        """Tell the peers that we leave."""
+    def leave(self) -> None:
+        """Tell the peers, and say nothing more."""
         if self._running:
             self._running = False
             self._send(self.node.leave())
+
+    def stop(self) -> None:
+        self.leave()
         for task in self._probing:
             task.cancel()
         if self.transport is not None:

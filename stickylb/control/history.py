@@ -42,6 +42,11 @@ class History:
         logs.log(event.level, event.message, **event.fields)
         self.events.append(event)
 
+    def begin_with(self, routers: Mapping[str, Router]) -> None:
+        """As a former process left them, with the `shares` of those that it had worked out."""
+        self._logged = routers
+        self._accounted = {pool: routers[pool] for pool in routers.keys() & self.shares.keys()}
+
     def record(self, routers: Mapping[str, Router], reason: Callable[[str, str], str]) -> None:
         """Log how routing differs from the last call. `reason` explains a verdict."""
         for pool, router in routers.items():
@@ -56,6 +61,8 @@ class History:
 
     async def run(self) -> None:
         """Work out the shares in a thread, as on a large ring that takes seconds."""
+        if self._logged:  # an earlier run may have failed in the middle
+            self._behind.set()
         while True:
             await self._behind.wait()
             self._behind.clear()

@@ -1,26 +1,29 @@
 """Running the replication of holds in real time: its timer, and a task for each of its streams."""
 
 import asyncio
-from collections.abc import Callable, Coroutine, Sequence
+import socket
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from time import monotonic
 
 from stickylb.cluster.stream import Stream
 from stickylb.cluster.wire import Rejected
 from stickylb.control.driver import Driver
+from stickylb.control.tasks import Tasks
 from stickylb.holds.following import Peer
 from stickylb.holds.journal import BATCH_BYTES
 from stickylb.holds.messages import Follow, Holds, Receipt
 from stickylb.holds.replication import Close, Open, Replication, Send
 from stickylb.holds.rounds import Done
 
-Spawn = Callable[[Coroutine[None, None, object]], asyncio.Task[object]]
 _Outgoing = asyncio.Queue[Sequence[Holds | Receipt]]  # never more than one Send
 
 
 class HoldStreams:
-    def __init__(self, replication: Replication, driver: Driver, spawn: Spawn) -> None:
-        self._replication, self._driver, self._spawn = replication, driver, spawn
+    def __init__(self, replication: Replication, driver: Driver, tasks: Tasks) -> None:
+        self._replication, self._driver = replication, driver
+        self._spawn = partial(tasks.spawn, "follower")
         self._tasks: dict[int, asyncio.Task[object]] = {}
         self._outgoing: dict[int, _Outgoing] = {}
         self._woken = asyncio.Event()
@@ -42,7 +45,7 @@ class HoldStreams:
                         self._tasks[command.link] = self._spawn(self._call(command))
                     case Send() if command.link in self._outgoing:
                         self._outgoing[command.link].put_nowait(command.frames)
-                    case Close():
+                    case Close() if command.link in self._tasks:
                         self._tasks.pop(command.link).cancel()
                     case Done():
                         done.append(command)
@@ -95,9 +98,13 @@ class HoldStreams:
             writing.cancel()
 
     async def _write(self, link: int, stream: Stream, outgoing: _Outgoing) -> None:
-        with suppress(OSError):  # the reader meets it too
-            while True:
-                for frame in await outgoing.get():
-                    await stream.send(frame)
-                self._replication.sent(link)
-                self.wake()
+        try:
+            with suppress(OSError):  # the reader meets it too
+                while True:
+                    for frame in await outgoing.get():
+                        await stream.send(frame)
+                    self._replication.sent(link)
+                    self.wake()
+        except Exception:
+            stream.socket.shutdown(socket.SHUT_RDWR)  # so that the stream is opened afresh
+            raise

@@ -1,27 +1,34 @@
 """Control's care of held sessions: between the workers, the tables, the peers and the disk."""
 
 import asyncio
+import math
 from contextlib import suppress
+from functools import partial
 from itertools import count
 from random import SystemRandom
 from time import monotonic
 
+from stickylb.control import handover
 from stickylb.control.driver import Driver
-from stickylb.control.hold_streams import HoldStreams, Spawn
+from stickylb.control.hold_streams import HoldStreams
 from stickylb.control.publisher import Publisher
 from stickylb.control.saver import Saver
 from stickylb.control.state import State
-from stickylb.control.supervisor import Supervisor, WorkerProcess
+from stickylb.control.supervisor import Supervisor
+from stickylb.control.tasks import Tasks
+from stickylb.control.worker_process import WorkerProcess
+from stickylb.holds.clock import BEAT_EVERY, HoldClock
 from stickylb.holds.feed import FLUSH
 from stickylb.holds.replication import Replication
 from stickylb.holds.rounds import Done
 from stickylb.holds.store import HoldStore
+from stickylb.holds.table import HoldTable
 from stickylb.holds.visits import Visit
 from stickylb.ipc import counters
 from stickylb.ipc.messages import CatchUp, Confirm, Visits, Waited
 from stickylb.settings import Settings
 
-SWEEP_EVERY = 0.5
+FOLLOWED_WITHIN = 1.0  # by the peers, after a restart
 SNAPSHOT_WITHIN = 0.7  # with the round trip before it, less than a worker waits
 
 
@@ -32,28 +39,38 @@ class HoldKeeper:
         publisher: Publisher,
         supervisor: Supervisor,
         state: State,
-        spawn: Spawn,
+        tasks: Tasks,
     ) -> None:
-        self._driver, self._node, self._spawn = driver, driver.node, spawn
-        self._publisher, self._supervisor, self._rows = publisher, supervisor, supervisor.rows
+        self._driver, self._node, self._tasks = driver, driver.node, tasks
+        self._publisher, self._supervisor = publisher, supervisor
+        self._rows, self._clock = supervisor.tally.rows, HoldClock()
         self.store = HoldStore(publisher.allocate_table, SystemRandom())
         self._replication = Replication(self.store, self._node.author.me.boot)
-        self.streams = HoldStreams(self._replication, driver, spawn)
-        self._saver = Saver(self.store, self._node, state)
+        self.streams = HoldStreams(self._replication, driver, tasks)
+        self.saver = Saver(self.store, self._node, state)
         self._tickets = count()
         self._waiting: dict[int, tuple[WorkerProcess, Confirm | CatchUp]] = {}
         self._awaiting_snapshot: list[tuple[WorkerProcess, Waited]] = []
         self._fetched = asyncio.Event()
         self._recount_all = True
         self._counts: dict[int, counters.Row] = {}  # by series
+        self._capacities: dict[str, int] = {}
+        self._lacks_a_table = False
 
     def configure(self, settings: Settings) -> None:
         """After any change of the views or of the file."""
         pools = settings.pools.items()
-        capacities = {name: pool.sticky.capacity for name, pool in pools if pool.sticky.hold}
-        self.store.configure(self._node.derived.views, capacities)
-        self._tell_node()
-        self.streams.wake()
+        self._capacities = {name: pool.sticky.capacity for name, pool in pools if pool.sticky.hold}
+        self._lacks_a_table = True
+        with suppress(OSError, MemoryError):  # the publisher tries again, and says why
+            self.make_tables()
+
+    def make_tables(self) -> None:
+        if self._lacks_a_table:
+            self.store.configure(self._node.derived.views, self._capacities)
+            self._lacks_a_table = False
+            self._tell_node()
+            self.streams.wake()
 
     def recount(self) -> None:
         """After a new snapshot, which may have other backends, or another `sticky.place`."""
@@ -63,33 +80,69 @@ class HoldKeeper:
     def _tell_node(self) -> None:
         self._node.hold(self.store.holding())
 
+    # Restarting.
+
+    def hand_over(self) -> handover.Holds:
+        store = self.store
+        return handover.Holds(
+            learned_by=store.learned_by,
+            journals=[(each.contents(), each.end) for each in (store.own, store.all)],
+            places=self._replication.places(),
+            moved=[(*key, count) for key, count in store.moved.items()],
+            counts=[dict(each) for each in (store.learned, store.refused, store.evicted)],
+        )
+
+    def resume(self, past: handover.Holds, settings: Settings) -> None:
+        """Take over the tables where they lie, so that the inherited workers go on reading them."""
+        store = self.store
+        store.tables = {p: HoldTable(each.map()) for p, each in self._publisher.tables.items()}
+        store.learned_by = past.learned_by
+        store.moved.update({(pool, cause): count for pool, cause, count in past.moved})
+        counts = store.learned, store.refused, store.evicted
+        for counter, was in zip(counts, past.counts, strict=False):
+            counter.update(was)
+        if self._node.joined:
+            for journal, contents in zip((store.own, store.all), past.journals, strict=True):
+                journal.restore(*contents)
+            self._replication.resume(past.places)
+        self.configure(settings)
+        for pool in store.tables.keys() & self._capacities.keys():
+            with self._tasks.containing("holds"):
+                store.resize(pool, monotonic())
+
     # Starting and stopping.
 
     async def gather(self) -> None:
         """Take the holds that the balancer must have to be ready: a peer's, and those on disk."""
+        self._tasks.keep("holds", partial(self.streams.run, self._stepped))
+        if self._replication.filled:
+            return await self._await_followers()
         self._replication.fetch(self.streams.peers() * bool(self.store.tables), monotonic())
-        self._spawn(self.streams.run(self._stepped))
-        self._spawn(self._sweep())
         await self._fetched.wait()
-        if not self._saver.can_load_later():
-            await self._saver.load()
-        self._driver.step()
+        if not self.saver.can_load_later():
+            with self._tasks.containing("saver"):
+                await self.saver.load()
+        return self._driver.step()
+
+    async def _await_followers(self) -> None:
+        """Keys were issued during the restart, and their responses wait for the peers to know."""
+        deadline, is_followed_by = monotonic() + FOLLOWED_WITHIN, self._replication.is_followed_by
+        while self.store.learned_by and monotonic() < deadline:
+            if all(map(is_followed_by, self.streams.peers())):
+                return
+            await asyncio.sleep(0.01)
 
     async def keep(self) -> None:
         """Once the balancer is ready: the bulk work that would have delayed it, and then saving."""
-        await self._saver.load()
+        await self.saver.load()
         self._replication.filled = True
         self.streams.wake()
-        await self._saver.run()
+        await self.saver.run()
 
     async def flush(self) -> None:
         """Give the last holds time to reach the peers."""
         if self.store.tables and self._node.membership.peers:
             await asyncio.sleep(2 * FLUSH)
-
-    async def save(self) -> None:
-        """For the last time. Raises CannotSave."""
-        await self._saver.close()
 
     # Running.
 
@@ -104,7 +157,9 @@ class HoldKeeper:
                 self._replication.catch_up(ticket, now)
         elif router := self._publisher.routers.get(message.pool):
             visits = map(Visit._make, message.visits)
-            self.store.visited(router, visits, now, self._node.clock.read(now))
+            self._clock.observe(now, self._rows.control_ran)
+            clock = self._node.clock.read(now)
+            self.store.visited(router, visits, now, clock, self._clock.stopped_at)
         self.streams.wake()
 
     def _stepped(self, done: list[Done]) -> None:
@@ -120,7 +175,7 @@ class HoldKeeper:
                 worker.channel.send(answer)
                 continue
             if not self._awaiting_snapshot:
-                self._spawn(self._answer_after_snapshot())
+                self._tasks.spawn("holds", self._answer_after_snapshot())
             self._awaiting_snapshot.append((worker, answer))
 
     async def _answer_after_snapshot(self) -> None:
@@ -153,11 +208,18 @@ class HoldKeeper:
                     self._counts[number].words[counters.HELD] = table.held[token]
             table.recounted.clear()
 
-    async def _sweep(self) -> None:
+    async def sweep(self) -> None:
+        """Free expired holds, and tell the workers that somebody is refreshing the others."""
         while True:
-            await asyncio.sleep(SWEEP_EVERY)
-            while self.store.sweep(monotonic()):
+            while self._beat() and self.store.sweep(monotonic()):
                 await asyncio.sleep(0)
             self._publisher.keep_tables(self.store.tables.keys())
             self._tell_node()
             self.streams.wake()  # Expiry changes the counts, and may have ended the last table.
+            await asyncio.sleep(BEAT_EVERY)
+
+    def _beat(self) -> bool:
+        """Says whether holds are expiring."""
+        self._clock.observe(now := monotonic(), self._rows.control_ran)
+        self._rows.control_ran = now
+        return self._clock.stopped_at == math.inf

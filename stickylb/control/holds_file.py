@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 from stickylb import dialling
 from stickylb.control.state import State
@@ -16,10 +17,21 @@ class HoldsFile:
 
     def __init__(self, state: State) -> None:
         self._state = state
-        self._path, self._new = state.directory / _NAME, state.directory / f"{_NAME}.new"
+        self.is_read = False  # and no other balancer can have added to it since
         self.appendable = False  # the file is of this version, and ends with a whole entry
         self.size = 0
         self._rewriting = False
+
+    @property
+    def _path(self) -> Path:
+        return self._state.directory / _NAME
+
+    @property
+    def _new(self) -> Path:
+        return self._state.directory / f"{_NAME}.new"
+
+    def claim(self) -> None:
+        self._state.claim()
 
     def exists(self) -> bool:
         return os.path.lexists(self._path)
@@ -32,19 +44,18 @@ class HoldsFile:
 
     def read(self) -> Iterator[saving.Entry]:
         """A damaged file gives the entries that come before the damage, and is then set aside."""
-        self._state.claim()
-        if not self.exists():
-            return
-        used = False
+        is_ours, used = self._state.claim_to_read(), False
         try:
             with self._path.open("rb") as file:
                 reader = saving.Reader(file)
                 for entry in reader:
                     used |= isinstance(entry, saving.SavedHolds)
                     yield entry
-                self.appendable = reader.appendable
+                self.appendable = reader.appendable and is_ours
         except (OSError, saving.Damaged) as error:
-            self._state.set_aside(self._path, error, used)
+            if is_ours and self.exists():  # another's last entry may be half written
+                self._state.set_aside(self._path, error, used)
+        self.is_read = is_ours
 
     def append(self, data: bytes) -> None:
         """To the file and, while it is being written afresh, to its successor."""
@@ -77,7 +88,8 @@ class HoldsFile:
     @contextmanager
     def _writing(self) -> Iterator[None]:
         try:
-            yield
+            with self._state.using:
+                yield
         except OSError as error:
             self._rewriting = self.appendable = False
             raise self._state.cannot(dialling.describe(error)) from None

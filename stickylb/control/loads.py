@@ -56,7 +56,7 @@ class Loads:
 
     def _of_each(self, backends: list[BackendId]) -> dict[BackendId, Load]:
         series = {backend: self._publisher.series.get(backend, 0) for backend in backends}
-        totals = self._supervisor.totals(set(series.values()))
+        totals = self._supervisor.tally.totals(set(series.values()))
         return {
             backend: Load(
                 requests=totals[number].words[counters.IN_FLIGHT],

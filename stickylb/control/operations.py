@@ -1,6 +1,7 @@
 """All that the admin listener can ask of a balancer."""
 
 import asyncio
+import socket
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -16,9 +17,10 @@ from stickylb.control.history import History
 from stickylb.control.inquiries import Inquiries
 from stickylb.control.overrides import Overrides
 from stickylb.control.publisher import Publisher
-from stickylb.control.reloading import Reloader
+from stickylb.control.reloading import Reloaded, Reloader
 from stickylb.control.report import BackendReport, Readiness, Report
 from stickylb.control.reporting import Reporter
+from stickylb.control.restarting import Attempt, Busy, Rest, Restarter
 from stickylb.holds.store import HoldStore
 from stickylb.ipc.snapshot import Listener
 from stickylb.routing.explain import Explanation, Meaning, Running, explain
@@ -31,8 +33,11 @@ SHARES_WITHIN = 1.0  # on a very large ring, a change is acknowledged before its
 @dataclass
 class Operations:
     readiness: Callable[[], Readiness]
+    admin_socket: socket.socket
+    resumed: asyncio.Event  # clear while a restarted control has yet to catch up
     _reporter: Reporter
     _reloader: Reloader
+    _restarter: Restarter
     _inquiries: Inquiries
     _overrides: Overrides
     _publisher: Publisher
@@ -55,9 +60,19 @@ class Operations:
         """Have `callback` called whenever the file and the certificates have been read again."""
         self._reloader.callbacks.append(callback)
 
-    async def reload(self) -> list[str]:
-        """Apply the file, and return the keys that need a restart. Raises ConfigError."""
+    async def reload(self) -> Reloaded:
+        """Apply the file. Raises ConfigError, or Busy."""
+        if not self._restarter.idle.is_set():
+            raise Busy("a restart is under way; reload once it is over")
         return await self._reloader.reload()
+
+    def restart(self, caller: int | None = None) -> Attempt:
+        """The next process answers `caller`, which is a connection's descriptor. Raises Busy."""
+        return self._restarter.begin(caller)
+
+    def rest_for_restart(self, rest: Rest) -> None:
+        """Have a context entered before this process is replaced, and left if that fails."""
+        self._restarter.rests.insert(0, rest)
 
     # Reading.
 

@@ -41,6 +41,7 @@ class Overrides:
             await self._save(self._all())
 
     async def run(self) -> None:
+        self.unsaved.set()  # an earlier run may have failed to save
         while True:
             await self.unsaved.wait()
             self.unsaved.clear()

@@ -11,7 +11,8 @@ from stickylb.cluster.stream import Stream
 from stickylb.cluster.transport import Transport
 from stickylb.cluster.wire import Rejected
 from stickylb.control.driver import Driver
-from stickylb.control.supervisor import Supervisor, WorkerProcess
+from stickylb.control.supervisor import Supervisor
+from stickylb.control.worker_process import WorkerProcess
 from stickylb.ipc.messages import OpenRelay, RelayOpened, ServeRelay
 
 RELAY_WITHIN = 3.0
@@ -21,7 +22,7 @@ MOST_TRIED = 3
 
 def accept_from_peer(supervisor: Supervisor, stream: Stream, request: Relay) -> None:
     """Hand a peer's stream to a worker, which joins it to the backend."""
-    if workers := [each for each in supervisor.workers if each.applied]:
+    if workers := supervisor.accepting():
         message = ServeRelay(request.pool, request.backend)
         random.choice(workers).channel.send(message, [stream.socket.fileno()])
 

@@ -3,8 +3,11 @@
 import asyncio
 from collections import Counter
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
+from msgspec import msgpack
 from msgspec.structs import replace
 
 from stickylb import endpoints, logs
@@ -13,79 +16,158 @@ from stickylb.config.faults import ConfigError
 from stickylb.config.loading import load
 from stickylb.control import sockets
 from stickylb.control.applying import Apply
-from stickylb.control.compiler import certificates
+from stickylb.control.compiler.certificates import Loaded, load_checked
 from stickylb.control.driver import Driver
 from stickylb.control.history import Event, History
 from stickylb.control.holds import HoldKeeper
 from stickylb.control.publisher import Publisher
 from stickylb.control.resolver import Resolver
-from stickylb.control.supervisor import Supervisor
-from stickylb.settings import Listener, Settings
+from stickylb.control.sockets import CannotStart, Ports
+from stickylb.control.state import CannotSave, State
+from stickylb.control.supervisor import TOO_MANY_FORMER, Supervisor
+from stickylb.control.tasks import Tasks
+from stickylb.ipc import snapshot
+from stickylb.settings import Certificate, Listener, Settings
+
+SETTLED_WITHIN = 20.0  # for a large ring, or for new workers; the command waits 30 s
+
+
+_Pairs = list[tuple[Certificate, snapshot.Certificate]]
+
+
+class Reloaded(NamedTuple):
+    needs_restart: list[str]  # keys
+    unapplied: str | None  # why some worker does not serve by the file yet
+
+
+class File(NamedTuple):
+    """What a file says, with the certificates that it names."""
+
+    settings: Settings
+    certificates: Loaded
+
+    @classmethod
+    def read(cls, path: Path) -> "File":
+        settings = load(path)
+        return cls(settings, load_checked(settings))
+
+    def encode(self) -> bytes:
+        """So that a restart runs just what its trial has read, whatever is saved meanwhile."""
+        return msgpack.encode((self.settings, list(self.certificates.items())))
+
+    @classmethod
+    def decode(cls, data: bytes) -> "File":
+        settings, certificates = msgpack.decode(data, type=tuple[Settings, _Pairs])
+        return cls(settings, dict(certificates))
 
 
 class Reloader:
     def __init__(
         self,
         path: Path,
-        settings: Settings,
+        file: File,
+        ports: Ports,
+        state: State,
         resolver: Resolver,
         driver: Driver,
         publisher: Publisher,
         supervisor: Supervisor,
         holds: HoldKeeper,
         history: History,
+        tasks: Tasks,
         apply: Apply,
     ) -> None:
-        self._path, self._resolver, self._driver = path, resolver, driver
-        self._publisher, self._supervisor, self._holds = publisher, supervisor, holds
-        self._history, self._apply = history, apply
-        self._turn = asyncio.Lock()
-        self.settings, self.certificates = settings, certificates.load(settings)  # those in force
+        self._path, self._ports, self._state = path, ports, state
+        self._resolver, self._driver, self._publisher = resolver, driver, publisher
+        self._supervisor, self._holds, self._history = supervisor, holds, history
+        self._tasks, self._apply = tasks, apply
+        self.turn = asyncio.Lock()
+        self.settings, self.certificates = file  # those in force
+        self.needs_restart: list[str] = []  # the keys that differed in the last good file
         self.results: Counter[str] = Counter(success=0, failure=0)
         self.callbacks: list[Callable[[], None]] = []
+        self._configure_workers()
 
-    async def reload(self) -> list[str]:
-        """Apply the file, and return the keys that need a restart. A bad file changes nothing."""
-        async with self._turn:
-            loaded = await self._load()
-            settings, fixed = keep_fixed(self.settings, loaded, self._holds.store.occupied())
-            self._resolver.want("reload", Driver.hosts(settings))
-            await self._resolver.tried()
-            self._configure(settings)
-            await self._apply()
+    async def reload(self) -> Reloaded:
+        """Apply the file. Raises ConfigError for a bad one, which changes nothing."""
+        async with self.turn:
+            workers = self.settings.workers
+            try:
+                fixed = await self._take(await asyncio.to_thread(File.read, self._path))
+            except ConfigError as error:
+                self.results["failure"] += 1
+                fields: dict[str, object] = {"reason": "; ".join(error.faults)}
+                self._history.note(Event("error", "reload failed; nothing has changed", fields))
+                raise
+            finally:
+                self._resolver.want("reload", {})
+            unapplied = await self._settle(restaffing=workers != self.settings.workers)
             self.results["success"] += 1
             self.log_doubts()
             self._history.note(Event("info", "reloaded", {"file": str(self._path)}))
+            if unapplied:
+                message = "the file is not in force in every worker yet"
+                self._history.note(Event("error", message, {"reason": unapplied}))
             if fixed:
                 message = "some keys keep their old values until a restart"
                 self._history.note(Event("warning", message, {"keys": ", ".join(fixed)}))
-            return fixed
+            return Reloaded(fixed, unapplied)
 
     def log_doubts(self) -> None:
         for doubt in warnings.about(self.settings):
             self._history.note(Event("warning", doubt, {"file": str(self._path)}))
 
-    async def _load(self) -> Settings:
+    async def _take(self, file: File) -> list[str]:
+        settings, fixed = keep_fixed(self.settings, file.settings, self._holds.store.occupied())
+        if settings.workers < self.settings.workers and not self._supervisor.has_room_for_former:
+            raise ConfigError([f"{self._path}: workers: {TOO_MANY_FORMER}"])
+        self._resolver.want("reload", Driver.hosts(settings))
+        await self._resolver.tried()
         try:
-            return await asyncio.to_thread(load, self._path)
-        except ConfigError as error:
-            self.results["failure"] += 1
-            fields: dict[str, object] = {"reason": "; ".join(error.faults)}
-            self._history.note(Event("error", "reload failed; nothing has changed", fields))
-            raise
+            self._ports.open(sockets.wanted_by(settings))
+        except CannotStart as error:
+            raise ConfigError([f"{self._path}: {error}"]) from None
+        # The admin listener may stay as it was, and then so must its certificates.
+        kept = {each: self.certificates.get(each) for each in settings.admin.listen.certificates}
+        self.certificates = {k: v for k, v in kept.items() if v} | dict(file.certificates)
+        self.settings, self.needs_restart = settings, fixed
+        self._configure(settings)
+        try:
+            await asyncio.to_thread(self._state.follow, settings)
+        except CannotSave as error:
+            logs.log("error", "the state keeps the first listener's old name", reason=str(error))
+        return fixed
 
-    def _configure(self, settings: Settings) -> None:
-        self.settings, self.certificates = settings, certificates.load(settings)
-        logs.configure(settings.log.level, settings.log.format)
-        endpoints.forget_authorities()
+    def _configure_workers(self) -> None:
+        settings = self.settings
         pids = [worker.process.pid for worker in self._supervisor.workers]
         sockets.raise_descriptor_limit(settings, pids)
+        self._ports.spread(settings.workers)
+        self._supervisor.configure(settings.workers, settings.timeouts.handover)
         self._publisher.configure(settings, self.certificates)
+
+    def _configure(self, settings: Settings) -> None:
+        logs.configure(settings.log.level, settings.log.format)
+        endpoints.forget_authorities()
+        self._configure_workers()
         self._driver.configure(settings)
         self._holds.configure(settings)
         self._resolver.want("file", Driver.hosts(settings))
         for callback in self.callbacks:
             callback()
+
+    async def _settle(self, restaffing: bool) -> str | None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(SETTLED_WITHIN):
+                if restaffing:
+                    await self._supervisor.staffed()
+                while not await self._apply():
+                    if not self._publisher.is_building:
+                        raise TimeoutError
+                return None
+        if reason := self._tasks.failing().get("publisher"):
+            return f"no snapshot can be made: {reason}"
+        return self._supervisor.trouble or "a worker is slow to apply it"
 
 
 def keep_fixed(
@@ -95,10 +177,7 @@ def keep_fixed(
 
     `occupied` gives the capacity of each table that has holds.
     """
-    renewed = {_kind(listener): listener for listener in new.listeners}
-    listeners = tuple(renewed.get(_kind(listener), listener) for listener in old.listeners)
-    keys = ["listen"] * (renewed.keys() != set(map(_kind, old.listeners)))
-
+    keys: list[str] = []
     admin = new.admin
     if _kind(old.admin.listen) != _kind(admin.listen):
         keys.append("admin.listen")
@@ -115,10 +194,7 @@ def keep_fixed(
         secrets = cluster.secrets if cluster.listen == old.cluster.listen else old.cluster.secrets
         cluster = replace(cluster, secrets=secrets, **fixed)
 
-    # A TCP listener that stays until the restart needs its pool for as long.
-    needed = {each.tcp for each in listeners}
-    pools = {name: pool for name, pool in old.pools.items() if name in needed - new.pools.keys()}
-    pools = new.pools | pools
+    pools = dict(new.pools)
     for name in sorted(name for name in pools if pools[name].sticky.hold):
         wanted = pools[name].sticky
         running = old.pools[name].sticky if name in old.pools else wanted
@@ -128,21 +204,18 @@ def keep_fixed(
             keys.append(f"sticky.capacity of pool {name}")
             pools[name] = replace(pools[name], sticky=replace(wanted, capacity=kept))
 
-    keys += [key for key in ("workers", "state_dir") if getattr(old, key) != getattr(new, key)]
+    keys += ["state_dir"] * (old.state_dir != new.state_dir)
     keys += ["log.format"] * (old.log.format != new.log.format)
     settings = replace(
         new,
-        listeners=listeners,
         admin=admin,
         cluster=cluster,
         pools=pools,
-        workers=old.workers,
         state_dir=old.state_dir,
         log=replace(new.log, format=old.log.format),
     )
     return settings, keys
 
 
-def _kind(listener: Listener) -> tuple[str, int, bool, bool, bool, bool]:
-    kind = bool(listener.certificates), listener.proxy_protocol, listener.redirect
-    return listener.host, listener.port, *kind, listener.tcp is None
+def _kind(listener: Listener) -> tuple[str, int, bool, bool]:
+    return listener.host, listener.port, bool(listener.certificates), listener.proxy_protocol

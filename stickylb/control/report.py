@@ -5,7 +5,7 @@ them.
 """
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
@@ -18,12 +18,28 @@ from stickylb.settings import Backend
 
 
 class Readiness(NamedTuple):
-    started: bool = False
-    stopping: bool = False
+    started: bool  # it has the cluster's state, and its workers have had a snapshot
+    unready: str | None  # why a request would not be served
 
     @property
     def ready(self) -> bool:
-        return self.started and not self.stopping
+        return self.unready is None
+
+
+class RestartReport(NamedTuple):
+    """The latest restart in place."""
+
+    state: Literal["none", "running", "succeeded", "failed"]
+    reason: str | None = None
+
+
+class FormerWorker(NamedTuple):
+    pid: int
+    release: str
+    seconds_left: float  # of timeouts.handover
+    connections: int
+    requests: int
+    tunnels: int
 
 
 # Each scrape makes these two for every backend. A Struct is quicker to make than a NamedTuple, and
@@ -94,4 +110,10 @@ class Report(NamedTuple):
     gossip_rejected: Mapping[str, int]  # by reason
     counters: Total  # of what belongs to no pool
     worker_deaths: int
+    former_workers: Sequence[FormerWorker]
     reloads: Mapping[str, int]  # by result
+    restarts: Mapping[str, int]  # by result
+    restart: RestartReport
+    needs_restart: Sequence[str]  # keys
+    task_failures: Mapping[str, int]  # by task
+    failing: Mapping[str, str]  # the tasks that have just failed, each with the reason

@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
+from time import monotonic
 
 from stickylb.cluster import union
 from stickylb.cluster.records import BackendId
@@ -15,16 +16,21 @@ from stickylb.control.reloading import Reloader
 from stickylb.control.report import (
     BackendReport,
     BackendSources,
+    FormerWorker,
     MemberReport,
     PoolReport,
     Readiness,
     Report,
     TableReport,
 )
+from stickylb.control.restarting import Restarter
 from stickylb.control.supervisor import Supervisor
+from stickylb.control.tally import carried_by
+from stickylb.control.tasks import Tasks
 from stickylb.control.warnings import Warnings
+from stickylb.control.worker_process import WorkerProcess
 from stickylb.holds.store import HoldStore
-from stickylb.ipc.counters import BALANCER, Total
+from stickylb.ipc.counters import BALANCER, CONNECTIONS, IN_FLIGHT, TUNNELS, Total
 from stickylb.routing.view import BackendView
 
 
@@ -38,12 +44,14 @@ class Reporter:
     _history: History
     _warnings: Warnings
     _reloader: Reloader
+    _restarter: Restarter
+    _tasks: Tasks
 
     def report(self, readiness: Readiness) -> Report:
         node, transport = self._driver.node, self._driver.transport
         traffic = transport.traffic if transport else Counter()
         rejected = transport.rejected if transport else Counter()
-        totals = self._supervisor.totals()
+        totals = self._supervisor.tally.totals()
         return Report(
             node=node.author.me.node,
             readiness=readiness,
@@ -59,8 +67,20 @@ class Reporter:
             gossip_rejected={reason: rejected[reason] for reason in Rejected.REASONS},
             counters=totals[BALANCER],
             worker_deaths=self._supervisor.replaced,
+            former_workers=[self._former(each) for each in self._supervisor.having("former")],
             reloads=dict(self._reloader.results),
+            restarts=dict(self._restarter.results),
+            restart=self._restarter.last,
+            needs_restart=self._reloader.needs_restart,
+            task_failures=dict(self._tasks.failures),
+            failing=self._tasks.failing(),
         )
+
+    def _former(self, worker: WorkerProcess) -> FormerWorker:
+        left = max(0.0, worker.since + self._supervisor.handover_timeout - monotonic())
+        carried = carried_by(worker.seat, (CONNECTIONS, IN_FLIGHT, TUNNELS))
+        release = worker.hello.release if worker.hello else ""
+        return FormerWorker(worker.process.pid, release, round(left, 1), *carried)
 
     def backend(self, key: BackendId) -> BackendReport | None:
         """One backend's part of a report, without the cost of the rest."""
@@ -68,7 +88,7 @@ class Reporter:
         if router is None or key[1] not in router.view.backends:
             return None
         series = self._publisher.series[key]
-        total = self._supervisor.totals({series})[series]
+        total = self._supervisor.tally.totals({series})[series]
         return self._backend(key, router.view.backends[key[1]], total)
 
     def _members(self) -> list[MemberReport]:

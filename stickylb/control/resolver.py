@@ -11,6 +11,7 @@ from contextlib import suppress
 from functools import partial
 
 from stickylb import address, dialling, logs
+from stickylb.control.tasks import Tasks
 from stickylb.routing.clients import parse_ip
 from stickylb.settings import MAX_BACKENDS, Backend, Discovery
 
@@ -26,13 +27,13 @@ class _Name:
         self.ips: tuple[str, ...] = ()
         self.fresh = False
         self.tried = asyncio.Event()
-        self.task: asyncio.Task[None] | None = None
+        self.task: asyncio.Task[object] | None = None
         self.warned_of_many = False
 
 
 class Resolver:
-    def __init__(self, changed: Callable[[], None]) -> None:
-        self._changed = changed
+    def __init__(self, changed: Callable[[], None], tasks: Tasks) -> None:
+        self._changed, self._tasks = changed, tasks
         self._names: dict[str, _Name] = {}
         self._wanted: dict[str, Mapping[str, float]] = {}
         # Not the loop's getaddrinfo: libuv runs two at a time, so two that hang would stop all.
@@ -54,7 +55,17 @@ class Resolver:
                 name.task.cancel()
                 name.task = None
             name.refresh = refresh
-            name.task = name.task or asyncio.create_task(self._keep(host, name))
+            name.task = name.task or self._tasks.keep("resolver", partial(self._keep, host, name))
+
+    def hand_over(self) -> dict[str, tuple[tuple[str, ...], bool]]:
+        return {host: (name.ips, name.fresh) for host, name in self._names.items()}
+
+    def resume(self, answers: Mapping[str, tuple[tuple[str, ...], bool]]) -> None:
+        """Begin with a former process's answers. They are kept until `want` gives them up."""
+        self.want("inherited", dict.fromkeys(answers, REFRESH))
+        for host, name in self._names.items():
+            name.ips, name.fresh = answers[host]
+            name.tried.set()
 
     async def tried(self, hosts: Iterable[str] | None = None) -> None:
         """Wait, though not for long, until each host has been looked up once."""
@@ -64,6 +75,9 @@ class Resolver:
                 async with asyncio.timeout(FIRST_ANSWER_WITHIN):
                     for name in untried:
                         await name.tried.wait()
+
+    def unresolved(self) -> list[str]:
+        return sorted(host for host, name in self._names.items() if not name.ips)
 
     def all(self, host: str) -> tuple[str, ...]:
         if address.is_ip(host):

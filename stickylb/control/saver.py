@@ -5,8 +5,9 @@ its table, and appending goes on meanwhile. A thread does all the waiting for th
 """
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager, suppress
 from time import monotonic
 from typing import TypeVar
 
@@ -34,7 +35,7 @@ class Saver:
         self._hold_store, self._node, self._file = hold_store, node, HoldsFile(state)
         self._thread = ThreadPoolExecutor(1, "holds")
         self._turn = asyncio.Lock()
-        self._tried = self._loaded = self._closed = False
+        self._tried = self._closed = False
         self._whole = False  # the file has every hold up to the cursor
         self._cursor = 0
         self._saved_pools = SavedPools({})
@@ -74,7 +75,6 @@ class Saver:
             batch = Batch(entry.pool, entry.records)
             # In our own journal, as after a restart of the whole cluster no peer may have them.
             hold_store.merge(batch, entry.clock_now(), monotonic(), [hold_store.own])
-        self._loaded = True
         for name, table in hold_store.tables.items():
             pool = pools.get(name, SavedPool())
             if pool.learned_by and table.learned:
@@ -87,6 +87,7 @@ class Saver:
     # Writing.
 
     async def run(self) -> None:
+        self._whole = False  # an earlier run may have failed between the journal and the disk
         while True:
             await asyncio.sleep(SAVE_EVERY)
             try:
@@ -102,11 +103,20 @@ class Saver:
         finally:
             self._closed = True
 
+    @asynccontextmanager
+    async def at_rest(self) -> AsyncIterator[None]:
+        """The file is up to date, if it can be, and nothing is being written to it."""
+        with suppress(CannotSave):
+            await self._save()
+        async with self._turn:
+            yield
+
     async def _save(self) -> None:
         async with self._turn:
             if self._closed or not self._hold_store.tables:
                 return
-            if not self._loaded:  # another balancer had the directory, and may have left holds
+            if not self._file.is_read:  # another balancer had the directory, and may have added
+                await self._blocking(self._file.claim)
                 await self._load()
             await self._append()
             overgrown = self._file.size > self._longest()

@@ -8,6 +8,7 @@ import fcntl
 import os
 import threading
 import time
+from contextlib import ExitStack
 from pathlib import Path
 from urllib.parse import quote
 
@@ -24,6 +25,10 @@ class CannotSave(Exception):
     pass
 
 
+class InUse(CannotSave):
+    pass
+
+
 class _Versioned(msgspec.Struct):
     version: int
 
@@ -32,44 +37,94 @@ class _Overrides(_Versioned):
     overrides: list[Override]
 
 
-class State:
-    def __init__(self, settings: Settings) -> None:
-        cluster, first = settings.cluster, settings.listeners[0]
-        if cluster is None:
-            name = f"lone-{first.host or 'any'}-{first.port}"
-        else:
-            name = f"{cluster.name}-{cluster.node}-{cluster.listen.port}"
-        self.directory = Path(settings.state_dir, quote(name, safe="")[-255:])
-        self._lock: int | None = None
-        self._claiming = threading.Lock()  # overrides and holds are each saved on a thread
-        self._knows_overrides = False  # the file, if there is one, has been read or written here
+def _directory(settings: Settings) -> Path:
+    cluster, first = settings.cluster, settings.listeners[0]
+    if cluster is None:
+        name = f"lone-{first.host or 'any'}-{first.port}"
+    else:
+        name = f"{cluster.name}-{cluster.node}-{cluster.listen.port}"
+    return Path(settings.state_dir, quote(name, safe="")[-255:])
 
-    def load_overrides(self) -> list[Override]:
-        path = self.directory / "overrides.json"
-        if not os.path.lexists(path):
-            return []
+
+class State:
+    def __init__(self, settings: Settings, inherited: tuple[str, int] | None = None) -> None:
+        """`inherited` is a directory with the descriptor that locks it."""
+        self.directory = _directory(settings)
+        self._lock = inherited[1] if inherited else None
+        if inherited and Path(inherited[0]) != self.directory:
+            self.close()
+        # Overrides and holds are each saved on a thread, and a reload may move the directory.
+        self.using = threading.RLock()
+        self._knows_overrides = False  # the file, if there is one, has been read or written here
+        self._borrowed: bytes | None = None  # what it held, if it was another's when we read it
+
+    def hand_over(self) -> tuple[str, int] | None:
+        return None if self._lock is None else (str(self.directory), self._lock)
+
+    def follow(self, settings: Settings) -> None:
+        """Move the directory to where a start with these settings would look. Raises CannotSave."""
+        with self.using, ExitStack() as until_moved:
+            if (new := _directory(settings)) == self.directory:
+                return
+            try:
+                if new.exists():
+                    until_moved.callback(os.close, self._take_lock(new))
+                    new.rename(aside := new.with_name(f"{new.name[:200]}.old-{time.time_ns()}"))
+                    logs.log("warning", "older state is set aside", directory=str(aside))
+                if self._lock is not None:
+                    self.claim()
+                    self.directory.rename(new)
+            except OSError as error:
+                raise self.cannot(dialling.describe(error), new) from None
+            self.directory = new
+
+    def claim_to_read(self) -> bool:
+        """False if another balancer has the directory, as one that is still stopping does. Its
+        files can be read all the same, or else its sessions would move."""
         try:
             self.claim()
+        except InUse:
+            return False
+        return True
+
+    def load_overrides(self) -> list[Override]:
+        path, is_ours = self.directory / "overrides.json", False
+        try:
+            if self.directory.is_dir() and not (is_ours := self.claim_to_read()):
+                message = (
+                    "another balancer is using the state directory, so nothing is saved until it "
+                    "has gone; to replace a balancer, use `stickylb restart`"
+                )
+                logs.log("warning", message, directory=str(self.directory))
+            if not os.path.lexists(path):
+                return []
             data = path.read_bytes()
             _check_version(msgspec.json.decode(data, type=_Versioned))
             overrides = msgspec.json.decode(data, type=_Overrides).overrides
         except CannotSave as error:
             logs.log("error", "starting without saved state", reason=str(error))
         except (OSError, ValueError, RecursionError, msgspec.DecodeError) as error:
-            self.set_aside(path, error)
+            if is_ours:
+                self.set_aside(path, error)
         else:
-            self._knows_overrides = True
+            self._knows_overrides, self._borrowed = is_ours, None if is_ours else data
             return overrides
         return []
 
     def save_overrides(self, overrides: list[Override]) -> None:
+        with self.using:
+            self._save_overrides(overrides)
+
+    def _save_overrides(self, overrides: list[Override]) -> None:
         self.claim()
         path, new = self.directory / "overrides.json", self.directory / "overrides.json.new"
-        if not self._knows_overrides and os.path.lexists(path):
-            raise CannotSave(f"{path} was not read when this balancer started; restart it")
-        self._knows_overrides = True
         text = msgspec.json.format(msgspec.json.encode(_Overrides(VERSION, overrides)))
         try:
+            unread = not self._knows_overrides and os.path.lexists(path)
+            if unread and path.read_bytes() != self._borrowed:
+                problem = "has changed since this balancer started; run `stickylb restart`"
+                raise CannotSave(f"{path} {problem}")
+            self._knows_overrides = True
             new.write_bytes(text + b"\n")
             self.put_in_place(new, path)
         except OSError as error:
@@ -101,28 +156,29 @@ class State:
 
     def claim(self) -> int:
         """The directory's descriptor, locked until `close`."""
-        with self._claiming:
-            return self._claim()
+        with self.using:
+            if self._lock is not None and not os.fstat(self._lock).st_nlink:  # it has been deleted
+                self.close()
+            if self._lock is None:
+                self._lock = self._take_lock(self.directory)
+            return self._lock
 
-    def _claim(self) -> int:
-        if self._lock is not None and not os.fstat(self._lock).st_nlink:  # it has been deleted
-            self.close()
-        if self._lock is None:
-            try:
-                self.directory.mkdir(0o700, parents=True, exist_ok=True)
-                descriptor = os.open(self.directory, os.O_RDONLY)
-            except OSError as error:
-                raise self.cannot(dialling.describe(error)) from None
-            try:
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except OSError:
-                os.close(descriptor)
-                raise self.cannot("another balancer is using it") from None
-            self._lock = descriptor
-        return self._lock
+    def _take_lock(self, directory: Path) -> int:
+        try:
+            directory.mkdir(0o700, parents=True, exist_ok=True)
+            descriptor = os.open(directory, os.O_RDONLY)
+        except OSError as error:
+            raise self.cannot(dialling.describe(error), directory) from None
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError:
+            os.close(descriptor)
+            raise InUse(*self.cannot("another balancer is using it", directory).args) from None
+        return descriptor
 
-    def cannot(self, reason: str) -> CannotSave:
-        return CannotSave(f"cannot keep state in {self.directory}: {reason}; change `state_dir`")
+    def cannot(self, reason: str, directory: Path | None = None) -> CannotSave:
+        where = directory or self.directory
+        return CannotSave(f"cannot keep state in {where}: {reason}; change `state_dir`")
 
 
 def _check_version(file: _Versioned) -> None:

@@ -1,201 +1,261 @@
-"""The workers: starting them, replacing the dead, and keeping each on the latest snapshot."""
+"""The workers: starting them, replacing the dead, and keeping each on the latest snapshot.
+
+One loop compares the workers that there are with those that are wanted, and mends the difference.
+All that it knows is in the workers' records, so it can be started again at any point.
+"""
 
 import asyncio
-import os
-import signal
-import socket
-import subprocess
-import sys
 from collections import defaultdict
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from time import monotonic
-from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from stickylb import dialling, logs
-from stickylb.ipc import channel, counters
-from stickylb.ipc.channel import Channel
-from stickylb.ipc.counters import Total
-from stickylb.ipc.memory import Memory, descriptor_numbers
-from stickylb.ipc.messages import CONTRACT, Applied, Hello, Message, Snapshot, Stop
-from stickylb.ipc.snapshot import Setup
+from stickylb import __version__, dialling, logs
+from stickylb.control import handover
+from stickylb.control.sockets import Listening
+from stickylb.control.tally import Tally
+from stickylb.control.worker_process import Receive, WorkerProcess, describe_exit
+from stickylb.ipc import messages
+from stickylb.ipc.memory import Memory
+from stickylb.ipc.messages import CONTRACT, Applied, Hello, Message, Snapshot
 
-AIOHTTP_ENGINE = (sys.executable, "-P", "-m", "stickylb.runtime.worker")
-_SIGNALS = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP}
-LOOK_EVERY = 1.0
-FROZEN_AFTER = 30  # looks
-_RESEND_AFTER = 0.1
+LOOK_EVERY = 0.25
+HUNG_AFTER = 12  # looks with no pulse; the others then take its share of new connections
+FROZEN_AFTER = 120  # and it is killed
+MOST_GENERATIONS = 24  # of former workers
+TOO_MANY_FORMER = (
+    f"the workers of {MOST_GENERATIONS} restarts still have connections; wait for some to finish, "
+    "or shorten `timeouts.handover` and reload"
+)
+_EXIT_WITHIN = 2.0  # once its channel has closed, or it has been told to end at once
 _YOUNG = 5.0  # a worker that dies sooner is replaced after a pause,
 _LONGEST_PAUSE = 5.0  # which doubles up to this
 
 
-class Seat(NamedTuple):
-    """What passes from a worker to the one that replaces it."""
-
-    number: int
-    sockets: Mapping[int, socket.socket]  # its own listening ones, by their numbers
-    memory: Memory  # of all counters
-    counters: memoryview  # its own region of that
-
-
-class _Held(NamedTuple):
-    """What a worker keeps of one snapshot for the next."""
-
-    setup: Setup | None
-    descriptors: frozenset[int]
-
-
-class WorkerProcess:
-    def __init__(
-        self,
-        seat: Seat,
-        receive: Callable[["WorkerProcess", Message], None],
-        program: Sequence[str] = AIOHTTP_ENGINE,
-        stderr: int | None = None,
-    ) -> None:
-        ours, theirs = channel.pair()
-        self.seat, self.counters = seat, seat.counters
-        self.channel = Channel(ours, lambda message, _: receive(self, message))
-        self.sent = self.applied = 0  # serials of snapshots
-        self.hello: Hello | None = None
-        self._holding = self._offered = _Held(None, frozenset())
-        passed = [*(sock.fileno() for sock in theirs), seat.memory.descriptor]
-        # It inherits the blocked signals, and so cannot be interrupted before it ignores them.
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
-        try:
-            self.process = subprocess.Popen(
-                [*program, *map(str, [seat.number, *passed])],
-                stdin=subprocess.DEVNULL,
-                stderr=stderr,
-                pass_fds=passed,
-                env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)},
-            )
-        finally:
-            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-            for sock in theirs:
-                sock.close()
-
-    def offer(self, snapshot: Snapshot, descriptors: Mapping[int, int]) -> bool:
-        """Send a snapshot, less its setup and its descriptors where the worker has them already."""
-        setup, new = snapshot.setup, sorted(descriptors.keys() - self._holding.descriptors)
-        shortened = None if setup is self._holding.setup else setup
-        message = replace(snapshot, setup=shortened, descriptors=tuple(new))
-        if not self.channel.send(message, [descriptors[number] for number in new]):
-            return False
-        self.sent, self._offered = snapshot.serial, _Held(setup, frozenset(descriptors))
-        return True
-
-    def answered(self, answer: Applied) -> None:
-        if answer.done:
-            self.applied, self._holding = answer.serial, self._offered
-        else:
-            self.sent = self.applied
-
-    async def end_if_frozen(self) -> None:
-        """Its share of new connections would wait for ever. We count our own looks, not the time,
-        so that a pause of the whole machine convicts nobody."""
-        last, unchanged = 0, 0
-        while unchanged < FROZEN_AFTER:
-            await asyncio.sleep(LOOK_EVERY)
-            last, before = counters.pulse(self.counters), last
-            unchanged = unchanged + 1 if last and last == before else 0
-        logs.log("error", "a worker is frozen, and is killed", pid=self.process.pid)
-        self.process.kill()
-
-    async def reap(self) -> int:
-        with suppress(subprocess.TimeoutExpired):
-            return await asyncio.to_thread(self.process.wait, 2)
-        self.process.kill()
-        return await asyncio.to_thread(self.process.wait)
-
-
 class Supervisor:
-    def __init__(
-        self,
-        sockets: Sequence[Sequence[socket.socket]],
-        receive: Callable[[WorkerProcess, Message], None],
-    ) -> None:
-        """`sockets` has each worker's own."""
-        self._deliver = receive
-        memory = Memory((len(sockets) + 1) * counters.SIZE)
-        mapped = memory.map()
-        self.socket_numbers = [next(descriptor_numbers) for _ in sockets[0]]  # by listener
-        numbered = (dict(zip(self.socket_numbers, own, strict=True)) for own in sockets)
-        self._seats = [
-            Seat(number, own, memory, counters.region(mapped, number))
-            for number, own in enumerate(numbered)
+    def __init__(self, receive: Receive, past: handover.Workers | None = None) -> None:
+        self._deliver, self.tally = receive, Tally(past)
+        self.workers = [
+            WorkerProcess.inherit(self.tally.take(each.seat), self._receive, each)
+            for each in (past.running if past else ())
         ]
-        self.rows = counters.Rows(mapped, len(sockets))  # control's own, for workers to read
-        self.workers: list[WorkerProcess] = []
-        self.replaced = 0
+        self._unheard = list(self.workers)  # until `hear_inherited`
+        self.replaced = past.deaths if past else 0
+        self.wanted, self.handover_timeout = 1, 0.0
+        self.trouble = ""  # what last went wrong with a current worker, until all serve again
         self._snapshot: Snapshot | None = None
         self._memories: Sequence[Memory] = ()
-        self._of_the_dead: defaultdict[int, Total] = defaultdict(Total)
-        self._progress = asyncio.Event()
-        self._stopping = False
+        self._listening: Sequence[Sequence[Listening]] = ()  # by listener
+        self._pauses: defaultdict[int, float] = defaultdict(float)  # by index
+        self._start_at: defaultdict[int, float] = defaultdict(float)
+        self._kill_at: dict[WorkerProcess, float] = {}
+        self._woken, self._progress = asyncio.Event(), asyncio.Event()
+        self._next_look = 0.0
+        self._stopping = self._has_served = False
+
+    def configure(self, workers: int, handover_timeout: float) -> None:
+        self.wanted, self.handover_timeout = workers, handover_timeout
+        self._woken.set()
+
+    def hear_inherited(self) -> None:
+        """Begin to read what the inherited workers have said since the restart began."""
+        while self._unheard:
+            worker = self._unheard.pop()
+            worker.channel.open()
+            worker.channel.send(messages.Resume())
+        self._woken.set()
+
+    def hand_over(self) -> handover.Workers:
+        for worker in self.workers:
+            worker.channel.send(messages.Pause())
+        running = [each.hand_over() for each in self.workers]
+        tally = self.tally
+        return handover.Workers(
+            running, tally.memory.descriptor, tally.of_the_dead(), self.replaced
+        )
+
+    def take_back(self) -> None:
+        """The restart has failed after `hand_over`."""
+        for worker in self.workers:
+            worker.channel.send(messages.Resume())
+
+    # Who there is.
+
+    def having(self, *roles: handover.Role) -> list[WorkerProcess]:
+        return [worker for worker in self.workers if worker.role in roles]
+
+    def accepting(self) -> list[WorkerProcess]:
+        """The workers that would serve a new connection."""
+        return [each for each in self.having("current", "outgoing") if _is_well(each)]
+
+    @property
+    def is_staffed(self) -> bool:
+        well = {each.index for each in self.having("current") if _is_well(each)}
+        return well.issuperset(range(self.wanted))
+
+    @property
+    def has_room_for_former(self) -> bool:
+        return len({each.since for each in self.having("former")}) < MOST_GENERATIONS
+
+    # Keeping it so.
 
     async def run(self) -> None:
-        """Until `stop`."""
-        await asyncio.gather(*map(self._keep_one, self._seats))
+        """Until `stop`, and the last worker's end."""
+        while self.workers or not self._stopping:
+            self._woken.clear()
+            self._review(monotonic())
+            self._progress.set()
+            with suppress(TimeoutError):
+                async with asyncio.timeout(LOOK_EVERY / (10 if self._kill_at else 2)):
+                    await self._woken.wait()
 
-    async def _keep_one(self, seat: Seat) -> None:
-        pause = 0.0
-        while not self._stopping:
-            started = monotonic()
-            try:
-                worker = WorkerProcess(seat, self._receive)
-            except OSError as error:
-                logs.log("error", "cannot start a worker", reason=dialling.describe(error))
-            else:
-                await self._attend(worker)
-            pause = 0.0 if monotonic() - started > _YOUNG else min(pause * 2 + 0.05, _LONGEST_PAUSE)
-            await asyncio.sleep(0 if self._stopping else pause)
-
-    async def _attend(self, worker: WorkerProcess) -> None:
-        await worker.channel.open()
-        self.workers.append(worker)
-        if self._stopping:
-            worker.channel.close()
-        watching = asyncio.create_task(worker.end_if_frozen())
-        await worker.channel.closed.wait()
-        watching.cancel()
-        status = await worker.reap()
-        for series, row in counters.read(worker.counters):
-            self._of_the_dead[series].add_row(row)
-            self._of_the_dead[series].zero_gauges()
-        counters.clear(worker.counters)
-        self.workers.remove(worker)
-        self._progress.set()
-        if not self._stopping:
-            self.replaced += 1
-            reason = f"killed by signal {-status}" if status < 0 else f"exit status {status}"
-            logs.log(
-                "error", "a worker died, and is replaced", pid=worker.process.pid, reason=reason
-            )
-
-    def publish(self, snapshot: Snapshot, memories: Sequence[Memory]) -> None:
-        self._snapshot, self._memories = snapshot, memories
-        pools = snapshot.pools.values()
-        current = {p.series for p in pools} | {b.series for p in pools for b in p.backends}
-        for series in self._of_the_dead.keys() - current - {counters.BALANCER}:
-            del self._of_the_dead[series]
+    def _review(self, now: float) -> None:
+        if now >= self._next_look:
+            self._next_look = now + LOOK_EVERY
+            for worker in self.workers:
+                self._look_at(worker)
+        for worker in list(self.workers):
+            self._bury_if_dead(worker, now)
+        if self.is_staffed:
+            self.trouble, self._has_served = "", True
+            surplus = [each for each in self.having("current") if each.index >= self.wanted]
+            for worker in (*surplus, *self.having("outgoing")):
+                worker.role, worker.since = "former", now
+        present = {worker.index for worker in self.having("current")}
+        for index in () if self._stopping else range(self.wanted):
+            if index not in present and now >= self._start_at[index]:
+                self._start(index, now)
         for worker in self.workers:
-            self._offer(worker)
+            self._order_to_end(worker, now)
+        self._offer_all()
 
-    def _offer(self, worker: WorkerProcess) -> None:
-        """One snapshot at a time, so that a busy worker skips those that are already old."""
-        snapshot = self._snapshot
-        if not (snapshot and worker.hello and worker.applied == worker.sent < snapshot.serial):
+    def _look_at(self, worker: WorkerProcess) -> None:
+        worker.look(expected=worker.serves or not worker.hello or self._snapshot is not None)
+        if worker.still_for == HUNG_AFTER and worker.role == "current":
+            self.trouble = f"worker {worker.process.pid} has stopped running"
+        if worker.still_for >= FROZEN_AFTER and worker not in self._kill_at:
+            logs.log("error", "a worker is frozen, and is killed", pid=worker.process.pid)
+            self._kill_at[worker] = 0.0
+
+    def _start(self, index: int, now: float) -> None:
+        seat = None
+        try:
+            seat = self.tally.take()
+            worker = WorkerProcess.start(seat, self._receive)
+        except OSError as error:
+            if seat is not None:
+                self.tally.give_back(seat)
+            self.trouble = f"cannot start a worker: {dialling.describe(error)}"
+            logs.log("error", "cannot start a worker", reason=dialling.describe(error))
+            return self._wait_to_start(index, 0.0, now)
+        worker.index, worker.since = index, now
+        self.workers.append(worker)
+        return worker.channel.open()
+
+    def _wait_to_start(self, index: int, lived: float, now: float) -> None:
+        pause = 0.0 if lived > _YOUNG else min(self._pauses[index] * 2 + 0.05, _LONGEST_PAUSE)
+        self._pauses[index], self._start_at[index] = pause, now + pause
+
+    def _bury_if_dead(self, worker: WorkerProcess, now: float) -> None:
+        """Only once its channel has been read to the end, for the sake of its last visits."""
+        if worker.channel.closed.is_set():
+            self._kill_at.setdefault(worker, now + _EXIT_WITHIN)
+        if now >= self._kill_at.get(worker, float("inf")):
+            worker.process.kill()
+        if not worker.channel.closed.is_set() or (status := worker.process.poll()) is None:
             return
-        descriptors = {memory.number: memory.descriptor for memory in self._memories}
-        if not self._stopping:
-            descriptors |= {number: sock.fileno() for number, sock in worker.seat.sockets.items()}
-        elif not worker.applied:
-            return  # the listening sockets are closed, and it has nothing to finish
-        if not worker.offer(snapshot, descriptors) and not worker.channel.closed.is_set():
-            asyncio.get_running_loop().call_later(_RESEND_AFTER, self._offer, worker)
+        self.tally.give_back(worker.seat)
+        self.workers.remove(worker)
+        del self._kill_at[worker]
+        pid, reason = worker.process.pid, describe_exit(status)
+        if self._stopping:
+            return
+        if worker.role == "former" and status == 0:
+            logs.log("info", "a former worker has finished", pid=pid)
+            return
+        self.replaced += 1
+        if worker.role != "current":
+            logs.log("error", "a former worker died", pid=pid, reason=reason)
+            return
+        logs.log("error", "a worker died, and is replaced", pid=pid, reason=reason)
+        self.trouble = f"a worker died ({reason}){_mend(worker)}"
+        self._wait_to_start(worker.index, now - worker.since, now)
+
+    def _order_to_end(self, worker: WorkerProcess, now: float) -> None:
+        """An order that a full channel does not take is given again."""
+        order: Message
+        if worker.role == "former" and now >= worker.since + self.handover_timeout:
+            order = messages.Stop(at_once=True)
+        elif self._stopping:
+            order = messages.Stop(at_once=False)
+        elif worker.role == "former":
+            order = messages.Retire()
+        else:
+            return
+        if order == worker.ordered or worker in self._kill_at or not worker.channel.send(order):
+            return
+        worker.ordered = order
+        if order == messages.Stop(at_once=True):
+            self._kill_at[worker] = now + _EXIT_WITHIN
+            message = "closing a former worker's connections at timeouts.handover"
+            logs.log("warning", message, pid=worker.process.pid)
+
+    # Snapshots.
+
+    def publish(
+        self,
+        snapshot: Snapshot,
+        memories: Sequence[Memory],
+        listening: Sequence[Sequence[Listening]],
+    ) -> None:
+        self._snapshot, self._memories, self._listening = snapshot, memories, listening
+        pools = snapshot.pools.values()
+        self.tally.forget_all_but(
+            {p.series for p in pools} | {b.series for p in pools for b in p.backends}
+        )
+        self._offer_all()
+
+    def _offer_all(self) -> None:
+        """One that a worker cannot take now is offered again at the next review."""
+        if (snapshot := self._snapshot) is None:
+            return
+        stand_ins = self._stand_ins()
+        for worker in self.workers:
+            if worker in self._unheard or (self._stopping and not worker.serves):
+                continue
+            own = [] if self._stopping else self._sockets_of(worker, stand_ins)
+            sockets = {each.number: listener for listener, each in own}
+            if worker.lacks(snapshot.serial, sockets) and not self._is_ending(worker):
+                descriptors = {memory.number: memory.descriptor for memory in self._memories}
+                descriptors |= {each.number: each.socket.fileno() for _, each in own}
+                worker.offer(replace(snapshot, sockets=sockets), descriptors)
+
+    def _is_ending(self, worker: WorkerProcess) -> bool:
+        """At a stop, no snapshot may take its sockets away before it has emptied them."""
+        return worker in self._kill_at or (self._stopping and worker.ordered is None)
+
+    def _stand_ins(self) -> dict[int, WorkerProcess]:
+        """Who accepts in place of each worker that is dead, hung or still starting."""
+        well = self.accepting()
+        if not well or not (self._has_served or self.having("outgoing")):
+            return {}
+        lacking = set(range(self.wanted)) - {worker.index for worker in well}
+        return {index: well[index % len(well)] for index in lacking}
+
+    def _sockets_of(
+        self, worker: WorkerProcess, stand_ins: dict[int, WorkerProcess]
+    ) -> list[tuple[int, Listening]]:
+        """Each with its listener's number. All share those that more workers once had."""
+        if worker.role == "former":
+            return []
+        indexes = [worker.index, *(i for i, other in stand_ins.items() if other is worker)]
+        return [
+            (listener, each)
+            for listener, copies in enumerate(self._listening)
+            for each in (*(copies[i % len(copies)] for i in indexes), *copies[self.wanted :])
+        ]
 
     def _receive(self, worker: WorkerProcess, message: Message) -> None:
         match message:
@@ -205,48 +265,56 @@ class Supervisor:
                 worker.channel.close()
             case Hello():
                 worker.hello = message
-                self._offer(worker)
-            case Applied(done=True):
-                worker.answered(message)
-                self._progress.set()
-                self._offer(worker)
+                self._woken.set()
             case Applied():
                 worker.answered(message)
-                asyncio.get_running_loop().call_later(_RESEND_AFTER, self._offer, worker)
+                if message.done:
+                    self._woken.set()
             case _:
                 self._deliver(worker, message)
 
     async def applied(self) -> None:
-        """Wait until every worker serves by the latest snapshot."""
+        """Wait until some worker serves by the latest snapshot, and none by an earlier one."""
         serial = self._snapshot.serial if self._snapshot else 0
-        while sum(worker.applied >= serial for worker in self.workers) < len(self._seats):
-            if self._stopping:
+        while not self._stopping:
+            serving = [w for w in self.workers if w.serves and w not in self._kill_at]
+            if serving and all(worker.applied >= serial for worker in serving):
                 return
-            self._progress.clear()
-            await self._progress.wait()
+            await self._next_review()
 
-    def totals(self, only: Container[int] | None = None) -> defaultdict[int, Total]:
-        """The counters of each series, summed over the workers, living and dead."""
-        totals: defaultdict[int, Total] = defaultdict(Total)
-        for series, total in self._of_the_dead.items():
-            totals[series].add(total)
-        for worker in self.workers:
-            for series, row in counters.read(worker.counters):
-                if only is None or series in only:
-                    totals[series].add_row(row)
-        return totals
+    async def staffed(self) -> None:
+        """Wait until the workers that are wanted accept, and no others."""
+        while not (self._stopping or (self.is_staffed and self._only_wanted_accept())):
+            await self._next_review()
+
+    def _only_wanted_accept(self) -> bool:
+        return not self.having("outgoing") and len(self.having("current")) == self.wanted
+
+    async def _next_review(self) -> None:
+        self._progress.clear()
+        await self._progress.wait()
+
+    # Ending.
 
     def stop(self) -> None:
         """Have the workers finish what is in flight. `run` returns when they have."""
         self._stopping = True
-        self._progress.set()
-        for seat in self._seats:
-            for sock in seat.sockets.values():
-                sock.close()
-        for worker in self.workers:
-            worker.channel.send(Stop())
+        self.hear_inherited()
 
     def kill(self) -> None:
         self._stopping = True
         for worker in self.workers:
             worker.process.kill()
+
+
+def _is_well(worker: WorkerProcess) -> bool:
+    return worker.serves and worker.still_for < HUNG_AFTER and not worker.channel.closed.is_set()
+
+
+def _mend(worker: WorkerProcess) -> str:
+    """A new worker runs the code that is on disk now, which need not be ours."""
+    if worker.serves:
+        return ""
+    if worker.hello is not None and worker.hello.release != __version__:
+        return f" of release {worker.hello.release}, under {__version__}; run `stickylb restart`"
+    return " as it started; if the package has changed on disk, mend it and run `stickylb restart`"

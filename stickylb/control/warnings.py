@@ -38,6 +38,16 @@ class Warnings:
     def current(self) -> list[PoolWarning]:
         return [PoolWarning(*key, raised.message) for key, raised in sorted(self._raised.items())]
 
+    def hand_over(self) -> list[tuple[str, str, str, float]]:
+        return [(*key, raised.message, raised.seen) for key, raised in self._raised.items()]
+
+    def resume(self, past: list[tuple[str, str, str, float]]) -> None:
+        views = self._node.derived.views
+        for pool, kind, message, seen in past:
+            if pool in views:
+                self._raised[pool, kind] = _Raised(message, views[pool].sticky, seen)
+        self._crowded = self._hold_store.refused + self._hold_store.evicted
+
     def troubled(self, pool: str, trouble: Trouble) -> None:
         if trouble == "unknown" and (pool, "full") in self._raised:
             return  # which is their cause, and has the opposite mend

@@ -32,6 +32,14 @@ class Source(NamedTuple):
     table: bool = False
 
 
+class Place(NamedTuple):
+    """How far one source has been followed."""
+
+    source: Source
+    cursor: int
+    takes_receipts: bool
+
+
 class Subscription:
     """The follower's end of a stream, which is opened again for as long as it is wanted."""
 
@@ -45,11 +53,14 @@ class Subscription:
         self.sending = False
         self.asked = 0  # our last question
         self.unanswered = 0  # the source's
+        self.resumed = False  # its source took receipts before our restart, and so will again
 
     @property
     def can_answer(self) -> bool:
         """A source cannot while it sends its whole table, nor ever if it speaks version 1."""
-        return not self.source.table if self.cursor is None else self.takes_receipts
+        if self.cursor is None:
+            return not self.source.table
+        return self.takes_receipts or self.resumed
 
     def open(self, link: int, boot: int, now: float) -> Follow:
         self.link, self.due = link, now + BROKEN_AFTER
@@ -62,6 +73,7 @@ class Subscription:
 
     def close(self, now: float) -> None:
         self.link, self.broken, self.due = None, True, now + RETRY_AFTER
+        self.resumed = False
 
 
 class Following:
@@ -76,6 +88,18 @@ class Following:
         """Take the whole table from the longest-serving peer that gives it."""
         self.fetching, self._tries_until = True, now + PEERS_WITHIN
         self._untried = sorted(peers, key=lambda peer: peer.since)
+
+    def places(self) -> list[Place]:
+        return [
+            Place(source, each.cursor, each.takes_receipts)
+            for source, each in self.subscriptions.items()
+            if each.cursor is not None
+        ]
+
+    def resume(self, places: Sequence[Place]) -> None:
+        for source, cursor, takes_receipts in places:
+            subscription = self.subscriptions[source] = Subscription(source)
+            subscription.cursor, subscription.resumed = cursor, takes_receipts
 
     def is_fetch(self, subscription: Subscription) -> bool:
         return subscription.source == self._fetching_from

@@ -1,6 +1,7 @@
 """The latest changes to holds, numbered, so that a peer or the disk can go on where it left off."""
 
 from collections import deque
+from collections.abc import Sequence
 from itertools import islice
 from typing import NamedTuple
 
@@ -38,6 +39,14 @@ class Journal:
             self.end += 1
         while self._size > JOURNAL_BYTES:
             self._size -= len(self._batches.popleft().records) + _OVERHEAD
+
+    def contents(self) -> list[Batch]:
+        return list(self._batches)
+
+    def restore(self, batches: Sequence[Batch], end: int) -> None:
+        """Go on from where a former process's journal ended, so that cursors stay good."""
+        self._batches, self.end = deque(batches), end
+        self._size = sum(len(batch.records) + _OVERHEAD for batch in batches)
 
     def since(self, cursor: int) -> list[Batch] | None:
         """All that follows `cursor`, or None if some of it has been dropped.

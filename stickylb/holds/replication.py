@@ -15,7 +15,7 @@ from itertools import count
 from typing import NamedTuple
 
 from stickylb.holds.feed import HEARTBEAT, Feed
-from stickylb.holds.following import BROKEN_AFTER, Following, Peer, Source, Subscription
+from stickylb.holds.following import BROKEN_AFTER, Following, Peer, Place, Source, Subscription
 from stickylb.holds.hold import from_version_1
 from stickylb.holds.journal import Batch
 from stickylb.holds.messages import Follow, Holds, Receipt
@@ -62,6 +62,17 @@ class Replication:
     @property
     def fetching(self) -> bool:
         return self._following.fetching
+
+    def is_followed_by(self, peer: Peer) -> bool:
+        return any(feed.follow.boot == peer.boot for feed in self._feeds.values())
+
+    def places(self) -> list[Place]:
+        return self._following.places()
+
+    def resume(self, places: Sequence[Place]) -> None:
+        """After a restart in place, which has kept the tables."""
+        self._following.resume(places)
+        self.filled = True
 
     # What can be asked.
 

@@ -4,6 +4,7 @@ Holds end by expiry. A table therefore outlives its pool's `hold` key, and the p
 dropped only once it is empty.
 """
 
+import math
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from mmap import mmap
@@ -75,6 +76,14 @@ class HoldStore:
         table = self.tables[pool] = HoldTable(memory, capacity, self._rng.getrandbits(60))
         return table
 
+    def resize(self, pool: str, now: float) -> None:
+        """Move a table's holds into one of the size that the settings give. It is slow."""
+        old = self.tables[pool]
+        if old.capacity != self._room(pool, old.capacity):
+            self.open_table(pool)
+            for records in old.records():
+                self.merge(Batch(pool, records), now, now, ())
+
     def occupied(self) -> dict[str, int]:
         """The capacity of each table that has holds, and so cannot change its size."""
         return {pool: table.capacity for pool, table in self.tables.items() if table.size}
@@ -96,16 +105,24 @@ class HoldStore:
 
     # Changes.
 
-    def visited(self, router: Router, visits: Iterable[Visit], now: float, clock: int) -> None:
-        """Take in a worker's report. `clock` is the cluster's, in milliseconds."""
+    def visited(
+        self,
+        router: Router,
+        visits: Iterable[Visit],
+        now: float,
+        clock: int,
+        stopped_at: float = math.inf,
+    ) -> None:
+        """Take in a worker's report. `clock` is the cluster's, in milliseconds, and `stopped_at`
+        is that of a `HoldClock`."""
         pool, table, seconds = router.pool, self.tables.get(router.pool), router.view.holds
         if table is None or not seconds:
             return
         expiry, born, slack = now + lifetime(seconds), clock // 1000 % 2**32, self._slack(pool)
-        changes = []
+        changes, expired_by = [], min(now, stopped_at)
         for visit in visits:
             stored = table.stored(visit.key)
-            old = stored if stored is not None and stored.expiry > now else None
+            old = stored if stored is not None and stored.expiry > expired_by else None
             hold = hold_after(visit, old, router.pinned, expiry, born)
             if hold is None:
                 continue

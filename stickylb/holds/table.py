@@ -10,7 +10,9 @@ from array import array
 from collections import Counter
 from collections.abc import Iterator
 from enum import Enum
+from itertools import compress
 from mmap import mmap
+from struct import Struct
 from zlib import crc32
 
 from stickylb.holds import slots
@@ -23,6 +25,8 @@ _TICKS = 4  # a second; buckets are due for a sweep at whole ticks
 _NEVER = 2**62
 _BUCKET_BITS = 24
 _BUCKETS_PER_SWEEP = 256  # a few milliseconds of work
+_BUCKET = Struct("!" + "Q" * SLOTS + "Qd8xB4x" * SLOTS)  # keys, then tokens, expiries and states
+_BITS = [1 << slot for slot in range(SLOTS)]
 
 
 class Merge(Enum):
@@ -35,12 +39,16 @@ class Merge(Enum):
 
 
 class HoldTable(HoldReader):
-    def __init__(self, memory: mmap, capacity: int, salt: int) -> None:
-        """`memory` is zeroed. A random `salt` keeps clients from choosing their buckets, and lets
-        this table take another's holds in that one's order without crowding any bucket."""
-        HEADER.pack_into(memory, 0, salt % (PRIME - 1) + 1, capacity, 0)
+    def __init__(self, memory: mmap, capacity: int = 0, salt: int = 0) -> None:
+        """With a `capacity`, `memory` is zeroed. Without, it is a table that another has written.
+
+        A random `salt` keeps clients from choosing their buckets, and lets this table take
+        another's holds in that one's order without crowding any bucket.
+        """
+        if capacity:
+            HEADER.pack_into(memory, 0, salt % (PRIME - 1) + 1, capacity, 0)
         super().__init__(memory)
-        self.capacity = capacity
+        self.capacity: int = HEADER.unpack_from(memory)[1]
         self.held: Counter[int] = Counter()  # by token, without those that are replaced or ended
         self.recounted: set[int] = set()  # the tokens whose count has changed; the owner clears it
         self.size = 0  # slots in use
@@ -52,6 +60,29 @@ class HoldTable(HoldReader):
         self._sweeps: list[int] = []  # a heap of ticks, each with a bucket in its low bits
         self._last_evicted = 0
         self._in_small_levels: set[int] = set()  # keys
+        for first, size in dict.fromkeys(c[:2] for c in self._choices[: memory[slots.IN_USE]]):
+            self._extend_index(size)
+            for bucket in range(first, first + size):
+                self._index(bucket)
+
+    def _index(self, bucket: int) -> None:
+        """Restarts wait for this, so it takes no step of Python for each hold."""
+        words = _BUCKET.unpack_from(self._memory, HEADER.size + bucket * BUCKET)
+        slotted = words[:SLOTS]
+        if not (keys := list(filter(None, slotted))):
+            return
+        tokens, expiries, states = (
+            list(compress(words[SLOTS + n :: 3], slotted)) for n in range(3)
+        )
+        self._used[bucket] = sum(compress(_BITS, slotted))
+        self._schedule(bucket, min(expiries))
+        self.size += len(keys)
+        self.learned += sum(map(FIRST_LEARNED_KEY.__le__, keys))
+        self.held.update(compress(tokens, map(RETURNED.__ge__, states)))
+        for state, marks in self._may_have.items():
+            marks[bucket] = state in states
+        if bucket < self._choices[-1].first:
+            self._in_small_levels.update(keys)
 
     def __len__(self) -> int:
         """The sessions that are held."""
@@ -169,11 +200,14 @@ class HoldTable(HoldReader):
         return best
 
     def _open_level(self, first: int, size: int) -> None:
+        self._extend_index(size)
+        self._memory[slots.IN_USE] = sum(choice.first <= first for choice in self._choices)
+
+    def _extend_index(self, size: int) -> None:
         self._used.extend(array("I", [0]) * size)
         self._due.extend(array("q", [_NEVER]) * size)
         for marks in self._may_have.values():
             marks.extend(bytes(size))
-        self._memory[slots.IN_USE] = sum(choice.first <= first for choice in self._choices)
 
     def _write(self, bucket: int, slot: int, hold: Hold) -> None:
         # Not by Struct.pack_into, which zeroes its target first: a reader would miss the key.

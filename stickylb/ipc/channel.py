@@ -8,7 +8,6 @@ import asyncio
 import os
 import socket
 from collections.abc import Callable, Sequence
-from itertools import count
 from struct import Struct
 from typing import NamedTuple
 
@@ -21,6 +20,7 @@ _HEADER = Struct("<IIQ")
 _LABEL = Struct("<Q")
 _IN_ONE_DATAGRAM = 200  # descriptors; Linux takes 253
 _MOST_UNSENT = 16 << 20
+_READ = 256 << 10
 
 
 class _AnyMessage(msgspec.Struct):
@@ -60,68 +60,116 @@ def pair() -> tuple[End, End]:
     return End(streams[0], sides[0]), End(streams[1], sides[1])
 
 
-class Channel(asyncio.Protocol):
+class Channel:
+    """It keeps its own buffers, and no transport's, so that they can pass to a restarted control
+    in the middle of a frame."""
+
     def __init__(self, end: End, receive: Callable[[Message, list[int]], None]) -> None:
         """`receive` owns the descriptors that it is given, which may be too few."""
-        self._end, self._receive = end, receive
-        self._transport: asyncio.Transport | None = None
-        self._buffer = bytearray()
-        self._labels = count(1)
+        self.end, self._receive = end, receive
+        self._loop = asyncio.get_running_loop()
+        self.unread, self.unsent = bytearray(), bytearray()
+        self.last_label = 0
+        self._closing = self._awaits_room = False
         self.closed = asyncio.Event()
-        end.side.setblocking(False)
+        for sock in end:
+            sock.setblocking(False)
 
-    async def open(self) -> None:
-        await asyncio.get_running_loop().create_unix_connection(lambda: self, sock=self._end.stream)
+    def open(self) -> None:
+        """Begin to read."""
+        if not self._closing:
+            self._loop.add_reader(self.end.stream.fileno(), self._read)
+            self.flush()
 
     def send(self, message: Message, descriptors: Sequence[int] = ()) -> bool:
         """False if the other process is gone, or has stopped reading."""
-        if self._transport is None or self._transport.get_write_buffer_size() > _MOST_UNSENT:
+        if self._closing or len(self.unsent) > _MOST_UNSENT:
             return False
-        label = next(self._labels) if descriptors else 0
+        self.last_label += bool(descriptors)
+        label = self.last_label if descriptors else 0
+        data = frame(message, len(descriptors), label)
         try:
             for first in range(0, len(descriptors), _IN_ONE_DATAGRAM):
                 batch = descriptors[first : first + _IN_ONE_DATAGRAM]
-                socket.send_fds(self._end.side, [_LABEL.pack(label)], batch)
+                socket.send_fds(self.end.side, [_LABEL.pack(label)], batch)
         except OSError:
             return False
-        self._transport.write(frame(message, len(descriptors), label))
+        if not self.unsent:
+            self._loop.call_soon(self.flush)  # one system call for all of this turn's messages
+        self.unsent += data
         return True
 
-    def close(self) -> None:
-        if self._transport is not None:
-            self._transport.close()
-
-    def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        self._transport = transport  # type: ignore[assignment]
-
-    def data_received(self, data: bytes) -> None:
-        self._buffer += data
-        while len(self._buffer) >= _HEADER.size:
-            length, expected, label = _HEADER.unpack_from(self._buffer)
-            end = _HEADER.size + length
-            if len(self._buffer) < end:
-                return
-            message = _decode(self._buffer[_HEADER.size : end])
-            del self._buffer[:end]
-            descriptors = self._take_descriptors(expected, label) if expected else []
-            if message is None:
-                close_all(descriptors)
+    def flush(self) -> None:
+        """Write what the socket takes now, and the rest when it has room."""
+        if self.closed.is_set():
+            return
+        try:
+            del self.unsent[: self.end.stream.send(self.unsent) if self.unsent else 0]
+        except BlockingIOError:
+            pass
+        except OSError:  # the other process is gone, but its last messages may be unread
+            self.unsent.clear()
+        if self._awaits_room != bool(self.unsent):
+            self._awaits_room, descriptor = bool(self.unsent), self.end.stream.fileno()
+            if self.unsent:
+                self._loop.add_writer(descriptor, self.flush)
             else:
-                self._receive(message, descriptors)
+                self._loop.remove_writer(descriptor)
+        if self._closing and not self.unsent:
+            self.abort()
+
+    def close(self) -> None:
+        """Once all that was sent has been written."""
+        self._closing = True
+        self.flush()
+
+    def abort(self) -> None:
+        if not self.closed.is_set():
+            self._closing = True
+            self._loop.remove_reader(self.end.stream.fileno())
+            self._loop.remove_writer(self.end.stream.fileno())
+            for sock in self.end:
+                sock.close()
+            self.closed.set()
+
+    def _read(self) -> None:
+        try:
+            data = self.end.stream.recv(_READ)
+        except BlockingIOError:
+            return
+        except OSError:
+            data = b""
+        self.unread += data
+        if not data:
+            self.abort()
+        self._deliver()
+
+    def _deliver(self) -> None:
+        while len(self.unread) >= _HEADER.size and not self.closed.is_set():
+            length, expected, label = _HEADER.unpack_from(self.unread)
+            end = _HEADER.size + length
+            if len(self.unread) < end:
+                return
+            try:
+                message = _decode(self.unread[_HEADER.size : end])
+                del self.unread[:end]
+                descriptors = self._take_descriptors(expected, label) if expected else []
+                if message is None:
+                    close_all(descriptors)
+                else:
+                    self._receive(message, descriptors)
+            except Exception:
+                self.abort()  # the two sides may no longer agree on what has been said
+                raise
 
     def _take_descriptors(self, expected: int, label: int) -> list[int]:
         taken: list[int] = []
         datagrams = -(-expected // _IN_ONE_DATAGRAM)
         while datagrams:
-            data, batch, _, _ = socket.recv_fds(self._end.side, _LABEL.size, _IN_ONE_DATAGRAM)
+            data, batch, _, _ = socket.recv_fds(self.end.side, _LABEL.size, _IN_ONE_DATAGRAM)
             if data == _LABEL.pack(label):
                 taken += batch
                 datagrams -= 1
             else:  # the sender could not send the rest of these, and so never sent their message
                 close_all(batch)
         return taken
-
-    def connection_lost(self, exc: Exception | None) -> None:
-        self._transport = None
-        self._end.side.close()
-        self.closed.set()

@@ -1,13 +1,14 @@
 """The workers' counters, in memory that all of them and control share.
 
 So they are exact even if a worker dies, and a worker can weigh the load that all put on a backend.
-Each worker writes only its own region, and control has one too. A region is rows of 64-bit words.
+Control writes the first region, and each worker that of its seat. A region is rows of 64-bit words.
 Each row but the first belongs to a series, which is a backend, a pool, or the whole balancer.
 """
 
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from mmap import mmap
 from operator import add
 
@@ -18,8 +19,9 @@ BALANCER = 1  # the series of what belongs to no pool
 TCP = 1  # in place of a status code, for a TCP connection that has reached its backend
 
 # The first row of a region: how many rows have ever been used, the worker's pulse, and a number
-# that rises whenever a row goes to another series.
-_USED, _PULSE, _EDITION = range(3)
+# that rises whenever a row goes to another series. Control's pulse is the time, in microseconds,
+# and it alone writes how many regions there are.
+_USED, _PULSE, _EDITION, _REGIONS = range(4)
 # Where each count is in the other rows. The gauges come first.
 _SERIES, IN_FLIGHT, TUNNELS, CONNECTIONS = range(4)
 PLACED = 4  # requests that may begin a session, and have yet to be answered
@@ -71,17 +73,33 @@ class Row:
 class Rows:
     """The side of whoever writes one region."""
 
-    def __init__(self, memory: mmap, seat: int = 0) -> None:
-        self._regions = [region(memory, each).cast("Q") for each in range(len(memory) // SIZE)]
-        self._words = self._regions[seat]
+    def __init__(
+        self, memory: mmap, seat: int = 0, map_again: Callable[[], mmap] | None = None
+    ) -> None:
+        self._memory, self._map_again = memory, map_again
+        self._words, self._control = (region(memory, each).cast("Q") for each in (seat, 0))
         self._free: list[int] = []
+        self._seat, self._regions = seat, dict[int, memoryview]()  # those that are in use
         # For each region: its edition when we last looked, and where each series' row began then.
-        self._indexes: list[tuple[int, dict[int, int]]] = [(0, {})] * len(self._regions)
+        self._indexes: dict[int, tuple[int, dict[int, int]]] = {}
+        self.follow_seats()
+
+    def follow_seats(self) -> None:
+        """Workers come and go, and the memory grows with their number."""
+        if self._map_again and self._control[_REGIONS] * SIZE > len(self._memory):
+            with suppress(OSError):  # then their load is missed until the next attempt
+                self._memory = self._map_again()
+        words = memoryview(self._memory).cast("Q")
+        seats = range(len(self._memory) // SIZE)
+        used = [n for n in seats if n in (0, self._seat) or words[n * SIZE // 8 + _USED]]
+        if used != list(self._regions):
+            self._regions = {seat: region(self._memory, seat).cast("Q") for seat in used}
+            self._indexes = {seat: self._indexes.get(seat, (0, {})) for seat in used}
 
     def total(self, series: int, counts: Sequence[int]) -> int:
         """The sum of these counts of a series, over every region."""
         total = 0
-        for seat, words in enumerate(self._regions):
+        for seat, words in self._regions.items():
             edition, starts = self._indexes[seat]
             if edition != words[_EDITION]:
                 edition, rows = words[_EDITION], range(_ROW, words[_USED] * _ROW + 1, _ROW)
@@ -106,6 +124,15 @@ class Rows:
 
     def beat(self) -> None:
         self._words[_PULSE] += 1
+
+    @property
+    def control_ran(self) -> float:
+        """When control last ran, on the monotonic clock. Zero if it has never said."""
+        return self._control[_PULSE] / 1e6
+
+    @control_ran.setter
+    def control_ran(self, now: float) -> None:
+        self._control[_PULSE] = int(now * 1e6)
 
     def give_back(self, row: Row) -> None:
         if row.index:
@@ -139,8 +166,13 @@ def region(memory: mmap, seat: int) -> memoryview:
     return memoryview(memory)[seat * SIZE : (seat + 1) * SIZE]
 
 
+def announce_regions(memory: mmap) -> None:
+    """Tell the workers that the memory has grown."""
+    region(memory, 0).cast("Q")[_REGIONS] = len(memory) // SIZE
+
+
 def clear(memory: memoryview) -> None:
-    """Ready a dead worker's region for its successor."""
+    """Ready a region for its next writer."""
     words = memory.cast("Q")
     used, words[_USED], words[_PULSE] = words[_USED] * _ROW * 8, 0, 0
     memory[_ROW * 8 : _ROW * 8 + used] = bytes(used)

@@ -3,26 +3,45 @@
 import os
 import tempfile
 import weakref
-from itertools import count
 from mmap import mmap
 
-# What a snapshot calls each descriptor that it names. No number is used twice.
-descriptor_numbers = count(1)
+
+class _Numbers:
+    """What a snapshot calls each descriptor that it names. No number is used twice."""
+
+    last = 0
+
+    def __next__(self) -> int:
+        self.last = number = self.last + 1
+        return number
+
+
+descriptor_numbers = _Numbers()
+
+
+def _create() -> int:
+    if hasattr(os, "memfd_create"):  # not on macOS, nor in builds for an old glibc
+        return os.memfd_create("stickylb")
+    with tempfile.TemporaryFile(dir="/dev/shm" if os.access("/dev/shm", os.W_OK) else None) as file:
+        return os.dup(file.fileno())
 
 
 class Memory:
     """So many zeroed bytes, which take up room only once they are touched."""
 
-    def __init__(self, size: int) -> None:
+    def __init__(self, size: int = 0, inherited: int | None = None) -> None:
+        """With the descriptor of `inherited` memory, it has that one's size and contents."""
         self.number = next(descriptor_numbers)
-        if hasattr(os, "memfd_create"):  # not on macOS, nor in builds for an old glibc
-            self.descriptor = os.memfd_create("stickylb")
-        else:
-            in_memory = "/dev/shm" if os.access("/dev/shm", os.W_OK) else None
-            with tempfile.TemporaryFile(dir=in_memory) as file:
-                self.descriptor = os.dup(file.fileno())
+        self.descriptor = _create() if inherited is None else inherited
         weakref.finalize(self, os.close, self.descriptor)
+        if inherited is None:
+            self.resize(size)
+
+    def resize(self, size: int) -> None:
         os.ftruncate(self.descriptor, size)
+
+    def read(self) -> bytes:
+        return os.pread(self.descriptor, os.fstat(self.descriptor).st_size, 0)
 
     @classmethod
     def holding(cls, data: bytes) -> "Memory":

@@ -5,6 +5,7 @@ does not know. A field that is added to a message to control needs a default, so
 control can drive a worker of the last release.
 """
 
+import signal
 from typing import Literal, get_args
 
 from msgspec import Struct
@@ -13,6 +14,8 @@ from stickylb.holds.visits import Seen
 from stickylb.ipc.snapshot import Pool, Setup
 
 CONTRACT = 1
+# Control acts on these. A worker starts with them blocked, and ignores them.
+SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR2)
 
 # Ways in which a worker can see that a pool is losing sessions:
 # - unlearned: a backend issues the key, and `learn` is off;
@@ -35,6 +38,9 @@ class Snapshot(_Message, frozen=True, tag="snapshot"):
     pools: dict[str, Pool]
     authorities: dict[str, bytes]  # PEM
     has_peers: bool
+    # The sockets that this worker accepts on, by their descriptors' numbers, each with the number
+    # of its listener.
+    sockets: dict[int, int]
     # The numbers of the descriptors that come with it: those that the worker does not have.
     descriptors: tuple[int, ...]
 
@@ -61,6 +67,20 @@ class Waited(_Message, frozen=True, tag="waited"):
 
 class Stop(_Message, frozen=True, tag="stop"):
     """Accept no more, finish what is in flight, and exit."""
+
+    at_once: bool  # cut what is in flight instead
+
+
+class Retire(_Message, frozen=True, tag="retire"):
+    """Leave accepting to the other workers, and exit once the last connection has ended."""
+
+
+class Pause(_Message, frozen=True, tag="pause"):
+    """Control is about to restart, so its answers will be late."""
+
+
+class Resume(_Message, frozen=True, tag="resume"):
+    """Control is back, and has forgotten the questions that it had not answered."""
 
 
 # To control.
@@ -116,6 +136,6 @@ class Troubled(_Message, frozen=True, tag="troubled"):
     trouble: Trouble
 
 
-_ToWorker = Snapshot | RelayOpened | ServeRelay | Waited | Stop
+_ToWorker = Snapshot | RelayOpened | ServeRelay | Waited | Stop | Retire | Pause | Resume
 Message = _ToWorker | Hello | Applied | Failed | OpenRelay | Visits | Confirm | CatchUp | Troubled
 KINDS = frozenset(each.__struct_config__.tag for each in get_args(Message))

@@ -33,8 +33,7 @@ class Certificate(_Part, frozen=True):
 
 
 class Listener(_Part, frozen=True):
-    socket: int  # the number of a descriptor
-    name: str  # for the log
+    name: str  # its address
     certificates: tuple[Certificate, ...]  # the first serves names that none matches
     proxies: tuple[Network, ...] | None  # if set, a PROXY header comes first, and only from these
     handshake_timeout: float  # for the PROXY header, and again for TLS

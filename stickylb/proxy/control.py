@@ -6,6 +6,7 @@ from functools import partial
 from itertools import count
 from time import monotonic
 
+from stickylb.holds.clock import HoldClock
 from stickylb.holds.visits import Seen
 from stickylb.ipc.channel import Channel
 from stickylb.ipc.messages import (
@@ -28,6 +29,9 @@ FAILURES_APART = 0.05  # between reports of one backend
 MOST_RELAYS = 256  # that are being opened
 STALL = 1.0  # a longer gap between ticks means that this process was not running
 CATCH_UP = 1.0  # for a balancer that was stalled to hear what it missed
+RESTARTED_WITHIN = 10.0  # requests wait so long for a control that has said that it restarts
+MOST_VISITS_KEPT = 200_000  # for a control that is not running; the channel then takes them
+_VISITS_IN_ONE_MESSAGE = 4096
 
 
 class _Reported:
@@ -52,7 +56,8 @@ class ControlLink:
         self._visits: dict[str, dict[tuple[int, Seen], int]] = {}  # tokens, by key and event
         self.reconfigure()
         self._tickets = count()
-        self._relays: dict[int, asyncio.Future[socket.socket]] = {}
+        self._relays: dict[int, tuple[OpenRelay, asyncio.Future[socket.socket]]] = {}
+        self.hold_clock = HoldClock()
         self.has_peers = False
         self.fresh_until = float("inf")  # any later, and peers may have news that we lack
         self._ticked, self._caught_up = float("inf"), 0.0
@@ -63,8 +68,19 @@ class ControlLink:
         """After a reload, what was reported before is news again."""
         self._troubles, self._failures = _Reported(TROUBLES_APART), _Reported(FAILURES_APART)
 
-    def tick(self, now: float) -> None:
+    def pause(self) -> None:
+        for waits in self.confirmation, self.catching_up:
+            waits.patient_until = monotonic() + RESTARTED_WITHIN
+
+    def resume(self) -> None:
+        self.confirmation.ask_again()
+        self.catching_up.ask_again()
+        for question, _ in self._relays.values():
+            self._channel.send(question)
+
+    def tick(self, now: float, control_ran: float) -> None:
         """To be called several times a second, for as long as the event loop turns."""
+        self.hold_clock.observe(now, control_ran)
         if now - self._ticked > STALL:
             self._caught_up = now + CATCH_UP
         self._ticked = now
@@ -73,7 +89,7 @@ class ControlLink:
 
     def visit(self, pool: str, key: int, token: int, seen: Seen) -> None:
         if not self._visits:
-            self._loop.call_later(VISITS_WITHIN, self.flush)
+            self._loop.call_later(VISITS_WITHIN, self._flush_if_heard)
         visits = self._visits.setdefault(pool, {})
         if seen is Seen.REQUEST and (key, seen) in visits:
             visits[key, Seen.REQUESTS] = token
@@ -81,11 +97,21 @@ class ControlLink:
             visits.pop((key, seen), None)  # so that the latest event comes last
             visits[key, seen] = token
 
+    def _flush_if_heard(self) -> None:
+        """No hold is refreshed while control is stalled, so every request makes a visit. Here they
+        take one entry for each session, where in the channel they would overflow."""
+        kept = sum(map(len, self._visits.values()))
+        if self.hold_clock.control_is_stalled and 0 < kept < MOST_VISITS_KEPT:
+            self._loop.call_later(VISITS_WITHIN, self._flush_if_heard)
+        else:
+            self.flush()
+
     def flush(self) -> None:
         pools, self._visits = self._visits, {}
         for pool, visits in pools.items():
             listed = [(key, token, seen) for (key, seen), token in visits.items()]
-            self._channel.send(Visits(pool, listed))
+            for first in range(0, len(listed), _VISITS_IN_ONE_MESSAGE):
+                self._channel.send(Visits(pool, listed[first : first + _VISITS_IN_ONE_MESSAGE]))
 
     def _ask(self, question: type[Confirm | CatchUp], ticket: int) -> bool:
         self.flush()
@@ -105,19 +131,18 @@ class ControlLink:
 
     async def open_relay(self, pool: str, backend: str) -> socket.socket:
         """A socket to a peer that has been asked to join it to the backend."""
-        ticket = next(self._tickets)
-        if len(self._relays) >= MOST_RELAYS or not self._channel.send(
-            OpenRelay(ticket, pool, backend)
-        ):
+        question = OpenRelay(next(self._tickets), pool, backend)
+        if len(self._relays) >= MOST_RELAYS or not self._channel.send(question):
             raise ConnectionError("too many connections are waiting for a peer")
-        self._relays[ticket] = self._loop.create_future()
+        answer: asyncio.Future[socket.socket] = self._loop.create_future()
+        self._relays[question.ticket] = question, answer
         try:
-            return await self._relays[ticket]
+            return await answer
         finally:
-            del self._relays[ticket]
+            del self._relays[question.ticket]
 
     def relay_opened(self, ticket: int, sock: socket.socket | None) -> None:
-        answer = self._relays.get(ticket)
+        answer = self._relays[ticket][1] if ticket in self._relays else None
         if answer is None or answer.done():
             if sock is not None:
                 sock.close()

@@ -32,7 +32,7 @@ class Acceptor:
         self._server: asyncio.Server | None = None
         self._tls: ssl.SSLContext | None = None
         self._complaints = logs.Throttle()
-        self.greeting: set[asyncio.Task[None]] = set()
+        self.greeting: dict[asyncio.Task[None], None] = {}  # the oldest first
         self._loaded: tuple[Certificate, ...] = ()
         self.configure(listener)
         sock.setblocking(False)
@@ -71,6 +71,13 @@ class Acceptor:
         self._accept(BACKLOG)
         self._socket.close()
 
+    def release(self) -> socket.socket:
+        """Accept no more, and give the socket up, with those who are waiting, to a successor."""
+        if self._server is not None:
+            self._server.close()
+        self._loop.remove_reader(self._socket.fileno())
+        return socket.socket(fileno=self._socket.detach())
+
     def _listen(self) -> None:
         if self._socket.fileno() >= 0:
             self._loop.add_reader(self._socket.fileno(), self._accept, _AT_ONCE)
@@ -88,8 +95,8 @@ class Acceptor:
                 return
             if self._has_room():
                 task = self._loop.create_task(self._greet(sock, peer[0]))
-                self.greeting.add(task)
-                task.add_done_callback(self.greeting.discard)
+                self.greeting[task] = None
+                task.add_done_callback(lambda done: self.greeting.pop(done, None))
             else:
                 sock.close()
 

@@ -18,13 +18,13 @@ from stickylb.ipc import counters
 from stickylb.ipc.messages import Snapshot
 from stickylb.ipc.snapshot import Listener, Setup
 from stickylb.proxy import tls
+from stickylb.proxy.acceptors import Acceptors, kind
 from stickylb.proxy.admission import Admission
 from stickylb.proxy.backend import LiveBackend
 from stickylb.proxy.control import ControlLink
 from stickylb.proxy.dialler import Dialler
 from stickylb.proxy.exchange import Exchange
 from stickylb.proxy.http.client import ClientConnection, Clients
-from stickylb.proxy.listener import Acceptor
 from stickylb.proxy.pool import LivePool
 from stickylb.proxy.relay import Relays
 from stickylb.proxy.routes import Routes
@@ -56,8 +56,8 @@ class Server:
         self._dialler = Dialler(control, self._close_idle)
         self._secure_hosts = SecureHosts()
         self._pools: dict[str, LivePool] = {}
-        self._acceptors: dict[int, Acceptor] = {}  # by the numbers of their sockets
-        self._starting: set[asyncio.Task[None]] = set()
+        self._acceptors = Acceptors(self._admission, self._serve)
+        self._kinds: set[tuple[object, ...]] = set()  # of the listeners
         self._retired: list[LiveBackend] = []  # until their last requests end
         self._sweeps = 0
         logging.getLogger("asyncio").addFilter(tls.is_worth_logging)
@@ -67,9 +67,10 @@ class Server:
     def apply(
         self, snapshot: Snapshot, memories: Mapping[int, mmap], sockets: Mapping[int, socket.socket]
     ) -> None:
-        """`sockets` has those of the listeners that are new."""
+        """`sockets` has those that came with the snapshot."""
         if snapshot.setup is not None:
-            self._configure(snapshot.setup, sockets)
+            self._configure(snapshot.setup)
+        self._acceptors.configure(self._setup.listeners, self._routes, snapshot.sockets, sockets)
         self._control.has_peers, self._dialler.authorities = (
             snapshot.has_peers,
             snapshot.authorities,
@@ -99,7 +100,7 @@ class Server:
         if not self._sweeps:
             self._sweep()
 
-    def _configure(self, setup: Setup, sockets: Mapping[int, socket.socket]) -> None:
+    def _configure(self, setup: Setup) -> None:
         self._setup = setup
         logs.configure(setup.log_level, setup.log_format)
         trusted = Networks((each.address, each.length) for each in setup.trusted)
@@ -110,33 +111,18 @@ class Server:
         self._dialler.reconfigure()
         self._control.reconfigure()
         self._secure_hosts.certified = set(setup.secure_hosts)
-        if self._clients.stopping:
-            return
-        old, self._acceptors = self._acceptors, {}
-        for listener in setup.listeners:
-            if acceptor := old.pop(listener.socket, None):
-                acceptor.configure(listener)
-            else:
-                acceptor = Acceptor(listener, sockets[listener.socket], self._serve, self._has_room)
-                self._starting.add(task := self._loop.create_task(acceptor.start()))
-                task.add_done_callback(self._starting.discard)
-            self._acceptors[listener.socket] = acceptor
-        for acceptor in old.values():
-            acceptor.stop()
+        kinds = set(map(kind, setup.listeners))
+        if kinds != self._kinds:
+            self._kinds = kinds
+            for client in self._clients.open:
+                client.moving |= kind(client.listener) not in kinds
 
     # Serving.
 
-    def _greeting(self) -> int:
-        return sum(len(acceptor.greeting) for acceptor in self._acceptors.values())
-
-    def _has_room(self) -> bool:
-        """For a connection that has a handshake to go through, which is too dear to refuse it."""
-        return self._admission.admits(ahead=self._greeting())
-
-    def _serve(self, listener: Listener, ends: Ends | None) -> asyncio.Protocol:
+    def _serve(self, listener: Listener, routes: Routes, ends: Ends | None) -> asyncio.Protocol:
         if listener.tcp is None:
             return ClientConnection(self._clients, listener, ends)
-        route = self._routes.numbered[listener.tcp]
+        route = routes.numbered[listener.tcp]
         parts = self._control, self._dialler, self._tunnels, self._admission
         return TcpConnection(*parts, route, ends, proxied=listener.proxies is not None)
 
@@ -160,7 +146,7 @@ class Server:
         self._loop.call_later(SWEEP, self._sweep)
         now = monotonic()
         self._rows.beat()
-        self._control.tick(now)
+        self._control.tick(now, self._rows.control_ran)
         for client in [client for client in self._clients.open if client.deadline <= now]:
             try:
                 client.expire(now)
@@ -170,6 +156,7 @@ class Server:
         self._tunnels.sweep(now, SWEEP)
         self._sweeps += 1
         if self._sweeps % SWEEPS_PER_CHORE == 0:
+            self._rows.follow_seats()
             self._keep_sessions(now)
             self._close_idle(now)
             for backend in [backend for backend in self._retired if not backend.row.busy]:
@@ -187,26 +174,53 @@ class Server:
             for backend in pool.backends.values():
                 backend.idle.sweep(now)
 
+    # Ending.
+
+    @property
+    def _is_empty(self) -> bool:
+        return not (self._admission.open or self._acceptors.greeting)
+
+    async def retire(self) -> None:
+        """Return once every connection has ended by itself.
+
+        To close an idle one would fail a request that is on its way. So each is asked to close
+        with its next response, or else ends at `timeouts.idle`, as it always would.
+        """
+        self._acceptors.stop(for_good=False)
+        self._clients.retiring = True
+        for client in self._clients.open:
+            client.moving = True
+        await asyncio.sleep(SWEEP)  # for those that were accepted in this turn of the loop
+        while not self._is_empty:
+            await asyncio.sleep(SWEEP)
+        self._control.flush()
+
     async def stop(self) -> None:
         """Finish what is in flight, for at most `timeouts.shutdown`."""
         clients, tunnels, longest = self._clients, self._tunnels, self._setup.shutdown_timeout
         clients.stopping = tunnels.stopping = True
-        for acceptor in self._acceptors.values():
-            acceptor.stop()
+        self._acceptors.stop(for_good=True)
         deadline = monotonic() + longest
         if busy := len(tunnels.open) + sum(client.serving is not None for client in clients.open):
             message = "waiting for requests and WebSockets to finish"
             logs.log("info", message, open=busy, seconds_at_most=longest)
-        while (still_open := self._admission.open) or self._greeting():
+        while not self._is_empty:
             if monotonic() >= deadline:
-                logs.log("warning", "closing connections at timeouts.shutdown", open=still_open)
+                message = "closing connections at timeouts.shutdown"
+                logs.log("warning", message, open=self._admission.open)
                 break
             for client in list(clients.open):
                 if client.is_idle and monotonic() - client.idle_since > STOPPING_IDLE:
                     client.hang_up()
             await asyncio.sleep(SWEEP / 4)
-        for client in list(clients.open):
-            client.abort(reset=True)
-        for tunnel in list(tunnels.open):
+        self.cut()
+
+    def cut(self) -> None:
+        for client in list(self._clients.open):
+            if client.is_idle:
+                client.hang_up()
+            else:
+                client.abort(reset=True)
+        for tunnel in list(self._tunnels.open):
             tunnel.abort()
         self._control.flush()

@@ -3,13 +3,14 @@
 import logging
 import ssl
 import sys
-from collections.abc import Sequence
+from functools import lru_cache
 
 from stickylb.ipc.memory import Memory
 from stickylb.ipc.snapshot import Certificate
 
 
-def server_context(certificates: Sequence[Certificate], http: bool) -> ssl.SSLContext:
+@lru_cache(maxsize=16)  # so that the sockets of one listener share the keys of its session tickets
+def server_context(certificates: tuple[Certificate, ...], http: bool) -> ssl.SSLContext:
     """The first certificate is the default."""
     contexts = [_load(certificate, http) for certificate in certificates]
     by_name: dict[str, ssl.SSLContext] = {}

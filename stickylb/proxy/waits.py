@@ -2,10 +2,12 @@
 
 import asyncio
 from collections.abc import Callable, Iterator
+from time import monotonic
 
 Waiter = Callable[[bool], None]  # told whether every peer took part
 MOST_WAITING = 2048
 _GATHER_FOR = 0.002
+_BUSY_AFTER_RESTART = 2.0  # control then has a backlog of visits, and workers to start
 
 
 class Waits:
@@ -20,6 +22,8 @@ class Waits:
         self._asked: dict[int, tuple[list[Waiter], asyncio.TimerHandle]] = {}
         self._waiting = 0
         self._overdue: int | None = None  # nobody waits again until control has answered this
+        self._latest: int | None = None  # or this, in case control has lost the other
+        self.patient_until = 0.0  # while control restarts, no answer is overdue
 
     def join(self, waiter: Waiter) -> bool:
         """False if control is overloaded, and the caller is to go on without waiting."""
@@ -34,19 +38,32 @@ class Waits:
 
     def _send(self) -> None:
         waiters, self._gathering, ticket = self._gathering or [], None, next(self._tickets)
+        self._latest = ticket
         if not self._ask(ticket):
             self._release(waiters, False)
         elif waiters:
             self._asked[ticket] = waiters, self._loop.call_later(self._bound, self._expire, ticket)
 
     def _expire(self, ticket: int) -> None:
-        self._overdue = ticket
-        self._release(self._asked.pop(ticket)[0], False)
+        waiters, left = self._asked.pop(ticket)[0], self.patient_until - monotonic()
+        if left > 0:
+            self._asked[ticket] = waiters, self._loop.call_later(left, self._expire, ticket)
+        else:
+            self._overdue = ticket
+            self._release(waiters, False)
+
+    def ask_again(self) -> None:
+        """Control has restarted."""
+        self.patient_until, self._overdue = monotonic() + _BUSY_AFTER_RESTART, None
+        for ticket, (waiters, timer) in self._asked.items():
+            timer.cancel()
+            self._ask(ticket)
+            self._asked[ticket] = waiters, self._loop.call_later(self._bound, self._expire, ticket)
 
     def answered(self, ticket: int, by_all: bool) -> None:
-        if ticket == self._overdue:
+        if ticket in (self._overdue, self._latest):
             self._overdue = None
-        elif asked := self._asked.pop(ticket, None):
+        if asked := self._asked.pop(ticket, None):
             asked[1].cancel()
             self._release(asked[0], by_all)
 

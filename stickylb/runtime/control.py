@@ -1,42 +1,49 @@
-"""The control process: signals, and the order in which things start and stop."""
+"""The control process: signals, and the order in which things start, restart and stop."""
 
 import asyncio
 import gc
 import logging
 import os
 import signal
-import socket
 import sys
-import time
-from contextlib import suppress
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 from typing import Any, NoReturn
 
 import uvloop
 
 from stickylb import __version__, logs
+from stickylb.admin import restart
 from stickylb.admin.server import AdminServer
 from stickylb.config.faults import ConfigError
+from stickylb.control import restarting
 from stickylb.control.balancer import Balancer
+from stickylb.control.handover import Handover
+from stickylb.control.reloading import File
 from stickylb.control.sockets import CannotStart
-from stickylb.settings import Settings
+from stickylb.ipc.messages import SIGNALS
+from stickylb.runtime import systemd
 
-SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+_LOOK_EVERY = 0.1  # at what there is to tell the log and systemd
 
 
-def run(path: Path, settings: Settings) -> NoReturn:
-    logs.configure(settings.log.level, settings.log.format)
+def run(path: Path) -> NoReturn:
+    """Raises ConfigError."""
     # While a thread builds a large ring, the loop waits this long after each system call.
     sys.setswitchinterval(0.001)
-    uvloop.run(_main(path, settings))
+    uvloop.run(_main(path))
     raise AssertionError("unreachable")
 
 
-async def _main(path: Path, settings: Settings) -> None:
-    status = 1
+async def _main(path: Path) -> None:
+    past, status = restarting.inherited(), 1
+    file = File.read(path) if past is None else File.decode(past.settings)
+    logs.configure(file.settings.log.level, file.settings.log.format)
     try:
-        await _serve(path, settings)
-        status = 0
+        control = _Control(path, file, past)
+        del file, past  # or they would be kept for as long as the process lives
+        status = 0 if await control.serve() else 1
     except CannotStart as error:
         logs.log("error", str(error))
     except Exception:
@@ -46,54 +53,133 @@ async def _main(path: Path, settings: Settings) -> None:
     os._exit(status)
 
 
-async def _serve(path: Path, settings: Settings) -> None:
-    loop, stop, hang_up = asyncio.get_running_loop(), asyncio.Event(), asyncio.Event()
-    balancer = Balancer(path, settings)
-    admin = AdminServer(balancer.operations)
+class _Control:
+    def __init__(self, path: Path, file: File, past: Handover | None) -> None:
+        self._former_release = past.release if past else None
+        self._caller = past.caller if past else None
+        self._balancer = Balancer(path, file, past)
+        self._operations, self._restarter = self._balancer.operations, self._balancer.restarter
+        self._admin = AdminServer(self._operations)
+        self._restarter.rests.append(self._signals_kept)
+        self._stop, self._asked = asyncio.Event(), asyncio.Event()
+        self._pending: set[signal.Signals] = set()  # reloads and restarts that have yet to begin
+        self._reloading = False
+        self._told: tuple[object, ...] = ()
+        self._unready: str | None = "starting"
 
-    def on_stop(number: signal.Signals) -> None:
-        if stop.is_set() and number == signal.SIGINT:  # a second Ctrl-C
-            balancer.kill_workers()
-        elif not stop.is_set():
+    async def serve(self) -> bool:
+        """Says whether it has stopped with all its state saved."""
+        self._handle_signals()
+        await self._admin.start()
+        living = asyncio.create_task(self._live())
+        stop = asyncio.create_task(self._stop.wait())
+        ends: list[asyncio.Future[Any]] = [living, self._balancer.tasks.fatal, stop]
+        done, _ = await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
+        living.cancel()
+        self._stop.set()
+        systemd.stopping()
+        is_saved = await self._balancer.stop()
+        for end in done:
+            end.result()
+        logs.log("info", "stopped")
+        return is_saved
+
+    # Signals.
+
+    def _handle_signals(self) -> None:
+        for number in SIGNALS:
+            asyncio.get_running_loop().add_signal_handler(number, self._signalled, number)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)
+
+    def _signalled(self, number: signal.Signals) -> None:
+        if number in (signal.SIGHUP, signal.SIGUSR2):
+            self._pending.add(number)
+            self._asked.set()
+        elif not self._stop.is_set():
             logs.log("info", "stopping", reason=number.name)
-        stop.set()
+            self._restarter.cancel()
+            self._stop.set()
+        elif number == signal.SIGINT:  # a second Ctrl-C
+            self._balancer.kill_workers()
 
-    for number in signal.SIGINT, signal.SIGTERM:
-        loop.add_signal_handler(number, on_stop, number)
-    loop.add_signal_handler(signal.SIGHUP, hang_up.set)
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)
+    @asynccontextmanager
+    async def _signals_kept(self) -> AsyncIterator[None]:
+        """A signal that is blocked stays pending through an exec, and reaches the new code. Some
+        other thread may take one first, so that is sent again, to this thread."""
+        signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
+        try:
+            for number in SIGNALS:
+                signal.signal(number, lambda number, _: signal.raise_signal(number))
+            self._tell_news()
+            await asyncio.sleep(0.002)  # for the loop to act on those that it has been given
+            while self._pending:
+                signal.raise_signal(self._pending.pop())
+            yield
+        finally:
+            self._handle_signals()
 
-    await admin.start()
-    living = asyncio.create_task(_live(balancer, hang_up))
-    ends: list[asyncio.Future[Any]] = [living, balancer.failure, asyncio.create_task(stop.wait())]
-    done, _ = await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
-    living.cancel()
-    _notify("STOPPING=1")
-    await balancer.stop()
-    for end in done:
-        end.result()
-    logs.log("info", "stopped")
+    # Living.
 
+    async def _live(self) -> None:
+        settings, tasks = self._operations.settings, self._balancer.tasks
+        if self._former_release is None:
+            fields = {"version": __version__, "pid": os.getpid(), "workers": settings.workers}
+            logs.log("info", "starting", **fields)
+        await self._balancer.start()
+        gc.freeze()
+        if self._former_release is not None:
+            self._unready = None
+            outcome = await self._restarter.conclude(self._former_release)
+            if self._caller is not None:
+                restart.answer(self._caller, outcome)
+        await asyncio.gather(tasks.keep("signals", self._obey), tasks.keep("notices", self._tell))
 
-async def _live(balancer: Balancer, hang_up: asyncio.Event) -> None:
-    settings = balancer.operations.settings
-    logs.log("info", "starting", version=__version__, pid=os.getpid(), workers=settings.workers)
-    await balancer.start()
-    gc.freeze()
-    listen = ", ".join(map(str, settings.listeners))
-    logs.log("info", "ready", listen=listen, admin=str(settings.admin.listen))
-    while True:
-        _notify("READY=1")
-        await hang_up.wait()
-        hang_up.clear()
-        _notify(f"RELOADING=1\nMONOTONIC_USEC={time.monotonic_ns() // 1000}")
-        with suppress(ConfigError):  # it has been logged
-            await balancer.operations.reload()
+    async def _obey(self) -> None:
+        while True:
+            await self._asked.wait()
+            await self._restarter.idle.wait()
+            if not self._restarter.idle.is_set():  # the API has begun the next already
+                continue
+            # A reload goes first, as it may be what makes room for the restart.
+            if signal.SIGHUP in self._pending:
+                self._pending.remove(signal.SIGHUP)
+                await self._reload()
+            elif self._pending:
+                self._pending.clear()
+                self._operations.restart()
+            else:
+                self._asked.clear()
 
+    async def _reload(self) -> None:
+        self._reloading = True
+        try:
+            self._tell_news()
+            with suppress(ConfigError):  # it has been logged
+                await self._operations.reload()
+        finally:
+            self._reloading = False
+            self._tell_news()
 
-def _notify(state: str) -> None:
-    """Tell systemd, if it is listening: see sd_notify(3)."""
-    if path := os.environ.get("NOTIFY_SOCKET"):
-        with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sock, suppress(OSError):
-            sock.setblocking(False)
-            sock.sendto(state.encode(), "\0" + path[1:] if path[0] == "@" else path)
+    async def _tell(self) -> None:
+        while True:
+            self._tell_news()
+            await asyncio.sleep(_LOOK_EVERY)
+
+    def _tell_news(self) -> None:
+        unready, last = self._operations.readiness().unready, self._restarter.last
+        if self._stop.is_set() or self._told == (news := (unready, last, self._reloading)):
+            return
+        self._told = news
+        if unready is None and self._unready is not None:
+            settings = self._operations.settings
+            listen = ", ".join(map(str, settings.listeners))
+            logs.log("info", "ready", listen=listen, admin=str(settings.admin.listen))
+        elif unready != self._unready:
+            logs.log("error", "cannot serve requests", reason=unready)
+        self._unready = unready
+        if last.state == "running" or self._reloading:
+            systemd.reloading("reloading" if self._reloading else "restarting")
+        else:
+            # It has started even if it is unready, or systemd would give up on it for a dead DNS.
+            status = f"not ready: {unready}" if unready else f"serving, version {__version__}"
+            systemd.ready(status + f"; the last restart failed: {last.reason}" * bool(last.reason))

@@ -7,6 +7,7 @@ import os
 import signal
 import socket
 import sys
+from functools import partial
 from mmap import ACCESS_READ, mmap
 
 import uvloop
@@ -26,22 +27,29 @@ class Worker:
         self._control = ControlLink(self._channel)
         self._server = Server(rows, self._control)
         self._memories: dict[int, mmap] = {}
-        self._serving, self._stop = False, asyncio.Event()
+        self._serving = False
+        self._endings: set[asyncio.Task[None]] = set()
 
     async def run(self) -> None:
-        """Serve until told to stop. If control dies, nobody is left to route by: end at once."""
-        await self._channel.open()
+        """Serve until told to end. If control dies, nobody is left to route by: end at once."""
+        self._channel.open()
         self._channel.send(Hello(messages.CONTRACT, "aiohttp", __version__))
-        stopping = asyncio.create_task(self._stop_when_told())
-        stopping.add_done_callback(lambda _: self._channel.close())
         await self._channel.closed.wait()
-        if stopping.done():
-            stopping.result()
+        for ending in self._endings:
+            if ending.done():
+                ending.result()
 
-    async def _stop_when_told(self) -> None:
-        await self._stop.wait()
-        if self._serving:
-            await self._server.stop()
+    async def _end(self, order: messages.Stop | messages.Retire) -> None:
+        try:
+            match order:
+                case messages.Retire() if self._serving:
+                    await self._server.retire()
+                case messages.Stop(at_once=False) if self._serving:
+                    await self._server.stop()
+                case messages.Stop() if self._serving:
+                    self._server.cut()
+        finally:
+            self._channel.close()
 
     def _receive(self, message: Message, descriptors: list[int]) -> None:
         match message:
@@ -54,8 +62,12 @@ class Worker:
                 self._control.waited(message.ticket, message.by_all)
             case messages.ServeRelay() if descriptors:
                 self._server.serve_relay(message.pool, message.backend, _socket(descriptors[0]))
-            case messages.Stop():
-                self._stop.set()
+            case messages.Pause():
+                self._control.pause()
+            case messages.Resume():
+                self._control.resume()
+            case messages.Stop() | messages.Retire():
+                self._endings.add(asyncio.create_task(self._end(message)))
 
     def _apply(self, snapshot: Snapshot, descriptors: list[int]) -> bool:
         """False if no descriptor was free to receive a part of it with, or to map one with."""
@@ -64,13 +76,12 @@ class Worker:
             return False
         given = dict(zip(snapshot.descriptors, descriptors, strict=True))
         needed = {n for pool in snapshot.pools.values() for n in (pool.ring, pool.table) if n}
-        listening = [each.socket for each in snapshot.setup.listeners] if snapshot.setup else []
         try:
             self._memories = {
                 number: self._memories.get(number) or mmap(given[number], 0, access=ACCESS_READ)
                 for number in needed
             }
-            sockets = {n: _socket(given.pop(n)) for n in listening if n in given}
+            sockets = {n: _socket(given.pop(n)) for n in snapshot.sockets if n in given}
         except OSError:
             return False
         finally:
@@ -90,7 +101,8 @@ def _socket(descriptor: int) -> socket.socket:
 
 async def _main(seat: int, stream: int, side: int, memory: int) -> None:
     end = End(socket.socket(fileno=stream), socket.socket(fileno=side))
-    await Worker(end, counters.Rows(mmap(memory, 0), seat)).run()
+    map_counters = partial(mmap, memory, 0)
+    await Worker(end, counters.Rows(map_counters(), seat, map_counters)).run()
     # Not by way of the loop's shutdown, which would wait for connections that nobody wants.
     logging.shutdown()
     os._exit(0)
@@ -98,7 +110,7 @@ async def _main(seat: int, stream: int, side: int, memory: int) -> None:
 
 if __name__ == "__main__":
     # A terminal or a service manager signals the whole group. The order of events is control's.
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+    for number in messages.SIGNALS:
         signal.signal(number, signal.SIG_IGN)
     sys.unraisablehook = tls.report_unraisable
     uvloop.run(_main(*map(int, sys.argv[1:])))

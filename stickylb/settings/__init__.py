@@ -257,6 +257,11 @@ class Timeouts(Value, frozen=True):
         float, _WAIT, "After SIGTERM: /readyz fails, but accepting goes on."
     ] = 0.0
     shutdown: Annotated[float, _WAIT, "Then, the time to finish what is in flight."] = 25.0
+    handover: Annotated[
+        float,
+        duration("0s", "30d"),
+        "After a restart, how long former workers may keep their connections.",
+    ] = 3600.0
 
 
 class Limits(Value, frozen=True):

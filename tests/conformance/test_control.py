@@ -203,7 +203,7 @@ def test_a_stop_finishes_what_is_in_flight_and_takes_nothing_new(last_stage):
     (client, backend), (tunnelled, far) = stage.ask(), stage.ask(UPGRADE)
     far.send(SWITCHED)
     tunnelled.expect(SWITCHED)
-    stage.worker.send(messages.Stop())
+    stage.worker.send(messages.Stop(False))
     stage.settle()
     backend.send(OK)
     assert client.rest() == closing(OK)
@@ -216,7 +216,7 @@ def test_a_stop_finishes_what_is_in_flight_and_takes_nothing_new(last_stage):
 
 def test_a_stop_cuts_what_outlasts_its_time(last_stage):
     client, _ = last_stage.start(timeouts=Timeouts(shutdown=0.1)).ask()
-    last_stage.worker.send(messages.Stop())
+    last_stage.worker.send(messages.Stop(False))
     client.expect_reset()
     assert last_stage.worker.process.wait(30) == 0
 

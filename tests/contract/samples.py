@@ -70,8 +70,9 @@ def _snapshot():
         "chat": _pool("chat", Sticky("path:/chat/{key}"), 20),
     }
     loaded = {FILES: snapshot.Certificate(b"chain", b"key", ("example.com",))}
-    setup = compile_setup(SETTINGS, loaded, [1, 2, 3], pools)
-    return messages.Snapshot(5, setup, pools, {"/etc/ca.pem": b"pem"}, True, (1, 2, 3, 10, 11, 20))
+    setup = compile_setup(SETTINGS, loaded, pools)
+    authorities, sockets = {"/etc/ca.pem": b"pem"}, {1: 0, 2: 1, 3: 2}
+    return messages.Snapshot(5, setup, pools, authorities, True, sockets, (1, 2, 3, 10, 11, 20))
 
 
 def _frames():
@@ -81,7 +82,10 @@ def _frames():
     yield messages.ServeRelay("default", "A"), 1, 3
     for message in (
         messages.Waited(4, True),
-        messages.Stop(),
+        messages.Stop(False),
+        messages.Retire(),
+        messages.Pause(),
+        messages.Resume(),
         messages.Hello(1, "aiohttp", "0.1.0"),
         messages.Applied(5, True),
         messages.Failed("default", "A"),

@@ -83,7 +83,7 @@ async def link():
     ours, theirs = channel.pair()
     received = []
     receiver = channel.Channel(ours, lambda *both: received.append(both))
-    await receiver.open()
+    receiver.open()
     yield theirs, received
     receiver.close()
     await receiver.closed.wait()

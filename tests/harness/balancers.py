@@ -91,14 +91,18 @@ class Balancer:
             )
 
     async def start(self, prefix=(), **environment):
-        before = len(self.logged("ready", level="info"))
-        self.launch(prefix, **environment)
+        """Until it is ready, or has started and says why it is not."""
 
-        def ready():
+        def verdicts():
+            return len(self.logged("ready", level="info") + self.logged("cannot serve requests"))
+
+        def has_started():
             assert self.process.poll() is None, self.log_text()
-            return len(self.logged("ready", level="info")) > before
+            return verdicts() > before
 
-        await until(ready, within=60)
+        before = verdicts()
+        self.launch(prefix, **environment)
+        await until(has_started, within=60)
         return self
 
     def signal_all(self, number):
@@ -162,6 +166,14 @@ class Balancer:
     async def reload(self, **changes):
         self.write(**changes)
         return await self.api("POST", "/reload")
+
+    async def restart(self, expect=200, **changes):
+        self.write(**changes)
+        return await self.api("POST", "/restart", expect=expect)
+
+    async def readyz(self):
+        reply = await fetch(f"{self.admin}/readyz")
+        return reply.status, reply.body.decode().strip()
 
     async def metric(self, name, **labels):
         """The sum of the samples that have these labels, or None if there is none."""

@@ -100,9 +100,10 @@ class Stage:
         self._has_peers = self._has_peers if has_peers is None else has_peers
         self._settings = now = replace(self._settings, **settings)
         compiled = {name: self._pool(name, members) for name, members in self._pools.items()}
-        setup = compile_setup(now, certificates.load(now), list(self._sockets), compiled)
+        setup = compile_setup(now, certificates.load(now), compiled)
         authorities = authorities_of(compiled.values())
-        self._snapshot = Snapshot(0, setup, compiled, authorities, self._has_peers, ())
+        sockets = {number: index for index, number in enumerate(self._sockets)}
+        self._snapshot = Snapshot(0, setup, compiled, authorities, self._has_peers, sockets, ())
         self._apply()
         return self
 

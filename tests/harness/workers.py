@@ -14,9 +14,9 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from stickylb.control.supervisor import AIOHTTP_ENGINE, Seat, WorkerProcess
+from stickylb.control.tally import Tally
+from stickylb.control.worker_process import AIOHTTP_ENGINE, WorkerProcess
 from stickylb.ipc import counters
-from stickylb.ipc.memory import Memory
 from stickylb.ipc.messages import CONTRACT, Applied, Hello
 from tests.harness.wire import PATIENCE
 
@@ -41,12 +41,12 @@ class Worker:
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
         self._thread.start()
-        memory = Memory(counters.SIZE)
-        seat = Seat(0, {}, memory, counters.region(memory.map(), 0))
+        self.tally = Tally()
+        seat = self.tally.take()
 
         async def start():
-            self._worker = WorkerProcess(seat, self._receive, program, self._log.fileno())
-            await self._worker.channel.open()
+            self._worker = WorkerProcess.start(seat, self._receive, program, self._log.fileno())
+            self._worker.channel.open()
 
         self._run(start())
         self.process = self._worker.process

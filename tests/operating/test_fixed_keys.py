@@ -3,7 +3,7 @@
 import pytest
 
 from stickylb.control.reloading import keep_fixed
-from stickylb.settings import Listener, Pool, Settings, Sticky
+from stickylb.settings import Pool, Settings, Sticky
 
 
 def file(capacity, hold=60.0):
@@ -26,14 +26,3 @@ def test_a_table_keeps_its_size(old, new, occupied, in_force, needs_restart):
     settings, keys = keep_fixed(old, new, occupied)
     assert settings.pools["p"].sticky.capacity == in_force
     assert keys == ["sticky.capacity of pool p"] * needs_restart
-
-
-def test_a_tcp_listener_that_stays_until_a_restart_keeps_its_pool():
-    old = Settings({"a": Pool(), "gone": Pool()}, "state", listeners=(Listener("", 1, tcp="a"),))
-    new = Settings({"b": Pool()}, "state", listeners=(Listener("", 2, tcp="b"),))
-    settings, keys = keep_fixed(old, new, {})
-    assert (settings.listeners, set(settings.pools), keys) == (
-        old.listeners,
-        {"a", "b"},
-        ["listen"],
-    )

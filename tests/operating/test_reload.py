@@ -4,7 +4,6 @@ from stickylb import Ring
 from tests.harness.balancers import QUICK_HEALTH
 from tests.harness.clients import addresses, fetch, placement, websocket
 from tests.harness.load import Load
-from tests.harness.ports import free_port
 from tests.harness.waiting import until
 
 
@@ -57,9 +56,9 @@ async def test_a_bad_file_changes_nothing_and_a_key_that_needs_a_restart_is_name
     assert await balancer.metric("reloads_total", result="failure") == 2
     assert await placement(balancer.url, clients) == expected
 
-    result = await balancer.reload(listen=free_port(), workers=2, backends=[a.entry()])
-    assert result["needs_restart"] == ["listen", "workers"]
-    await until(lambda: balancer.logged("until a restart", keys="listen, workers"))
+    result = await balancer.reload(state_dir="elsewhere", backends=[a.entry()])
+    assert result["needs_restart"] == ["state_dir"]
+    await until(lambda: balancer.logged("until a restart", keys="state_dir"))
     assert set((await placement(balancer.url, clients)).values()) == {"A"}
     assert await balancer.metric("requests_total", backend="B") is None
     assert await balancer.metric("backend_up", backend="B") is None

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from mmap import mmap
 
 from stickylb.control.compiler.pools import LocalFacts, compile_pool
+from stickylb.holds.clock import HoldClock
 from stickylb.holds.visits import Visit
 from stickylb.http1.request import Request
 from stickylb.http1.response import Response
@@ -25,7 +26,7 @@ class Worker:
         self._me, self._cluster = balancer, balancer.cluster
         self._rows, self._pool = counters.Rows(mmap(-1, counters.SIZE)), None
         self._published, self._series, self._visits = None, {}, []
-        self.troubles = set()
+        self.troubles, self.hold_clock = set(), HoldClock()
 
     def serve(self, user, method, then):
         """`then` gets the name of the backend and the head of the response, if one comes."""

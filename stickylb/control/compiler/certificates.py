@@ -6,7 +6,10 @@ from pathlib import Path
 
 from cryptography import x509
 
+from stickylb import dialling
+from stickylb.config.faults import ConfigError
 from stickylb.ipc import snapshot
+from stickylb.proxy import tls
 from stickylb.settings import Certificate, Settings
 
 Loaded = Mapping[Certificate, snapshot.Certificate]
@@ -17,8 +20,20 @@ def load(settings: Settings) -> Loaded:
     return {each: _load(each) for listener in listeners for each in listener.certificates}
 
 
+def load_checked(settings: Settings) -> Loaded:
+    """Raises ConfigError if a pair has changed since the file was checked, as during a renewal.
+    A running worker would keep the pair that it has, but the next to start would have none."""
+    loaded = load(settings)
+    for files, certificate in loaded.items():
+        try:
+            tls.server_context((certificate,), True)
+        except OSError as error:
+            reason = dialling.describe(error)
+            raise ConfigError([f"cannot use {files.cert} with {files.key}: {reason}"]) from None
+    return loaded
+
+
 def _load(files: Certificate) -> snapshot.Certificate:
-    """If a file has gone since it was checked, the listener says so and keeps what it has."""
     chain = key = b""
     with suppress(OSError):
         chain, key = Path(files.cert).read_bytes(), Path(files.key).read_bytes()

@@ -1,6 +1,6 @@
 """The part of a snapshot that follows from the file: listeners, routes and their policies."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 from stickylb.control.compiler import certificates
 from stickylb.ipc import snapshot
@@ -31,10 +31,9 @@ _FORBIDDEN = (b"proxy",)
 def compile_setup(
     settings: Settings,
     loaded: certificates.Loaded,
-    sockets: Sequence[int],
     pools: Mapping[str, snapshot.Pool],
 ) -> Setup:
-    """`sockets` has each listener's number. Of the pools, only their `key_headers` matter."""
+    """Of the pools, only their `key_headers` matter."""
     headers = key_headers(pools)
     policies: dict[str | None, int] = {None: 0}  # by the header that is the key
 
@@ -49,10 +48,10 @@ def compile_setup(
     index.setdefault("", {}).setdefault("", len(settings.routes))
 
     listeners = []
-    for listener, socket in zip(settings.listeners, sockets, strict=True):
+    for listener in settings.listeners:
         tcp = None if listener.tcp is None else len(routes)
         routes += [route_to(listener.tcp)] if listener.tcp else []
-        listeners.append(compile_listener(listener, settings, loaded, socket, tcp))
+        listeners.append(compile_listener(listener, settings, loaded, tcp))
     served = (c for each in listeners if each.tcp is None for c in each.certificates)
     return Setup(
         listeners=tuple(listeners),
@@ -81,12 +80,10 @@ def compile_listener(
     listener: Listener,
     settings: Settings,
     loaded: certificates.Loaded,
-    socket: int = 0,
     tcp: int | None = None,
 ) -> snapshot.Listener:
     secure = [each.port for each in settings.listeners if each.certificates and not each.tcp]
     return snapshot.Listener(
-        socket=socket,
         name=str(listener),
         certificates=tuple(loaded[each] for each in listener.certificates),
         proxies=_trusted(settings) if listener.proxy_protocol else None,

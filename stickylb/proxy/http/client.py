@@ -61,7 +61,7 @@ class Clients:
         self.server = web.Server(None)  # type: ignore[arg-type]  # it calls no handler
         self.heads = HeadParser()
         self.open: set[ClientConnection] = set()
-        self.stopping = False
+        self.stopping = self.retiring = False
 
     def configure(self, setup: Setup, trusted: Networks) -> None:
         self.head_limit, self.trusted, self.policy = setup.head_limit, trusted, setup.policies[0]
@@ -77,8 +77,8 @@ class ClientConnection(web.RequestHandler):
         "_backlog", "_backlog_since", "_being_refused", "_blank_bytes", "_body_left", "_chunking",
         "_chunks", "_clients", "_closing", "_ends", "_keep_alive", "_lingering_until",
         "_not_reading", "_searched", "_unread", "_upload_paused", "_whole_once_sent", "deadline",
-        "idle_since", "listener", "private", "sender", "serving", "until_close", "uploading",
-        "write",
+        "idle_since", "listener", "moving", "private", "sender", "serving", "until_close",
+        "uploading", "write",
     )  # fmt: skip
     transport: asyncio.Transport
 
@@ -101,6 +101,7 @@ class ClientConnection(web.RequestHandler):
         # Ending.
         self._lingering_until = 0.0
         self._closing = self._being_refused = False
+        self.moving = clients.retiring  # its next response asks the client to connect afresh
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         clients, info, ends = self._clients, transport.get_extra_info, self._ends
@@ -225,6 +226,10 @@ class ClientConnection(web.RequestHandler):
     ) -> None:
         """Begin a response, in framing that the client can read. See `send` for the rest."""
         keep = asked.keep_alive and not self.uploading and not self._clients.stopping
+        if keep and self.moving:
+            # A close would lose the requests that are pipelined, or a login that is tied to this
+            # connection, which begins with a 401.
+            keep = bool(self._unread or self.private) or head[9:12] == b"401"
         self._chunking = length < 0 and asked.modern
         if self._chunking:
             head += b"\r\nTransfer-Encoding: chunked"

@@ -27,14 +27,16 @@ class Holding:
         """`pinned` has the backends that holds still reach, by their tokens."""
         self._pool, self._pinned, self._table, self._control = pool, pinned, table, control
         self._hold, self.learned_keys = spec.hold, keys.reader(spec.learned_key)
+        self._clock = control.hold_clock
 
     def find(self, key: int, now: float) -> Session:
-        hold = self._table.get(key, now)
+        stopped_at = self._clock.stopped_at
+        hold = self._table.get(key, now if now < stopped_at else stopped_at)
         return Session(key) if hold is None else self._session(hold)
 
     def find_learned(self, texts: list[str], now: float) -> Session | None:
         for text in texts:
-            if hold := self._table.get(learned_key(text), now):
+            if hold := self._table.get(learned_key(text), min(now, self._clock.stopped_at)):
                 session = self._session(hold)
                 session.text = text
                 return session

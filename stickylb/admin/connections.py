@@ -1,0 +1,71 @@
+"""The admin listener's connections. There is always room for one more, while any is idle."""
+
+import asyncio
+from collections.abc import Iterator
+from contextlib import contextmanager
+from time import monotonic
+
+from aiohttp import web
+
+MOST_CONNECTIONS = 256
+_REQUEST_WITHIN = 0.25  # before a restart, a new connection gets so long to send its request,
+_ANSWERED_WITHIN = 10.0  # and requests get so long to be answered
+
+
+class Connection(web.RequestHandler):
+    ip: str | None = None  # from a PROXY header
+    busy = False  # a request is being answered
+    has_asked = False
+    awaits_restart = False  # the next process will answer it
+    all: "Connections"
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        super().connection_made(transport)
+        self.opened = monotonic()
+        if self.all.make_room():
+            self.all.open[self] = None
+        else:
+            transport.close()
+
+    def connection_lost(self, exc: BaseException | None) -> None:
+        self.all.open.pop(self, None)
+        super().connection_lost(exc)
+
+
+class Connections:
+    def __init__(self) -> None:
+        self.open: dict[Connection, None] = {}  # the longest idle first
+
+    @contextmanager
+    def answering(self, connection: Connection) -> Iterator[None]:
+        connection.busy = connection.has_asked = True
+        try:
+            yield
+        finally:
+            connection.busy = False
+            if connection in self.open:
+                self.open[connection] = self.open.pop(connection)
+
+    def make_room(self) -> bool:
+        """Were the newest turned away, silent connections would keep every probe out."""
+        if len(self.open) < MOST_CONNECTIONS:
+            return True
+        if idlest := next((each for each in self.open if not each.busy), None):
+            del self.open[idlest]
+            if idlest.transport is not None:
+                idlest.transport.abort()
+        return idlest is not None
+
+    async def finish(self) -> None:
+        """Close each, once it has had its answer."""
+        deadline = monotonic() + _ANSWERED_WITHIN
+        while monotonic() < deadline:
+            await asyncio.sleep(0.01)
+            if not (left := [each for each in self.open if not each.awaits_restart]):
+                return
+            for each in left:
+                had_time = each.has_asked or monotonic() - each.opened > _REQUEST_WITHIN
+                if had_time and not each.busy and each.transport is not None:
+                    each.transport.close()
+                    if not each.transport.get_write_buffer_size():  # TLS would await a goodbye
+                        del self.open[each]

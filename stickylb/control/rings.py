@@ -1,0 +1,50 @@
+"""Each pool's ring, built in a thread and kept in memory that the workers can map."""
+
+import asyncio
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from stickylb.ipc.memory import Memory
+from stickylb.routing import layout, ring
+from stickylb.routing.layout import Footprint
+from stickylb.routing.ring import Ring
+from stickylb.routing.view import View
+
+
+class SharedRing(NamedTuple):
+    footprints: dict[str, Footprint]
+    ring: Ring
+    memory: Memory | None
+
+
+def _in(memory: Memory, footprints: dict[str, Footprint]) -> SharedRing:
+    return SharedRing(footprints, ring.from_buffer(memoryview(memory.map())), memory)
+
+
+def _build(old: SharedRing | None, wanted: dict[str, Footprint]) -> SharedRing:
+    built = (
+        layout.build(wanted) if old is None else layout.rebuild(old.ring, old.footprints, wanted)
+    )
+    return (
+        _in(Memory.holding(ring.to_bytes(built)), wanted) if wanted else SharedRing({}, built, None)
+    )
+
+
+class Rings:
+    def __init__(self, inherited: Mapping[str, tuple[dict[str, Footprint], int]]) -> None:
+        self.built = {
+            pool: _in(Memory(inherited=descriptor), footprints)
+            for pool, (footprints, descriptor) in inherited.items()
+        }
+
+    def hand_over(self) -> dict[str, tuple[dict[str, Footprint], int]]:
+        rings = self.built.items()
+        return {p: (each.footprints, each.memory.descriptor) for p, each in rings if each.memory}
+
+    def lacking(self, pool: str, view: View) -> dict[str, Footprint] | None:
+        """What the pool's ring is to be built from, unless it is built already."""
+        wanted, old = layout.footprints(view.on_ring, view.ring), self.built.get(pool)
+        return wanted if old is None or old.footprints != wanted else None
+
+    async def build(self, pool: str, wanted: dict[str, Footprint]) -> None:
+        self.built[pool] = await asyncio.to_thread(_build, self.built.get(pool), wanted)

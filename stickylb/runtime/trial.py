@@ -1,0 +1,56 @@
+"""The trial before a restart in place: a child of the running control, which runs the new code.
+
+It loads all that a balancer would, reads the file, starts a worker, and writes down its plan.
+"""
+
+import asyncio
+import os
+from pathlib import Path
+
+import msgspec
+import uvloop
+
+import stickylb.runtime.control  # noqa: F401  (to load it is the trial)
+from stickylb import __version__
+from stickylb.admin import server
+from stickylb.config.faults import ConfigError
+from stickylb.control import handover, sockets
+from stickylb.control.driver import Driver
+from stickylb.control.handover import Plan
+from stickylb.control.reloading import File
+from stickylb.control.tally import Tally
+from stickylb.control.worker_process import WorkerProcess, describe_exit
+from stickylb.ipc.messages import CONTRACT, Hello, Message
+
+
+def run(path: Path, answer: int) -> None:
+    plan = Plan(__version__, [handover.VERSION], CONTRACT)
+    try:
+        file = File.read(path)
+    except ConfigError as error:
+        plan.faults = error.faults
+    else:
+        list(server.dashboard_routes())
+        uvloop.run(_greet_a_worker())
+        plan.ports, plan.hosts = sockets.wanted_by(file.settings), Driver.hosts(file.settings)
+        plan.identity, plan.settings = handover.identity(file.settings), file.encode()
+        File.decode(plan.settings)
+    with os.fdopen(answer, "wb") as out:
+        out.write(msgspec.msgpack.encode(plan))
+
+
+async def _greet_a_worker() -> None:
+    greetings: list[Message] = []
+
+    def hear(worker: WorkerProcess, message: Message) -> None:
+        greetings.append(message)
+        worker.channel.close()
+
+    worker = WorkerProcess.start(Tally().take(), hear)
+    worker.channel.open()
+    await worker.channel.closed.wait()
+    while (status := worker.process.poll()) is None:
+        await asyncio.sleep(0.01)
+    if status or not any(isinstance(each, Hello) for each in greetings):
+        # A worker that has said why it failed is left the last word.
+        raise SystemExit(1 if status == 1 else f"a worker ended with {describe_exit(status)}")
