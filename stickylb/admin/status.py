@@ -41,14 +41,21 @@ def status(report: Report) -> dict[str, object]:
 
 
 def across_the_cluster(
-    key: BackendId, answers: Mapping[str, Load | None], backend: BackendReport | None
+    key: BackendId, answers: Mapping[str, Load | str | None], backend: BackendReport | None
 ) -> dict[str, object]:
-    """The reply about one backend, from each member's answer to an inquiry."""
-    loads = [load for load in answers.values() if load is not None]
+    """The reply about one backend, from each member's load, silence or fate."""
+    loads = [load for load in answers.values() if isinstance(load, Load)]
+    dead = {node: fate for node, fate in sorted(answers.items()) if isinstance(fate, str)}
+    behind = [node for node, load in answers.items() if isinstance(load, Load) and load.behind]
+    # Callers wait until `silent` is empty, so it has all that may be serving without the change.
+    silent = behind + [node for node, answer in answers.items() if answer in (None, "frozen")]
+    applied = len(loads) - len(behind)
     return {
-        "applied": len(loads),
-        "members": len(answers),
-        "silent": sorted(node for node, load in answers.items() if load is None),
+        "applied": applied,
+        "members": applied + len(silent),
+        "silent": sorted(silent),
+        "behind": sorted(behind),
+        "dead": dead,
         "requests": sum(load.requests for load in loads),
         "tunnels": sum(load.tunnels for load in loads),
         "sessions": max(load.sessions for load in loads),  # each has the whole table

@@ -27,7 +27,9 @@ class Changes:
 
     def reset(self) -> None:
         outcome = self._ask("DELETE", below="/overrides")
-        if outcome.backend is None or outcome.backend.leaving:
+        if outcome.behind:  # The reply may describe the backend as it was before.
+            self._report("has no overrides now", outcome)
+        elif outcome.backend is None or outcome.backend.leaving:
             self._report("is out of the pool, as no file has it", outcome)
         else:
             self._report("is as the files have it", outcome)
@@ -93,9 +95,16 @@ class Changes:
     def _report(self, what: str, outcome: Outcome) -> None:
         members = text.count(outcome.members, "balancer")
         text.say(f"{self._name} {what}; applied by {outcome.applied} of {members}")
-        if outcome.silent:
-            silent = ", ".join(outcome.silent)
-            text.warn(f"no answer from {silent}; the change follows once it is in touch again")
+        if names := ", ".join(outcome.unanswered):
+            text.warn(f"no answer from {names}; the change follows once it is in touch again")
+        if names := ", ".join(outcome.behind):
+            text.warn(f"not yet applied by the workers of {names}; it follows when they catch up")
+        if names := ", ".join(outcome.dead_and("frozen")):
+            text.warn(f"control is frozen on {names}, whose workers may serve without the change")
+        if names := ", ".join(outcome.dead_and("unreachable")):
+            text.warn(f"could not ask {names}: dead and unreachable, but perhaps still serving")
+        if names := ", ".join(outcome.dead_and("gone")):
+            text.note(f"did not ask {names}: dead, and no longer running")
 
     def _warn_if_none_usable(self) -> Pool:
         pool = self._client.status().pools.get(self._pool)

@@ -135,3 +135,14 @@ class Outcome(Struct):
     served: int
     probes_passed: int
     backend: Backend | None
+    # An older release has neither of these.
+    behind: tuple[str, ...] = ()
+    dead: dict[str, str] = {}
+
+    @property
+    def unanswered(self) -> list[str]:
+        """The live members that gave no answer at all."""
+        return [name for name in self.silent if name not in self.behind and name not in self.dead]
+
+    def dead_and(self, fate: str) -> list[str]:
+        return [name for name, its_fate in self.dead.items() if its_fate == fate]

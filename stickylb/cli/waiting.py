@@ -33,6 +33,16 @@ def load(outcome: Outcome) -> str:
     return ", ".join(text.count(number, noun) for noun, number in counts.items() if number)
 
 
+def _awaited(outcome: Outcome) -> str:
+    """The members that have not confirmed the change, and why."""
+    groups = {
+        "no answer from": outcome.unanswered,
+        "not applied by the workers of": outcome.behind,
+        "control is frozen on": outcome.dead_and("frozen"),
+    }
+    return "; ".join(f"{why} {', '.join(names)}" for why, names in groups.items() if names)
+
+
 def until_drained(poll: Poll, name: str, pool: Pool, deadline: float) -> str | None:
     cookies = pool.sticky.by == "cookie"
     quiet = 0.0 if pool.sessions is None else HOLDS_SPREAD
@@ -42,16 +52,17 @@ def until_drained(poll: Poll, name: str, pool: Pool, deadline: float) -> str | N
             "no table counts cookies, so this waits until there has been "
             f"no request for {text.duration(quiet)}"
         )
-    idle_since = math.inf
+    idle_since, unasked = math.inf, ""
 
     def judge(outcome: Outcome, before: Outcome | None) -> str | None:
-        nonlocal idle_since
-        if outcome.backend and not outcome.backend.draining:
+        nonlocal idle_since, unasked
+        unasked = ", ".join(outcome.dead_and("unreachable"))
+        # A balancer that is behind may still describe the backend as it was before the change.
+        if outcome.backend and not outcome.backend.draining and not outcome.behind:
             raise Failure(f"somebody has enabled {name}, so it is no longer draining")
         if outcome.silent or load(outcome):
             idle_since = math.inf
-            silent = f"no answer from {', '.join(outcome.silent)}" if outcome.silent else ""
-            return ", ".join(filter(None, (load(outcome), silent)))
+            return ", ".join(filter(None, (load(outcome), _awaited(outcome))))
         if before is None or before.served != outcome.served:
             idle_since = math.inf
         idle_since = min(idle_since, monotonic())
@@ -65,7 +76,8 @@ def until_drained(poll: Poll, name: str, pool: Pool, deadline: float) -> str | N
         text.say(f"{name} has left the pool")
         return None
     if remaining is None:
-        text.say(f"{name} is drained: no requests, tunnels or held sessions on any balancer")
+        but = f" but {unasked}, which could not be asked" if unasked else ""
+        text.say(f"{name} is drained: no requests, tunnels or held sessions on any balancer{but}")
     return remaining
 
 
@@ -77,13 +89,15 @@ def until_up(poll: Poll, name: str, deadline: float) -> str | None:
         nonlocal passed
         backend = outcome.backend
         if backend is None or backend.draining:
+            if outcome.behind:
+                return _awaited(outcome)
             raise Failure(f"somebody has drained or removed {name} meanwhile")
         if before is not None:
             passed += max(0, outcome.probes_passed - before.probes_passed)
         if backend.state == "down":
             return f"down, {backend.reason}"
         if outcome.silent:
-            return f"no answer from {', '.join(outcome.silent)}"
+            return _awaited(outcome)
         if backend.state == "up" and passed >= _PASSES_EACH * max(1, len(backend.votes)):
             return None
         return "waiting for fresh probes to pass"

@@ -77,6 +77,11 @@ class Membership:
             self._peers = sorted(others, key=lambda m: ((mmh3.hash(m.node) - mine) % 2**32, m.node))
         return self._peers
 
+    def dead(self) -> list[Member]:
+        """The dead members, after those that are forgotten but still pinged."""
+        known = chain((entry.record for entry in self._lost.values()), self._store.members.values())
+        return [each for each in known if isinstance(each, Member) and each.state == "dead"]
+
     def silent_seeds(self) -> list[str]:
         """The seeds at which no live member, this one included, is known to be."""
         taken = {member.address for member in (self.me, *self.peers)}

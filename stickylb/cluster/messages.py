@@ -76,6 +76,7 @@ class Inquiry(_Message, frozen=True, tag="inquiry"):
     pool: Name
     backend: Name
     records: tuple[bytes, ...]
+    reads_behind: bool = False  # whoever asks understands `Load.behind`
 
 
 class Relay(_Message, frozen=True, tag="relay"):
@@ -91,6 +92,7 @@ class Load(_Message, frozen=True, tag="load"):
     sessions: Count
     served: Count = 0  # requests answered so far
     probes_passed: Count = 0  # so far
+    behind: bool = False  # some worker has not applied the overrides yet
 
 
 Frame = Envelope | Inquiry | Relay | Load | Follow | Holds | Receipt

@@ -8,13 +8,16 @@ from stickylb.control.driver import Driver
 from stickylb.control.publisher import Publisher
 from stickylb.control.supervisor import Supervisor
 
-APPLIED_WITHIN = 3.0  # by the workers, before a change is acknowledged all the same
+APPLIED_WITHIN = 3.0  # This is less than a peer waits for the answer to an inquiry.
 
 Apply = Callable[[], Awaitable[bool]]  # `apply`, with its arguments filled in
 
 
 async def apply(driver: Driver, publisher: Publisher, supervisor: Supervisor) -> bool:
-    """Have every worker serve by all that the node has been told."""
+    """Have every worker serve by all that the node has been told, and say whether they all do.
+
+    A worker that is too slow for this still gets the change, later.
+    """
     driver.step()
     try:
         async with asyncio.timeout(APPLIED_WITHIN):

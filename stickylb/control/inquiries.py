@@ -1,17 +1,20 @@
 """Asking every balancer how busy a backend is, and answering the same question from a peer.
 
-An inquiry carries the backend's overrides, so an answer also proves that they are in force there.
+An inquiry carries the backend's overrides, so an answer also says whether they are in force there.
 """
 
 import asyncio
 from contextlib import suppress
 from time import monotonic
 
+from msgspec.structs import replace
+
 from stickylb.cluster.messages import Inquiry, Load
 from stickylb.cluster.records import BackendId, Member
 from stickylb.cluster.stream import Stream
 from stickylb.cluster.wire import Rejected
 from stickylb.control.applying import Apply
+from stickylb.control.dead_members import DeadMembers, Fate
 from stickylb.control.driver import Driver
 from stickylb.control.loads import Loads
 from stickylb.control.overrides import Overrides
@@ -20,34 +23,82 @@ from stickylb.control.state import CannotSave
 ANSWER_WITHIN = 4.0
 _MOST_ASKED_AT_ONCE = 64
 
+# None is the silence of a live member, and a fate is what has become of a dead one.
+Answer = Load | Fate | None
+
 
 class Inquiries:
     def __init__(self, driver: Driver, overrides: Overrides, loads: Loads, apply: Apply) -> None:
         self._driver, self._node = driver, driver.node
         self._overrides, self._loads, self._apply = overrides, loads, apply
+        self._dead_members = DeadMembers()
 
-    async def ask_all(self, backend: BackendId) -> dict[str, Load | None]:
-        """Each live member's load by its name, or None for one that gave no answer."""
-        inquiry = Inquiry(*backend, self._overrides.encoded(backend))
-        peers, turn = self._node.membership.peers, asyncio.Semaphore(_MOST_ASKED_AT_ONCE)
-        answers = await asyncio.gather(*(self._ask(peer, inquiry, turn) for peer in peers))
-        loads = {peer.node: answer for peer, answer in zip(peers, answers, strict=True)}
-        return loads | {self._node.author.me.node: self._loads.of(backend)}
+    async def ask_all(self, backend: BackendId) -> dict[str, Answer]:
+        """Each member's answer by its name, this balancer's too."""
+        inquiry = Inquiry(*backend, self._overrides.encoded(backend), reads_behind=True)
+        me, peers = self._node.author.me, self._node.membership.peers
+        dead, turn = self._dead(), asyncio.Semaphore(_MOST_ASKED_AT_ONCE)
+        self._dead_members.keep_only(member.address for member in dead)
+        answers = await asyncio.gather(
+            self._own_load(backend),
+            *(self._ask_live(peer, inquiry, turn) for peer in peers),
+            *(self._ask_dead(member, inquiry, turn) for member in dead),
+        )
+        # A member that is both gone and forgotten would otherwise be named for ever.
+        return {
+            member.node: answer
+            for member, answer in zip([me, *peers, *dead], answers, strict=True)
+            if answer != "gone" or member.node in self._node.store.members
+        }
 
-    async def _ask(self, peer: Member, inquiry: Inquiry, turn: asyncio.Semaphore) -> Load | None:
-        transport = self._driver.transport
-        assert transport is not None  # or there would be no peer
+    def _dead(self) -> list[Member]:
+        """The dead members, less those whose address has passed to another member."""
+        membership = self._node.membership
+        latest = {member.address: member for member in membership.dead()}
+        taken = {member.address for member in (membership.me, *membership.peers)}
+        return [member for address, member in latest.items() if address not in taken]
+
+    async def _own_load(self, backend: BackendId) -> Load:
+        applied = await self._apply()
+        return replace(self._loads.of(backend), behind=not applied)
+
+    async def _ask_live(self, peer: Member, inquiry: Inquiry, turn: asyncio.Semaphore) -> Answer:
         with suppress(OSError, Rejected):
-            async with turn, asyncio.timeout(ANSWER_WITHIN):
-                with await transport.call(peer.address, inquiry) as stream:
-                    answer = await stream.receive()
-                    return answer if isinstance(answer, Load) else None
+            return await self._ask(peer, inquiry, turn)
         return None
+
+    async def _ask_dead(self, member: Member, inquiry: Inquiry, turn: asyncio.Semaphore) -> Answer:
+        finding = await self._dead_members.check(member.address)
+        if finding == "unknown":
+            return None
+        if finding != "running":
+            return finding
+        # It has just thawed, or only its datagrams are lost, or something else has its port.
+        try:
+            return await self._ask(member, inquiry, turn)
+        except ConnectionRefusedError:
+            return "gone"
+        except (ConnectionError, Rejected):
+            return "unreachable"
+        except OSError:
+            return None
+
+    async def _ask(self, member: Member, inquiry: Inquiry, turn: asyncio.Semaphore) -> Load:
+        transport = self._driver.transport
+        assert transport is not None  # or there would be no other member
+        async with turn, asyncio.timeout(ANSWER_WITHIN):
+            with await transport.call(member.address, inquiry) as stream:
+                answer = await stream.receive()
+        if not isinstance(answer, Load):
+            raise Rejected("malformed")
+        return answer
 
     async def answer(self, stream: Stream, inquiry: Inquiry) -> None:
         self._node.learn(inquiry.records, monotonic())
         # The failure is logged elsewhere, and whoever asks has saved the overrides.
         with suppress(CannotSave):
             await self._overrides.save()
-        await self._apply()
-        await stream.send(self._loads.of((inquiry.pool, inquiry.backend)))
+        load = await self._own_load((inquiry.pool, inquiry.backend))
+        # The first release counts any answer as applied, so it gets none until that is true.
+        if inquiry.reads_behind or not load.behind:
+            await stream.send(load)

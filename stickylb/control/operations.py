@@ -9,12 +9,11 @@ from time import monotonic
 
 from stickylb.cluster.changes import Change, Fields
 from stickylb.cluster.derived import DerivedState
-from stickylb.cluster.messages import Load
 from stickylb.cluster.records import BackendId
 from stickylb.control.applying import Apply
 from stickylb.control.compiler.setup import compile_listener
 from stickylb.control.history import History
-from stickylb.control.inquiries import Inquiries
+from stickylb.control.inquiries import Answer, Inquiries
 from stickylb.control.overrides import Overrides
 from stickylb.control.publisher import Publisher
 from stickylb.control.reloading import Reloaded, Reloader
@@ -112,6 +111,6 @@ class Operations:
             async with asyncio.timeout(SHARES_WITHIN):
                 await self._history.caught_up.wait()
 
-    async def inquire(self, backend: BackendId) -> dict[str, Load | None]:
-        """Each live member's load, once it has applied the backend's overrides as we have them."""
+    async def inquire(self, backend: BackendId) -> dict[str, Answer]:
+        """Each member's load, and whether it applies the backend's overrides as we have them."""
         return await self._inquiries.ask_all(backend)

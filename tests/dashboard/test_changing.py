@@ -1,11 +1,16 @@
 """Draining and enabling from the page, while the cluster changes under it."""
 
+import os
+import signal
+
 import pytest
 from playwright.async_api import expect
 
 from tests.dashboard.browser import button, look_up, row, visit
 from tests.harness.balancers import agreed
 from tests.harness.clients import addresses, fetch
+from tests.harness.members import until_called
+from tests.harness.rig import Rig
 
 pytestmark = pytest.mark.asyncio(loop_scope="session")
 
@@ -84,6 +89,27 @@ async def test_a_preview_says_who_stays_and_warns_of_the_last_backend(page, lb):
     await button(page, "Drain b").click()
     await expect(dialog).to_contain_text("Clients with a cookie stay")
     await expect(dialog.get_by_role("alert")).to_contain_text("No backend would be usable")
+
+
+async def test_the_dialog_names_members_that_lack_the_change(page, tmp_path):
+    rig = Rig(tmp_path)
+    try:
+        one, two = await rig.cluster(2, await rig.apps("AB"))
+        two.process.send_signal(signal.SIGSTOP)
+        await until_called("dead", [two], by=[one])
+        await visit(page, one)
+        await button(page, "Drain A").click()
+        os.kill(one.workers()[0], signal.SIGSTOP)
+        await button(page, "Drain").click()
+        dialog = page.get_by_role("dialog")
+        await expect(dialog).to_contain_text("Applied by 0 of 2 balancers.")
+        await expect(dialog.get_by_role("alert")).to_have_text(
+            "Not yet applied by the workers of lb-1. It follows when they catch up. "
+            "Control is frozen on lb-2, whose workers may serve without the change."
+        )
+    finally:
+        await page.close()
+        await rig.close()
 
 
 async def test_a_second_member_its_drift_and_losing_contact_with_it(page, stranger, lb, site):

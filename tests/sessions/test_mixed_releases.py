@@ -1,6 +1,8 @@
 """This release in one cluster with a real install of the first."""
 
 import asyncio
+import os
+import signal
 import subprocess
 import sys
 
@@ -80,6 +82,18 @@ async def test_the_holds_that_the_first_release_saved_are_kept(rig, first_releas
     await upgrade(balancer)
     assert await placement(balancer.url, list(homes)) == homes
     assert not balancer.logged("", level="error")
+
+
+async def test_the_first_release_does_not_count_a_peer_whose_worker_lacks_a_change(
+    rig, first_release
+):
+    new, old = cluster = rig.prepare_cluster(2, await rig.apps("AB"))
+    await start(cluster, first_release, old=[old])
+    for balancer in cluster:
+        assert (await balancer.change("PATCH", "B", {"weight": 2}))["applied"] == 2
+    os.kill(new.workers()[0], signal.SIGSTOP)
+    reply = await old.change("PATCH", "A", {"draining": True})
+    assert (reply["applied"], reply["silent"]) == (1, ["lb-1"])
 
 
 async def test_a_new_setting_waits_until_the_last_balancer_is_upgraded(rig, first_release):

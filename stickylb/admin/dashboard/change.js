@@ -62,6 +62,21 @@ function showPreview({ moved_share: moved, flows, before, after, usable_after: u
   warn(usable ? "" : "No backend would be usable, so clients would be sent to unusable ones.");
 }
 
+// A sentence for each kind of member that has not confirmed the change.
+function whoLacksIt({ silent, behind = [], dead = {} }) {
+  const unanswered = silent.filter((name) => !behind.includes(name) && !Object.hasOwn(dead, name));
+  const deadAnd = (fate) => Object.keys(dead).filter((name) => dead[name] === fate);
+  const say = (names, before, after) => (names.length ? `${before} ${names.join(", ")}${after}` : "");
+  const sentences = [
+    say(unanswered, "No answer from", ". Gossip keeps offering it."),
+    say(behind, "Not yet applied by the workers of", ". It follows when they catch up."),
+    say(deadAnd("frozen"), "Control is frozen on", ", whose workers may serve without the change."),
+    say(deadAnd("unreachable"), "Could not ask", ": dead and unreachable, but perhaps still serving."),
+    say(deadAnd("gone"), "Did not ask", ": dead, and no longer running."),
+  ];
+  return sentences.filter(Boolean).join(" ");
+}
+
 async function preview() {
   const [mine, version] = [change, digest];
   if (mine.previewed === version || mine.sent) return;
@@ -112,10 +127,12 @@ apply.addEventListener("click", async () => {
   write(byId("change-close"), "Close");
   write(byId("change-result"), "Applying…");
   try {
-    const { applied, members, silent } = await setDraining(mine.pool, mine.name, mine.draining);
+    const reply = await setDraining(mine.pool, mine.name, mine.draining);
     if (change !== mine) return;
+    const { applied, members } = reply;
     write(byId("change-result"), `Applied by ${applied} of ${count(members, "balancer")}.`);
-    if (silent.length) warn(`No answer from ${silent.join(", ")}. Gossip keeps offering it.`);
+    const lacking = whoLacksIt(reply);
+    if (lacking) warn(lacking);
     byId("change-close").focus();
     apply.hidden = true;
   } catch (failure) {

@@ -1,0 +1,86 @@
+"""Finding out whether a member that gossip calls dead may still be serving.
+
+Workers go on serving while their control is frozen. The kernel then still accepts connections to
+the cluster port, though nothing greets them, whereas it refuses them once the process has ended.
+
+A frozen process never empties its backlog, and with a full one it would look unreachable. So it is
+sent one connection, which stays open until it thaws or ends.
+"""
+
+import asyncio
+import math
+import os
+import socket
+from collections import Counter
+from collections.abc import Iterable
+from contextlib import suppress
+from time import monotonic
+from typing import Literal
+
+from stickylb import dialling
+from stickylb.cluster import wire
+from stickylb.cluster.stream import Stream
+
+CONNECT_WITHIN = 1.5  # This allows for one lost SYN.
+GREET_WITHIN = 0.5
+UNREACHABLE_FOR = 5.0  # The finding is reused for so long, as it is slow to make.
+# With these, a connection fails 5 s after the frozen member's host has vanished.
+_KEEPALIVE = {"TCP_KEEPIDLE": 2, "TCP_KEEPINTVL": 1, "TCP_KEEPCNT": 3}
+
+Fate = Literal["frozen", "unreachable", "gone"]
+# "running" means that something answers there, and "unknown" that this host could not try.
+Finding = Fate | Literal["running", "unknown"]
+
+
+class DeadMembers:
+    def __init__(self) -> None:
+        self._checks: dict[str, _Check] = {}  # by address
+
+    def keep_only(self, addresses: Iterable[str]) -> None:
+        for address in self._checks.keys() - addresses:
+            self._checks.pop(address).task.cancel()
+
+    async def check(self, address: str) -> Finding:
+        """What is at a dead member's cluster port."""
+        check = self._checks.get(address)
+        if check is None or (check.task.done() and monotonic() >= check.reusable_until):
+            check = self._checks[address] = _Check(address)
+        await check.concluded.wait()
+        return check.finding
+
+
+class _Check:
+    """One connection to a cluster port. Its task lasts for as long as the member is frozen."""
+
+    def __init__(self, address: str) -> None:
+        self.finding: Finding = "unknown"
+        self.concluded = asyncio.Event()
+        self.reusable_until = -math.inf
+        self.task = asyncio.create_task(self._run(address))
+        self.task.add_done_callback(lambda _: self.concluded.set())
+
+    async def _run(self, address: str) -> None:
+        family = socket.AF_INET6 if address.startswith("[") else socket.AF_INET
+        try:
+            with Stream(socket.socket(family), Counter()) as stream:
+                async with asyncio.timeout(CONNECT_WITHIN):
+                    await stream.connect(address)
+                await self._await_greeting(stream)
+        except ConnectionRefusedError:
+            self.finding = "gone"
+        except OSError as error:
+            if not dialling.is_our_fault(error):
+                self.finding, self.reusable_until = "unreachable", monotonic() + UNREACHABLE_FOR
+
+    async def _await_greeting(self, stream: Stream) -> None:
+        stream.socket.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        for option, value in _KEEPALIVE.items():
+            if hasattr(socket, option):
+                stream.socket.setsockopt(socket.IPPROTO_TCP, getattr(socket, option), value)
+        self.finding = "frozen"
+        asyncio.get_running_loop().call_later(GREET_WITHIN, self.concluded.set)
+        with suppress(ConnectionError):
+            # Another kind of server may have the port by now, and most stay silent until spoken to.
+            stream.socket.send(wire.greeting(os.urandom(wire.GREETING_SIZE - 1)))
+            await stream.peek()
+        self.finding = "running"
