@@ -76,6 +76,15 @@ class Workers(Struct):
     deaths: int
 
 
+class Name(Struct):
+    """The last answer of DNS."""
+
+    ips: tuple[str, ...]
+    fresh: bool
+    canonical: str
+    full_name: str
+
+
 class Published(Struct):
     serial: int
     series: list[tuple[str, str, int]]
@@ -120,7 +129,7 @@ class Handover(Struct):
     last_descriptor_number: int
     ports: list[tuple[Port, list[int]]]
     state_lock: tuple[str, int] | None  # a directory, and the descriptor that locks it
-    names: dict[str, tuple[tuple[str, ...], bool]]  # each host's addresses, and if they are fresh
+    names: dict[str, Name]  # by host
     workers: Workers
     published: Published
     holds: Holds
