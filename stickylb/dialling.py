@@ -10,11 +10,14 @@ from functools import lru_cache
 from struct import Struct
 from typing import Any, TypeVar
 
+from stickylb import shortages
+from stickylb.address import join
 from stickylb.ipc.memory import Memory
 from stickylb.ipc.snapshot import Endpoint
 
 _P = TypeVar("_P", bound=asyncio.Protocol)
-_EXHAUSTED = {errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM}
+# What systems say when no local port is free. Each has other causes too.
+_PERHAPS_NO_PORT = {errno.EADDRNOTAVAIL, errno.EADDRINUSE, errno.EAGAIN}
 # From Linux's struct tcp_info: retransmits, probes, last_data_sent and last_ack_recv.
 _TCP_INFO = Struct("=2xBB40xI8xI")
 
@@ -23,6 +26,7 @@ _TCP_INFO = Struct("=2xBB40xI8xI")
 def tls_context(authorities: bytes | None, http: bool) -> ssl.SSLContext:
     """Trusting these PEM certificates, or the system's. Clear the cache to read those again."""
     file = None if authorities is None else Memory.holding(authorities)
+    shortages.require_descriptor()  # without one, OpenSSL would silently trust no authority
     context = ssl.create_default_context(cafile=file.path if file else None)
     # Python 3.13 changed both defaults. Strictness refuses what `openssl req -x509` makes, and
     # without partial chains an intermediate authority cannot be trusted by itself.
@@ -34,20 +38,50 @@ def tls_context(authorities: bytes | None, http: bool) -> ssl.SSLContext:
 
 
 async def connect(
-    factory: Callable[[], _P], endpoint: Endpoint, tls: ssl.SSLContext | None, preamble: bytes = b""
+    factory: Callable[[], _P],
+    endpoint: Endpoint,
+    tls: ssl.SSLContext | None,
+    timeout: float,
+    preamble: bytes = b"",
 ) -> _P:
-    """`preamble` is sent first, and ahead of TLS."""
+    """`preamble` is sent first, and ahead of TLS.
+
+    If a shortage kept us from trying one address, that is the error, however the others fail.
+    """
     if endpoint.problem:
         raise OSError(endpoint.problem)
-    error = OSError("it has no address")
-    for where in [endpoint.path] if endpoint.path else endpoint.ips:
-        try:
-            return await _connect_to(where, factory, endpoint, tls, preamble)
-        except ssl.SSLError:
-            raise
-        except OSError as failure:
-            error = failure
-    raise error
+    errors = [OSError("it has no address")]
+    try:
+        async with asyncio.timeout(timeout):
+            for where in [endpoint.path] if endpoint.path else endpoint.ips:
+                try:
+                    return await _connect_to(where, factory, endpoint, tls, preamble)
+                except ssl.SSLError:
+                    raise
+                except OSError as error:
+                    errors.append(error if endpoint.path else diagnose(error, where, endpoint.port))
+    except OSError as error:
+        errors.append(error)
+    raise next(filter(shortages.resource_of, errors), errors[-1])
+
+
+def diagnose(error: OSError, ip: str, port: int) -> OSError:
+    """The error of a TCP connection, or `NoPort` in its place if that is what it means.
+
+    The same error comes when this host has no address to send from, as when it lacks IPv6.
+    Connecting a UDP socket needs that address too, but takes no TCP port and sends nothing.
+    """
+    if error.errno not in _PERHAPS_NO_PORT:
+        return error
+    try:
+        family = socket.AF_INET6 if ":" in ip else socket.AF_INET
+        with socket.socket(family, socket.SOCK_DGRAM) as sock:
+            sock.connect((ip, port))
+    except BlockingIOError:
+        pass  # UDP has no port left either
+    except OSError as second:
+        return second if shortages.resource_of(second) else error
+    return shortages.NoPort(error.errno, f"no local port is free to reach {join(ip, port)}")
 
 
 async def _connect_to(
@@ -110,18 +144,13 @@ def has_vanished(transport: asyncio.BaseTransport, seconds: float) -> bool:
     return bool(unanswered and since_acknowledgement >= seconds * 1000)
 
 
-def is_our_fault(error: OSError) -> bool:
-    """Whether this host ran out of something, which says nothing about the backend."""
-    return error.errno in _EXHAUSTED and not isinstance(error, ssl.SSLError)
-
-
 def describe(error: OSError) -> str:
     """A few words for a log line or a vote."""
     if isinstance(error, ssl.SSLCertVerificationError):
         return f"certificate not accepted: {error.verify_message}"
     if isinstance(error, ssl.SSLError):
         return f"TLS failed: {getattr(error, 'reason', None) or error}"
-    if isinstance(error, socket.gaierror):
+    if isinstance(error, socket.gaierror | shortages.NoPort):
         return str(error.strerror).lower()
     if error.errno:
         return os.strerror(error.errno).lower()

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 from pathlib import Path
 
-from stickylb import address, dialling
+from stickylb import address, dialling, shortages
 from stickylb.ipc.snapshot import Endpoint
 from stickylb.settings import Backend
 
@@ -20,6 +20,8 @@ def endpoint_of(backend: Backend, ips: Sequence[str]) -> Endpoint:
         try:
             authorities(ca)
         except OSError as error:
+            if shortages.resource_of(error):  # which is no problem of the backend's
+                raise
             ca, problem = None, f"cannot read {ca}: {dialling.describe(error)}"
     # A final dot is for the resolver. No certificate has one, nor may SNI (RFC 6066 3).
     server_name = (backend.server_name or where.host).removesuffix(".") if where.tls else None

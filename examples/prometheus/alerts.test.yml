@@ -198,6 +198,23 @@ tests:
             exp_annotations:
               summary: "lb-1 is at limits.connections."
 
+  - name: ports run out for a while
+    interval: 1m
+    input_series:
+      - series: stickylb_shortages_total{job="stickylb", instance="lb-1", resource="ports"}
+        values: 0x4 30x25
+      - series: stickylb_shortages_total{job="stickylb", instance="lb-1", resource="memory"}
+        values: 0x30
+    alert_rule_test:
+      - {alertname: StickylbShortage, eval_time: 4m, exp_alerts: []}
+      - alertname: StickylbShortage
+        eval_time: 5m
+        exp_alerts:
+          - exp_labels: {severity: critical, job: stickylb, instance: lb-1, resource: ports}
+            exp_annotations:
+              summary: "lb-1 has run out of ports."
+      - {alertname: StickylbShortage, eval_time: 11m, exp_alerts: []}
+
   - name: one death
     interval: 1m
     input_series:

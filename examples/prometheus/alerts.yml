@@ -88,6 +88,12 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} is at limits.connections."
 
+      - alert: StickylbShortage
+        expr: increase(stickylb_shortages_total[5m]) > 0
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} has run out of {{ $labels.resource }}."
+
       - alert: StickylbWorkerDied
         expr: increase(stickylb_worker_deaths_total[15m]) > 0
         labels: {severity: warning}

@@ -10,6 +10,7 @@ from stickylb.admin.exposition import Family, Labels
 from stickylb.control.report import BackendReport, Report
 from stickylb.ipc import counters
 from stickylb.ipc.counters import Total
+from stickylb.shortages import RESOURCES
 
 _BACKEND = ("pool", "backend")
 _CODES = {0: "other", counters.TCP: "tcp"}
@@ -211,6 +212,15 @@ def _process(report: Report) -> Iterator[Family]:
         "connections_refused_total",
         "Connections past limits.connections.",
         own.words[counters.REFUSED],
+    )
+    yield _family(
+        "shortages_total",
+        "Times that control or a worker was found to have run out of something.",
+        ("resource",),
+        (
+            ((resource,), report.shortages[resource] + own.words[word])
+            for word, resource in enumerate(RESOURCES, counters.SHORTAGES)
+        ),
     )
     yield _single("worker_deaths_total", "Workers that died.", report.worker_deaths)
     yield _family(

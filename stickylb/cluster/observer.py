@@ -13,6 +13,7 @@ from stickylb.health.opinion import CLOSED, UNCLOSED, Opinion, Result
 from stickylb.settings import Backend, Health
 
 SOONEST = 0.25  # of an interval: the least gap between probes, however often we are asked
+_RETRY = 1.0  # the most seconds until a probe that could not be made is tried again
 _STAGGER = 0.0005  # seconds between the first probes of many backends
 
 
@@ -108,10 +109,14 @@ class Observer:
         target = self.targets.get(key)
         if target is None or target.last_started != probe.started or target.due < math.inf:
             return False
+        if result is None:
+            self._schedule(key, target, now + min(health.interval, _RETRY))
+            target.opinion.skip(now)
+            return False
         self._schedule(key, target, max(now, probe.started + health.interval))
         # A timeout that fires this late was caused by a stall of our own.
         overdue = now - probe.started > 1.5 * health.timeout + SOONEST * health.interval
-        if result is None or (result.silent and overdue):
+        if result.silent and overdue:
             return False
         target.probed = True
         if result.connected:

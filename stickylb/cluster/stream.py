@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Self
 
-from stickylb import address
+from stickylb import address, dialling
 from stickylb.cluster import wire
 from stickylb.cluster.messages import Frame
 
@@ -39,7 +39,7 @@ class Stream:
             await self._until_ready(self._loop.add_writer, self._loop.remove_writer)
             error = self.socket.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
         if error:
-            raise OSError(error, os.strerror(error))
+            raise dialling.diagnose(OSError(error, os.strerror(error)), *address.split(to))
 
     async def peek(self) -> bytes:
         """The next byte, which stays unread, or none if the other side has closed."""

@@ -5,9 +5,9 @@ import os
 import socket
 from collections import Counter
 from collections.abc import Awaitable, Callable, Coroutine
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
-from stickylb import address, dialling, logs
+from stickylb import address, dialling, logs, shortages
 from stickylb.cluster import wire
 from stickylb.cluster.messages import Envelope, Frame
 from stickylb.cluster.stream import Stream
@@ -73,13 +73,15 @@ class Transport:
     async def call(self, to: str, frame: Frame) -> Stream:
         """Open a stream with `frame`. The caller bounds the wait, and closes the stream."""
         family = socket.AF_INET6 if to.startswith("[") else socket.AF_INET
-        stream = Stream(socket.socket(family), self.traffic)
         try:
-            await stream.connect(to)
-            await stream.greet(self._keys, calling=True)
-            await stream.send(frame)
-        except BaseException:
-            stream.socket.close()
+            with ExitStack() as unless_opened:
+                stream = unless_opened.enter_context(Stream(socket.socket(family), self.traffic))
+                await stream.connect(to)
+                await stream.greet(self._keys, calling=True)
+                await stream.send(frame)
+                unless_opened.pop_all()
+        except OSError as error:
+            shortages.note(error)
             raise
         return stream
 
@@ -112,7 +114,7 @@ class Transport:
             try:
                 sock, source = self._tcp.accept()
             except OSError as error:
-                if dialling.is_our_fault(error):
+                if shortages.note(error):
                     self._loop.remove_reader(self._tcp.fileno())
                     self._loop.call_later(0.1, self._listen)
                 return

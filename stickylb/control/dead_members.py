@@ -17,7 +17,7 @@ from contextlib import suppress
 from time import monotonic
 from typing import Literal
 
-from stickylb import dialling
+from stickylb import shortages
 from stickylb.cluster import wire
 from stickylb.cluster.stream import Stream
 
@@ -69,7 +69,7 @@ class _Check:
         except ConnectionRefusedError:
             self.finding = "gone"
         except OSError as error:
-            if not dialling.is_our_fault(error):
+            if not shortages.note(error):
                 self.finding, self.reusable_until = "unreachable", monotonic() + UNREACHABLE_FOR
 
     async def _await_greeting(self, stream: Stream) -> None:

@@ -2,8 +2,9 @@
 
 import asyncio
 import random
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 
+from stickylb import shortages
 from stickylb.cluster.messages import Relay
 from stickylb.cluster.node import Node
 from stickylb.cluster.records import BackendId, Member
@@ -30,16 +31,22 @@ def accept_from_peer(supervisor: Supervisor, stream: Stream, request: Relay) -> 
 async def open_for_worker(driver: Driver, worker: WorkerProcess, request: OpenRelay) -> None:
     """Hand a worker a stream that reaches the backend, or tell it that there is none."""
     backend, transport = (request.pool, request.backend), driver.transport
-    stream = await _open(driver.node, transport, backend) if transport else None
+    errors: list[Exception] = []
+    stream = await _open(driver.node, transport, backend, errors) if transport else None
     if stream is None:
-        worker.channel.send(RelayOpened(request.ticket))
+        worker.channel.send(RelayOpened(request.ticket, any(map(shortages.resource_of, errors))))
         return
     with stream:
         worker.channel.send(RelayOpened(request.ticket), [stream.socket.fileno()])
 
 
-async def _open(node: Node, transport: Transport, backend: BackendId) -> Stream | None:
-    """A stream that a peer, preferably an observer, has joined to the backend."""
+async def _open(
+    node: Node, transport: Transport, backend: BackendId, errors: list[Exception]
+) -> Stream | None:
+    """A stream that a peer, preferably an observer, has joined to the backend.
+
+    The error of each attempt that fails is added to `errors`.
+    """
     verdict, peers = node.derived.verdicts.get(backend), node.membership.peers
     if verdict is None:
         return None
@@ -50,7 +57,7 @@ async def _open(node: Node, transport: Transport, backend: BackendId) -> Stream 
     try:
         while untried or attempts:
             if untried:
-                attempts.add(asyncio.create_task(_try(transport, untried.pop(0), backend)))
+                attempts.add(asyncio.create_task(_try(transport, untried.pop(0), backend, errors)))
             done, attempts = await asyncio.wait(
                 attempts, timeout=NEXT_PEER_AFTER, return_when=asyncio.FIRST_COMPLETED
             )
@@ -64,14 +71,19 @@ async def _open(node: Node, transport: Transport, backend: BackendId) -> Stream 
             attempt.cancel()
 
 
-async def _try(transport: Transport, peer: Member, backend: BackendId) -> Stream | None:
+async def _try(
+    transport: Transport, peer: Member, backend: BackendId, errors: list[Exception]
+) -> Stream | None:
     """A peer that is stopping or full, or cannot reach the backend either, just closes."""
-    with suppress(OSError, Rejected), ExitStack() as unless_confirmed:
-        async with asyncio.timeout(RELAY_WITHIN):
-            stream = await transport.call(peer.address, Relay(*backend))
-            unless_confirmed.enter_context(stream)
-            confirmation = await stream.peek()  # the worker reads it
-        if confirmation:
-            unless_confirmed.pop_all()
-            return stream
+    try:
+        with ExitStack() as unless_confirmed:
+            async with asyncio.timeout(RELAY_WITHIN):
+                stream = await transport.call(peer.address, Relay(*backend))
+                unless_confirmed.enter_context(stream)
+                confirmation = await stream.peek()  # the worker reads it
+            if confirmation:
+                unless_confirmed.pop_all()
+                return stream
+    except (OSError, Rejected) as error:
+        errors.append(error)
     return None

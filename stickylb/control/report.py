@@ -109,6 +109,7 @@ class Report(NamedTuple):
     gossip_bytes: Mapping[str, int]  # by direction
     gossip_rejected: Mapping[str, int]  # by reason
     counters: Total  # of what belongs to no pool
+    shortages: Mapping[str, int]  # control's own, by resource; the workers' are in `counters`
     worker_deaths: int
     former_workers: Sequence[FormerWorker]
     reloads: Mapping[str, int]  # by result

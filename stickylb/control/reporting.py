@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from time import monotonic
 
+from stickylb import shortages
 from stickylb.cluster import union
 from stickylb.cluster.records import BackendId
 from stickylb.cluster.wire import Rejected
@@ -66,6 +67,7 @@ class Reporter:
             gossip_bytes={way: traffic[way] for way in ("sent", "received")},
             gossip_rejected={reason: rejected[reason] for reason in Rejected.REASONS},
             counters=totals[BALANCER],
+            shortages=shortages.counts(),
             worker_deaths=self._supervisor.replaced,
             former_workers=[self._former(each) for each in self._supervisor.having("former")],
             reloads=dict(self._reloader.results),

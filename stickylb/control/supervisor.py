@@ -12,7 +12,7 @@ from time import monotonic
 
 from msgspec.structs import replace
 
-from stickylb import __version__, dialling, logs
+from stickylb import __version__, dialling, logs, shortages
 from stickylb.control import handover
 from stickylb.control.sockets import Listening
 from stickylb.control.tally import Tally
@@ -147,6 +147,7 @@ class Supervisor:
         except OSError as error:
             if seat is not None:
                 self.tally.give_back(seat)
+            shortages.note(error)
             self.trouble = f"cannot start a worker: {dialling.describe(error)}"
             logs.log("error", "cannot start a worker", reason=dialling.describe(error))
             return self._wait_to_start(index, 0.0, now)

@@ -12,7 +12,7 @@ from functools import partial
 from time import monotonic
 from typing import Any
 
-from stickylb import dialling, logs
+from stickylb import dialling, logs, shortages
 
 _LONGEST_PAUSE = 1.0  # before a task is started again; it doubles up to this
 FAILING_FOR = 5.0  # a task that has failed this recently shows in the status
@@ -77,6 +77,7 @@ class Tasks:
 
     def failed(self, name: str, error: BaseException) -> None:
         self.failures[name] += 1
+        shortages.note(error)
         self._latest[name] = monotonic(), describe(error)
         fields = {"task": name, "reason": describe(error)}
         if not isinstance(error, OSError | MemoryError):  # so it is a fault of the code

@@ -75,6 +75,10 @@ class Opinion:
         self.unreachable = not (result.passed or result.connected)
         self._against = self._silent = 0
 
+    def skip(self, now: float) -> None:
+        """A probe could not be made, so the gap that it leaves is not the backend's silence."""
+        self._accrual.restart(now)
+
     def _falls(self, now: float) -> bool:
         fall = self._health.fall
         if self._against < fall:

@@ -8,7 +8,7 @@ import asyncio
 from collections.abc import Sequence
 from functools import partial
 
-from stickylb import __version__, dialling, endpoints, proxy_protocol
+from stickylb import __version__, dialling, endpoints, proxy_protocol, shortages
 from stickylb.address import Address, join, parse
 from stickylb.health.opinion import CLOSED, UNCLOSED, Result
 from stickylb.http1.response import ResponseParser
@@ -22,8 +22,8 @@ _parser = ResponseParser(_MOST_BYTES)
 
 async def probe(backend: Backend, ips: Sequence[str], health: Health) -> Result | None:
     """None if this host could not make the attempt."""
-    address, endpoint = parse(backend.address), endpoints.endpoint_of(backend, ips)
-    result: asyncio.Future[Result] = asyncio.get_running_loop().create_future()
+    address, loop = parse(backend.address), asyncio.get_running_loop()
+    result: asyncio.Future[Result] = loop.create_future()
     factory = (
         partial(_Connect, result)
         if health.path is None
@@ -31,15 +31,18 @@ async def probe(backend: Backend, ips: Sequence[str], health: Health) -> Result 
     )
     connection = None
     try:
-        async with asyncio.timeout(health.timeout):
-            ca = endpoints.authorities(endpoint.authorities) if endpoint.authorities else None
-            tls = dialling.tls_context(ca, bool(health.path)) if endpoint.server_name else None
-            preamble = proxy_protocol.LOCAL if backend.send_proxy else b""
-            connection = await dialling.connect(factory, endpoint, tls, preamble)
+        endpoint = endpoints.endpoint_of(backend, ips)
+        ca = endpoints.authorities(endpoint.authorities) if endpoint.authorities else None
+        tls = dialling.tls_context(ca, bool(health.path)) if endpoint.server_name else None
+        preamble = proxy_protocol.LOCAL if backend.send_proxy else b""
+        deadline = loop.time() + health.timeout
+        connection = await dialling.connect(factory, endpoint, tls, health.timeout, preamble)
+        async with asyncio.timeout_at(deadline):
             return await result
-    except OSError as error:
-        if dialling.is_our_fault(error):
+    except (OSError, MemoryError) as error:
+        if shortages.note(error):
             return None
+        assert isinstance(error, OSError)
         if connection is None:
             return Result(False, dialling.describe(error), isinstance(error, TimeoutError), False)
         if health.path is None:

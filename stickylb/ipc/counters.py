@@ -12,6 +12,8 @@ from contextlib import suppress
 from mmap import mmap
 from operator import add
 
+from stickylb.shortages import RESOURCES
+
 ERROR_KINDS = ("connect", "tls", "timeout", "reset", "malformed")
 MOVE_CAUSES = ("removed", "down", "drain", "failover")
 DURATIONS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
@@ -29,7 +31,8 @@ HELD = 5  # sessions; only control writes this, and only for `place: least_sessi
 REFUSED, FAILOVERS, RELAYS, UNKNOWN, UNCONFIRMED, MICROSECONDS = range(6, 12)
 ERRORS = 12
 MOVES = ERRORS + len(ERROR_KINDS)
-BUCKETS = MOVES + len(MOVE_CAUSES)
+SHORTAGES = MOVES + len(MOVE_CAUSES)  # only in the balancer's own row
+BUCKETS = SHORTAGES + len(RESOURCES)
 _CODES = BUCKETS + len(DURATIONS) + 1  # each a status code in 16 bits, over its count.
 # The last slot has code 0, and takes all those that there is no room for.
 _ROW = _CODES + 63

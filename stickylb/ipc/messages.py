@@ -49,6 +49,7 @@ class RelayOpened(_Message, frozen=True, tag="relay_opened"):
     """The answer to an `OpenRelay`. It comes with a socket, unless no peer would take it."""
 
     ticket: int
+    shortage: bool = False  # there is no socket because control ran out of something
 
 
 class ServeRelay(_Message, frozen=True, tag="serve_relay"):

@@ -34,8 +34,10 @@ class _Binding:
 
 
 class Acceptors:
-    def __init__(self, admission: Admission, serve: Serve) -> None:
-        self._admission, self._serve = admission, serve
+    def __init__(
+        self, admission: Admission, serve: Serve, free_descriptors: Callable[[], None]
+    ) -> None:
+        self._admission, self._serve, self._free_descriptors = admission, serve, free_descriptors
         self._open: dict[int, tuple[Acceptor, _Binding]] = {}  # by the numbers of their sockets
         self._closed: list[Acceptor] = []  # until their last handshakes end
         self._starting: set[asyncio.Task[None]] = set()
@@ -71,7 +73,7 @@ class Acceptors:
 
     def _add(self, number: int, sock: socket.socket, listener: Listener, routes: Routes) -> None:
         binding = _Binding(listener, routes, self._serve)
-        acceptor = Acceptor(listener, sock, binding.serve, self._has_room)
+        acceptor = Acceptor(listener, sock, binding.serve, self._has_room, self._free_descriptors)
         self._open[number] = acceptor, binding
         self._starting.add(task := asyncio.create_task(acceptor.start()))
         task.add_done_callback(self._starting.discard)

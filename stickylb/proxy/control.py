@@ -6,6 +6,7 @@ from functools import partial
 from itertools import count
 from time import monotonic
 
+from stickylb import shortages
 from stickylb.holds.clock import HoldClock
 from stickylb.holds.visits import Seen
 from stickylb.ipc.channel import Channel
@@ -141,11 +142,13 @@ class ControlLink:
         finally:
             del self._relays[question.ticket]
 
-    def relay_opened(self, ticket: int, sock: socket.socket | None) -> None:
+    def relay_opened(self, ticket: int, sock: socket.socket | None, shortage: bool) -> None:
         answer = self._relays[ticket][1] if ticket in self._relays else None
         if answer is None or answer.done():
             if sock is not None:
                 sock.close()
+        elif shortage:
+            answer.set_exception(shortages.InControl("control cannot open a relay"))
         elif sock is None:
             answer.set_exception(ConnectionError("no peer can reach it"))
         else:

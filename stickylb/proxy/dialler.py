@@ -1,11 +1,12 @@
 """Making a connection to one backend, through a peer if only this balancer's path is broken."""
 
 import asyncio
+import socket
 import ssl
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import TypeVar
 
-from stickylb import dialling, logs
+from stickylb import dialling, logs, shortages
 from stickylb.ipc.counters import RELAYS
 from stickylb.ipc.snapshot import Endpoint
 from stickylb.proxy.backend import LiveBackend
@@ -16,8 +17,9 @@ CONFIRMED = b"\x01"  # what a peer sends down a relay once it has reached the ba
 
 
 class Dialler:
-    def __init__(self, control: ControlLink, free_descriptors: Callable[[], None]) -> None:
-        self._control, self._free_descriptors = control, free_descriptors
+    def __init__(self, control: ControlLink, backends: Callable[[], Iterable[LiveBackend]]) -> None:
+        """`backends` gives those of every pool."""
+        self._control, self._backends = control, backends
         self.authorities: Mapping[str, bytes] = {}
         self.reconfigure()
 
@@ -35,12 +37,42 @@ class Dialler:
         preamble: bytes = b"",
     ) -> tuple[_P, bool]:
         """The connection, and whether it goes through a relay."""
+        try:
+            return await self._dial(backend, factory, timeout, http, preamble)
+        except (OSError, MemoryError) as error:
+            resource = shortages.resource_of(error)
+            if resource is None or not self._free(resource, backend.spec.endpoint):
+                raise
+            shortages.note(error)
+        await asyncio.sleep(0)  # a TLS connection closes on the loop's next turn
+        return await self._dial(backend, factory, timeout, http, preamble)
+
+    def _free(self, resource: str, wanted: Endpoint) -> bool:
+        """Close the idle connections that take up a resource, and say whether there were any.
+
+        Each destination has all the local ports to itself, so for a port only its own are closed.
+        """
+        freed = False
+        for backend in self._backends():
+            its = backend.spec.endpoint
+            if resource != "ports" or (its.port == wanted.port and set(its.ips) & set(wanted.ips)):
+                freed |= backend.idle.close(reset=resource == "ports")
+        return freed
+
+    async def _dial(
+        self,
+        backend: LiveBackend,
+        factory: Callable[[], _P],
+        timeout: float,
+        http: bool,
+        preamble: bytes,
+    ) -> tuple[_P, bool]:
         spec = backend.spec
         tls = self._tls(spec.endpoint, http)
 
         async def relayed() -> _P:
             async with asyncio.timeout(timeout):
-                sock = await self._control.open_relay(backend.pool, backend.name)
+                sock = await self._open_relay(backend)
                 try:
                     if await asyncio.get_running_loop().sock_recv(sock, 1) != CONFIRMED:
                         raise ConnectionError("the peer cannot reach it either")
@@ -54,18 +86,27 @@ class Dialler:
         if spec.relayed:
             return await relayed(), True
         try:
-            async with asyncio.timeout(timeout):
-                return await dialling.connect(factory, spec.endpoint, tls, preamble), False
+            return await dialling.connect(factory, spec.endpoint, tls, timeout, preamble), False
         except OSError as error:
-            if dialling.is_our_fault(error):
+            if shortages.resource_of(error):
                 raise
             self._control.connection_failed(backend.pool, backend.name)
             if isinstance(error, ssl.SSLError) or backend.spec.down or not self._control.has_peers:
                 raise
             try:
                 return await relayed(), True
-            except OSError:
+            except OSError as second:
+                # A peer might have reached the backend, so a shortage must not end in a failover.
+                if shortages.resource_of(second) or isinstance(second, shortages.InControl):
+                    raise
                 raise error from None
+
+    async def _open_relay(self, backend: LiveBackend) -> socket.socket:
+        try:
+            return await self._control.open_relay(backend.pool, backend.name)
+        except ConnectionError:
+            shortages.require_descriptor()  # control may have sent one that we had no room for
+            raise
 
     def _tls(self, endpoint: Endpoint, http: bool) -> ssl.SSLContext | None:
         if endpoint.server_name is None:
@@ -79,7 +120,6 @@ class Dialler:
         fields = {"pool": backend.pool, "backend": backend.name, "reason": reason}
         self._complaints.log("warning", message, **fields)
 
-    def shed(self, error: OSError) -> None:
-        """This process has run out of descriptors or memory. Free what can be spared."""
-        self._complaints.log("error", "refusing requests", reason=dialling.describe(error))
-        self._free_descriptors()
+    def shed(self, error: OSError | MemoryError) -> None:
+        reason = dialling.describe(error) if isinstance(error, OSError) else "out of memory"
+        self._complaints.log("error", "refusing requests", reason=reason)

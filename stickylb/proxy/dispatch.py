@@ -14,7 +14,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Coroutine, Iterator
 from time import monotonic
 
-from stickylb import dialling
+from stickylb import dialling, shortages
 from stickylb.http1.request import Request
 from stickylb.ipc.counters import FAILOVERS, IN_FLIGHT
 from stickylb.proxy.backend import LiveBackend
@@ -117,12 +117,13 @@ class Dispatch(ABC):
     async def _dial(self, backend: LiveBackend) -> None:
         try:
             await self._connect(backend)
-        except OSError as error:
+        except (OSError, MemoryError) as error:
             self._task = None
-            if dialling.is_our_fault(error):
+            if shortages.note(error):
                 self._dialler.shed(error)
                 self._release()
                 return self.fail(Refusal(503, "the balancer is overloaded"))
+            assert isinstance(error, OSError)
             kind = "tls" if isinstance(error, ssl.SSLError) else "connect"
             reason = dialling.describe(error)
             self._dialler.blame(backend, kind, "cannot connect to a backend", reason)

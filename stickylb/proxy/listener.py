@@ -4,10 +4,9 @@ import asyncio
 import socket
 import ssl
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any
 
-from stickylb import dialling, logs, proxy_protocol
+from stickylb import dialling, logs, proxy_protocol, shortages
 from stickylb.ipc.snapshot import Certificate, Listener
 from stickylb.proxy import tls
 from stickylb.proxy_protocol import Ends
@@ -16,6 +15,7 @@ from stickylb.routing.clients import Networks, parse_ip
 BACKLOG = 4096
 _AT_ONCE = 16  # connections accepted before others get a turn
 _REST = 0.1  # when there is no descriptor to accept with
+_LOOKS_APART = 0.01  # between looks for a free descriptor, while clients keep coming
 
 
 class Acceptor:
@@ -25,11 +25,14 @@ class Acceptor:
         sock: socket.socket,
         serve: Callable[[Listener, Ends | None], asyncio.Protocol],
         has_room: Callable[[], bool],
+        free_descriptors: Callable[[], None] = lambda: None,
     ) -> None:
         """`serve` makes a connection's protocol, given what its PROXY header said."""
+        self._free_descriptors = free_descriptors
         self._socket, self._serve, self._has_room = sock, serve, has_room
         self._loop = asyncio.get_running_loop()
         self._server: asyncio.Server | None = None
+        self._restarting: asyncio.Task[None] | None = None
         self._tls: ssl.SSLContext | None = None
         self._complaints = logs.Throttle()
         self.greeting: dict[asyncio.Task[None], None] = {}  # the oldest first
@@ -51,17 +54,23 @@ class Acceptor:
 
     async def start(self) -> None:
         if not self._listener.certificates and self._listener.proxies is None:
-            with suppress(OSError):  # there is no descriptor to spare, or it has been stopped
+            try:
                 # The event loop's own way is much the faster.
                 self._server = await self._loop.create_server(
                     lambda: self._serve(self._listener, None),
                     sock=self._socket.dup(),
                     backlog=BACKLOG,
                 )
-        if self._server is None:
-            self._listen()
-        elif self._socket.fileno() < 0:  # it was stopped meanwhile
+            except OSError as error:  # there is no descriptor to spare, or it has been stopped
+                if shortages.note(error):
+                    self._restarting = self._loop.create_task(self._start_later())
+        if self._server is not None and self._socket.fileno() < 0:  # it was stopped meanwhile
             self._server.close()
+        self._listen()
+
+    async def _start_later(self) -> None:
+        await asyncio.sleep(_REST)
+        await self.start()
 
     def stop(self) -> None:
         """Accept those who are already waiting, whom closing would reset, and then no more."""
@@ -79,17 +88,47 @@ class Acceptor:
         return socket.socket(fileno=self._socket.detach())
 
     def _listen(self) -> None:
-        if self._socket.fileno() >= 0:
+        if self._socket.fileno() < 0:
+            return
+        if self._server is None:
             self._loop.add_reader(self._socket.fileno(), self._accept, _AT_ONCE)
+        else:
+            self._loop.add_reader(self._socket.fileno(), self._client_came)
+
+    def _client_came(self) -> None:
+        """Without a descriptor, the event loop closes a new connection and tells nobody.
+
+        So we look for a free one when a client comes. Those who come during the pause that follows
+        share the look at its end, and so a flood of them costs no more than a few.
+        """
+        self._loop.remove_reader(self._socket.fileno())
+        self._loop.call_later(_LOOKS_APART, self._end_pause, self._has_descriptor())
+
+    def _end_pause(self, had_descriptor: bool) -> None:
+        if had_descriptor:
+            self._has_descriptor()
+        self._listen()
+
+    def _has_descriptor(self) -> bool:
+        try:
+            shortages.require_descriptor()
+        except OSError as error:
+            return not self._ran_short(error)
+        return True
+
+    def _ran_short(self, error: OSError) -> bool:
+        if not shortages.note(error):
+            return False
+        self._complaints.log("error", "cannot accept connections", reason=dialling.describe(error))
+        self._free_descriptors()
+        return True
 
     def _accept(self, most: int) -> None:
         for _ in range(most):
             try:
                 sock, peer = self._socket.accept()
             except OSError as error:
-                if dialling.is_our_fault(error):
-                    reason = dialling.describe(error)
-                    self._complaints.log("error", "cannot accept connections", reason=reason)
+                if self._ran_short(error):
                     self._loop.remove_reader(self._socket.fileno())
                     self._loop.call_later(_REST, self._listen)
                 return
@@ -111,9 +150,10 @@ class Acceptor:
         except ValueError as error:
             sock.close()
             self._complaints.log("warning", "refused a connection", sender=peer, reason=str(error))
-        except OSError as error:  # also a health check that connects and closes
+        except (OSError, MemoryError) as error:  # also a health check that connects and closes
             sock.close()
-            logs.log("debug", "no handshake", sender=peer, reason=dialling.describe(error))
+            if not shortages.note(error) and isinstance(error, OSError):
+                logs.log("debug", "no handshake", sender=peer, reason=dialling.describe(error))
 
     def _secure(self) -> dict[str, Any]:
         if not self._listener.certificates:

@@ -3,7 +3,7 @@
 import asyncio
 import socket
 
-from stickylb import dialling
+from stickylb import dialling, shortages
 from stickylb.proxy.admission import Admission
 from stickylb.proxy.backend import LiveBackend
 from stickylb.proxy.control import ControlLink
@@ -32,12 +32,11 @@ class Relays:
     ) -> None:
         loop, near = asyncio.get_running_loop(), None
         try:
-            async with asyncio.timeout(connect_timeout):
-                near = (await loop.connect_accepted_socket(Side, peer))[1]
-                # TLS and the PROXY header are the peer's to send.
-                far = await dialling.connect(Side, backend.spec.endpoint, None)
-        except OSError as error:
-            if not dialling.is_our_fault(error):
+            near = (await loop.connect_accepted_socket(Side, peer))[1]
+            # TLS and the PROXY header are the peer's to send.
+            far = await dialling.connect(Side, backend.spec.endpoint, None, connect_timeout)
+        except (OSError, MemoryError) as error:
+            if not shortages.note(error):
                 self._control.connection_failed(backend.pool, backend.name)
             return peer.close() if near is None else near.transport.abort()
         finally:

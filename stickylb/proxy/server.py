@@ -6,11 +6,11 @@ Timeouts are deadlines, which one periodic sweep checks. No other part refers ba
 import asyncio
 import logging
 import socket
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from mmap import mmap
 from time import monotonic
 
-from stickylb import logs
+from stickylb import logs, shortages
 from stickylb.holds.slots import HoldReader
 from stickylb.http1.request import Request
 from stickylb.http1.syntax import Field
@@ -49,14 +49,15 @@ class Server:
         self._loop = asyncio.get_running_loop()
         self._rows, self._control = rows, control
         self._row = rows.take(counters.BALANCER)
+        shortages.count_in(self._row.words[counters.SHORTAGES : counters.BUCKETS])
         self._admission = Admission(self._row)
         self._clients = Clients(self._admission, self._row, self._serve_request)
         self._tunnels = Tunnels(self._admission)
         self._relays = Relays(control, self._admission, self._tunnels)
-        self._dialler = Dialler(control, self._close_idle)
+        self._dialler = Dialler(control, self._backends)
         self._secure_hosts = SecureHosts()
         self._pools: dict[str, LivePool] = {}
-        self._acceptors = Acceptors(self._admission, self._serve)
+        self._acceptors = Acceptors(self._admission, self._serve, self._close_idle)
         self._kinds: set[tuple[object, ...]] = set()  # of the listeners
         self._retired: list[LiveBackend] = []  # until their last requests end
         self._sweeps = 0
@@ -173,6 +174,9 @@ class Server:
         for pool in self._pools.values():
             for backend in pool.backends.values():
                 backend.idle.sweep(now)
+
+    def _backends(self) -> Iterator[LiveBackend]:
+        return (backend for pool in self._pools.values() for backend in pool.backends.values())
 
     # Ending.
 

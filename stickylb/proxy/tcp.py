@@ -64,9 +64,9 @@ class TcpConnection(Dispatch, asyncio.Protocol):
             self.pool.served(self.session, backend, tunnel=True)
         tunnel = self._tunnels.join(self._near, far, self._route.policy.tunnel_timeout, raw=True)
         tunnel.attribute(self.pool, backend, self.session)
-        self._admission.closed()  # the tunnel counts in its place
         self._account(TCP, backend=backend.name)
         tunnel.begin()
+        self._admission.closed()  # the tunnel counts in its place
 
     def fail(self, refusal: Refusal) -> None:
         """There is no way to tell the client why."""

@@ -12,7 +12,7 @@ from mmap import ACCESS_READ, mmap
 
 import uvloop
 
-from stickylb import __version__
+from stickylb import __version__, shortages
 from stickylb.ipc import channel, counters, messages
 from stickylb.ipc.channel import Channel, End
 from stickylb.ipc.messages import Applied, Hello, Message, Snapshot
@@ -57,11 +57,13 @@ class Worker:
                 self._channel.send(Applied(message.serial, self._apply(message, descriptors)))
             case messages.RelayOpened():
                 sock = _socket(descriptors[0]) if descriptors else None
-                self._control.relay_opened(message.ticket, sock)
+                self._control.relay_opened(message.ticket, sock, message.shortage)
             case messages.Waited():
                 self._control.waited(message.ticket, message.by_all)
             case messages.ServeRelay() if descriptors:
                 self._server.serve_relay(message.pool, message.backend, _socket(descriptors[0]))
+            case messages.ServeRelay():
+                shortages.note_lost_descriptors()
             case messages.Pause():
                 self._control.pause()
             case messages.Resume():
@@ -73,6 +75,7 @@ class Worker:
         """False if no descriptor was free to receive a part of it with, or to map one with."""
         if len(descriptors) < len(snapshot.descriptors):
             channel.close_all(descriptors)
+            shortages.note_lost_descriptors()
             return False
         given = dict(zip(snapshot.descriptors, descriptors, strict=True))
         needed = {n for pool in snapshot.pools.values() for n in (pool.ring, pool.table) if n}
@@ -82,7 +85,8 @@ class Worker:
                 for number in needed
             }
             sockets = {n: _socket(given.pop(n)) for n in snapshot.sockets if n in given}
-        except OSError:
+        except (OSError, MemoryError) as error:
+            shortages.note(error)
             return False
         finally:
             channel.close_all(list(given.values()))

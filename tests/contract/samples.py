@@ -25,6 +25,7 @@ from stickylb.settings import (
     Settings,
     Sticky,
 )
+from stickylb.shortages import RESOURCES
 
 FILES = Certificate("site.pem", "site.key")
 SETTINGS = Settings(
@@ -122,6 +123,7 @@ def _counters():
     row.count_request(counters.TCP, None)
     row.count_error("timeout")
     row.count_move("drain")
+    row.words[counters.SHORTAGES + RESOURCES.index("ports")] = 1
     for word in range(counters.IN_FLIGHT, counters.MICROSECONDS):
         row.words[word] = word
     return {"size": counters.SIZE, "words": _set_bytes(memory[:4096])}

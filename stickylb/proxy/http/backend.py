@@ -241,6 +241,14 @@ class IdleConnections:
         for each in [x for x in self._idle if min(x.idle_since + IDLE_FOR, x.shared_until) <= now]:
             each.close()
 
+    def close(self, reset: bool) -> bool:
+        """Says whether any was idle. Only a reset frees a port at once, with no TIME_WAIT."""
+        idle = self._idle[:]
+        for each in idle:
+            sockets.reset_on_close(each.transport, reset)
+            each.close()
+        return bool(idle)
+
     def disconnect(self) -> None:
         """Close the idle connections, and the busy ones when they finish."""
         self.epoch += 1
