@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 
 from stickylb import logs
+from stickylb.control.pacing import paced
 from stickylb.routing import moves
 from stickylb.routing.key_changes import rekeying
 from stickylb.routing.layout import Footprint, footprints
@@ -60,7 +61,7 @@ class History:
         self._behind.set()
 
     async def run(self) -> None:
-        """Work out the shares in a thread, as on a large ring that takes seconds."""
+        """Work out the shares a little at a time, as on a large ring that takes seconds."""
         if self._logged:  # an earlier run may have failed in the middle
             self._behind.set()
         while True:
@@ -79,29 +80,31 @@ class History:
         self, pool: str, old: Router | None, new: Router, events: dict[tuple[str, str], Event]
     ) -> None:
         if old is None:
-            self.shares[pool] = await asyncio.to_thread(moves.shares, new)
+            self.shares[pool] = await paced(moves.shares_in_steps(new))
             return
-        rekeyed = any(rekeying(old.view, new.view))
-        flows: dict[tuple[str, str], float] = {}
-        if rekeyed:
-            _, self.shares[pool], flows = await asyncio.to_thread(moves.reshuffle, old, new)
-        elif changed := {name for name, _ in _placed(old).items() ^ _placed(new).items()}:
-            found = await asyncio.to_thread(moves.moves_of, changed, old, new, self.shares[pool])
-            _, self.shares[pool], flows = found
-        for (of, _), event in events.items():
-            if of == pool:
-                event.moved_share = 0.0
-        for (source, target), share in flows.items():
+        own = {name: event for (of, name), event in events.items() if of == pool}
+        # If the last usable backend went, or the first returned, no event names those that moved.
+        otherwise = "" if "" in own else next(iter(own), "")
+
+        def culprit(source: str, target: str) -> str:
             # Those whose backend went had to move, whatever else happened at the same time.
-            culprits = [source, target] if source not in new.eligible else [target, source]
-            order = ["", *culprits] if rekeyed else [*culprits, ""]
-            blamed = next((events[pool, name] for name in order if (pool, name) in events), None)
-            if blamed is None:  # the last usable backend went, or the first returned
-                blamed = next((e for (of, _), e in events.items() if of == pool), None)
-            if blamed is not None:
-                blamed.moved_share = (blamed.moved_share or 0) + share
-                key = pool, str(blamed.cause)
-                self.moved[key] = self.moved.get(key, 0.0) + share
+            first, second = (target, source) if source in new.eligible else (source, target)
+            return first if first in own else second if second in own else otherwise
+
+        before = self.shares[pool]
+        after, moved = before, dict[str, float]()
+        had, has = _placed(old), _placed(new)
+        changed = {name for name in had.keys() | has.keys() if had.get(name) != has.get(name)}
+        if any(rekeying(old.view, new.view)):
+            after = await paced(moves.shares_in_steps(new)) if changed else before
+            moved = {otherwise: moves.reshuffled(before, after)}
+        elif changed:
+            after, moved = await paced(moves.moves_by_cause(changed, old, new, before, culprit))
+        self.shares[pool] = after
+        for name, event in own.items():
+            event.moved_share = moved.get(name, 0.0)
+            key = pool, str(event.cause)
+            self.moved[key] = self.moved.get(key, 0.0) + event.moved_share
 
 
 def _placed(router: Router) -> dict[str, Footprint]:

@@ -1,9 +1,10 @@
-"""Each pool's ring, built in a thread and kept in memory that the workers can map."""
+"""Each pool's ring, built a little at a time and kept in memory that the workers can map."""
 
 import asyncio
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from stickylb.control.pacing import paced
 from stickylb.ipc.memory import Memory
 from stickylb.routing import layout, ring
 from stickylb.routing.layout import Footprint
@@ -19,15 +20,6 @@ class SharedRing(NamedTuple):
 
 def _in(memory: Memory, footprints: dict[str, Footprint]) -> SharedRing:
     return SharedRing(footprints, ring.from_buffer(memoryview(memory.map())), memory)
-
-
-def _build(old: SharedRing | None, wanted: dict[str, Footprint]) -> SharedRing:
-    built = (
-        layout.build(wanted) if old is None else layout.rebuild(old.ring, old.footprints, wanted)
-    )
-    return (
-        _in(Memory.holding(ring.to_bytes(built)), wanted) if wanted else SharedRing({}, built, None)
-    )
 
 
 class Rings:
@@ -47,4 +39,10 @@ class Rings:
         return wanted if old is None or old.footprints != wanted else None
 
     async def build(self, pool: str, wanted: dict[str, Footprint]) -> None:
-        self.built[pool] = await asyncio.to_thread(_build, self.built.get(pool), wanted)
+        old = self.built.get(pool) or SharedRing({}, Ring([]), None)
+        built = await paced(layout.rebuild(old.ring, old.footprints, wanted))
+        if wanted:
+            memory = await asyncio.to_thread(Memory.holding, *ring.to_parts(built))
+            self.built[pool] = _in(memory, wanted)
+        else:
+            self.built[pool] = SharedRing({}, built, None)

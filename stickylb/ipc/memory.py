@@ -44,11 +44,12 @@ class Memory:
         return os.pread(self.descriptor, os.fstat(self.descriptor).st_size, 0)
 
     @classmethod
-    def holding(cls, data: bytes) -> "Memory":
-        memory = cls(len(data))
-        if data:  # nothing empty can be mapped
-            with memory.map() as mapped:
-                mapped.write(data)
+    def holding(cls, *parts: bytes | memoryview) -> "Memory":
+        memory = cls(sum(map(len, parts)))
+        # Unlike a copy into a map, a write lets other threads run meanwhile.
+        with open(memory.descriptor, "wb", closefd=False) as file:
+            file.writelines(parts)
+            file.seek(0)  # on macOS, whoever opens `path` shares this offset
         return memory
 
     @property

@@ -62,7 +62,7 @@ def side_effects(before: Router, after: Router, found: Moves, exact: bool) -> It
     if exact and placed_by(now) == "ip" and was.ipv6_prefix != now.ipv6_prefix:
         yield (
             f"sticky.ipv6_prefix changes from {was.ipv6_prefix} to {now.ipv6_prefix}, so about "
-            f"{moves.reshuffle(before, after).moved:.0%} of IPv6 clients move; "
+            f"{moves.reshuffled(found.before, found.after):.0%} of IPv6 clients move; "
             "the figures are for IPv4"
         )
     elif placed_by(now) != "ip" and not is_chosen(now) and _prefixes(was) != _prefixes(now):

@@ -12,6 +12,7 @@ from msgspec import Struct
 from stickylb.routing import ring
 from stickylb.routing.clients import format_ip, ip_key
 from stickylb.routing.ring import Ring
+from stickylb.routing.steps import Steps, finish
 from stickylb.settings import Backend, Placement
 
 NGINX_VNODES = 160
@@ -70,10 +71,10 @@ def footprints(backends: Iterable[Backend], placement: Placement) -> dict[str, F
 
 
 def build(wanted: dict[str, Footprint]) -> Ring:
-    return Ring.from_points({name: _points(each) for name, each in wanted.items()})
+    return finish(rebuild(Ring([]), {}, wanted))
 
 
-def rebuild(old: Ring, had: dict[str, Footprint], wanted: dict[str, Footprint]) -> Ring:
+def rebuild(old: Ring, had: dict[str, Footprint], wanted: dict[str, Footprint]) -> Steps[Ring]:
     """The same ring as `build(wanted)`, at the cost of what differs from `old`."""
     return ring.edited(
         old,

@@ -1,11 +1,17 @@
 """How many clients go where, and how many a change moves: exact, from arc lengths."""
 
 from collections import Counter
-from collections.abc import Collection, Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Collection, Iterator, Mapping
+from typing import NamedTuple, TypeVar
 
 from stickylb.routing.ring import SIZE, arcs, stretches
 from stickylb.routing.router import Router
+from stickylb.routing.steps import Steps, batches, finish
+
+_Cause = TypeVar("_Cause")
+_Stretch = tuple[int, tuple[str, str]]  # its length, and its owners before and after
+# This is few because an arc spans many points where most backends are down.
+_ARCS_AT_ONCE = 64
 
 
 class Moves(NamedTuple):
@@ -29,11 +35,17 @@ class Moves(NamedTuple):
 
 def shares(router: Router) -> dict[str, float]:
     """The share of newcomers that each backend gets. One that gets none is left out."""
-    lengths: Counter[str] = Counter()
+    return finish(shares_in_steps(router))
+
+
+def shares_in_steps(router: Router) -> Steps[dict[str, float]]:
+    lengths = dict.fromkeys(router.eligible, 0)
     previous = -1
-    for end, owner in arcs(router.ring, router.eligible):
-        lengths[owner] += end - previous
-        previous = end
+    for batch in batches(arcs(router.ring, router.eligible), _ARCS_AT_ONCE):
+        for end, owner in batch:
+            lengths[owner] += end - previous
+            previous = end
+        yield
     return _fractions(lengths)
 
 
@@ -52,25 +64,47 @@ def moves(old: Router, new: Router) -> Moves:
     return Moves(_fractions(before), _fractions(after), _flows(lengths))
 
 
-def moves_of(changed: Collection[str], old: Router, new: Router, before: dict[str, float]) -> Moves:
-    """The same as `moves`, if only the `changed` backends differ and `before` is `shares(old)`.
+def moves_by_cause(
+    changed: Collection[str],
+    old: Router,
+    new: Router,
+    before: Mapping[str, float],
+    cause: Callable[[str, str], _Cause],
+) -> Steps[tuple[dict[str, float], dict[_Cause, float]]]:
+    """The new shares, and the flows of `moves` summed by the `cause` of their two backends.
 
-    It looks only at their arcs, which on a large ring is hundreds of times less work.
+    Only the `changed` backends may differ, and `before` is `shares(old)`. The flows themselves are
+    not kept, as 1,000 backends can have a million.
     """
-    if not (old.eligible and new.eligible) or 8 * len(changed) > len(old.eligible):
-        return moves(old, new)
-    lengths: Counter[tuple[str, str]] = Counter()
+    if not (old.eligible and new.eligible):
+        return (yield from shares_in_steps(new)), {}
+    after = dict.fromkeys(old.eligible | new.eligible, 0)
+    after |= {name: round(share * SIZE) for name, share in before.items()}
+    moved: Counter[_Cause] = Counter()
+    for batch in batches(_at_stake(changed, old, new), _ARCS_AT_ONCE):
+        for length, (source, target) in batch:
+            if length and source != target:
+                after[source] -= length
+                after[target] += length
+                moved[cause(source, target)] += length
+        yield
+    return _fractions(after), {each: length / SIZE for each, length in moved.items()}
+
+
+def _at_stake(changed: Collection[str], old: Router, new: Router) -> Iterator[_Stretch]:
+    """Every stretch that may have changed hands.
+
+    If few backends changed it looks only at their arcs, which can be hundreds of times less work.
+    """
+    if 8 * len(changed) > len(old.eligible):
+        yield from _overlay(arcs(old.ring, old.eligible), arcs(new.ring, new.eligible))
+        return
     for name in old.eligible.intersection(changed):
         for length, target in _under(name, old, new):
-            lengths[name, target] += length
+            yield length, (name, target)
     for name in new.eligible.intersection(changed):
         for length, source in _under(name, new, old):
-            lengths[source, name] += 0 if source in changed else length
-    after = Counter({name: round(share * SIZE) for name, share in before.items()})
-    for (source, target), length in lengths.items():
-        after[source] -= length
-        after[target] += length
-    return Moves(before, _fractions(after), _flows(lengths))
+            yield 0 if source in changed else length, (source, name)
 
 
 def _under(name: str, ours: Router, other: Router) -> Iterator[tuple[int, str]]:
@@ -94,13 +128,17 @@ def reshuffle(old: Router, new: Router) -> Moves:
     return Moves(before, after, flows)
 
 
-def _fractions(lengths: Counter[str]) -> dict[str, float]:
+def reshuffled(before: Mapping[str, float], after: Mapping[str, float]) -> float:
+    """The `moved` of a `reshuffle` between these shares, without a flow for each pair."""
+    everyone = sum(after.values())
+    return sum(share * (everyone - after.get(name, 0)) for name, share in before.items())
+
+
+def _fractions(lengths: Mapping[str, int]) -> dict[str, float]:
     return {name: length / SIZE for name, length in sorted(lengths.items()) if length}
 
 
-def _overlay(
-    old: Iterator[tuple[int, str]], new: Iterator[tuple[int, str]]
-) -> Iterator[tuple[int, tuple[str, str]]]:
+def _overlay(old: Iterator[tuple[int, str]], new: Iterator[tuple[int, str]]) -> Iterator[_Stretch]:
     """The length and both owners of each stretch between neighbouring points of either ring."""
     previous = -1
     new_end, target = next(new)

@@ -9,20 +9,17 @@ import math
 from array import array
 from bisect import bisect_left
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from heapq import merge
-from itertools import chain, compress, count, repeat
-from operator import itemgetter
+from itertools import chain, count
 from typing import Self
 
 import mmh3
-from sortedcontainers import SortedList
 
-SIZE = 2**32
+from stickylb.routing.points import SIZE as SIZE
+from stickylb.routing.points import Points, edit, find, raw, sort
+from stickylb.routing.steps import Steps, finish
+
 DEFAULT_VNODES = 4096
-_OWNER_BITS = 16
 _SECTOR_BITS = 22  # so that a ring has 1,024 sectors
-_POINTS_AT_ONCE = 100_000
-_MOST_SEARCHES = 32  # for the points of more backends, one pass over all the points is quicker
 
 
 def position(text: str) -> int:
@@ -36,7 +33,9 @@ def point_count(weight: float, vnodes: int) -> int:
 
 
 def points(name: str, how_many: int) -> Iterator[int]:
-    return (position(f"{name}#{i}") for i in range(how_many))
+    """The `position` of NAME#0, NAME#1 and so on, with no call into Python for each."""
+    label = name.encode("utf-8", "surrogateescape").replace(b"%", b"%%") + b"#%d"
+    return map(mmh3.mmh3_32_uintdigest, map(label.__mod__, range(how_many)))
 
 
 class Ring:
@@ -72,7 +71,7 @@ class Ring:
 
     def _place(self, backends: Mapping[str, Iterable[int]]) -> None:
         numbers = {name: number for number, name in enumerate(backends)}
-        self._set(numbers, *_sorted_points(backends, numbers))
+        self._set(numbers, *finish(sort(backends, numbers)))
 
     def _set(
         self, numbers: dict[str, int], positions: Sequence[int], owners: Sequence[int]
@@ -170,7 +169,7 @@ def arcs(ring: Ring, among: Collection[str], start: int = 0) -> Iterator[tuple[i
 def stretches(ring: Ring, among: Collection[str], name: str) -> Iterator[tuple[int, int]]:
     """The first and last position of each arc that `name`, one of `among`, owns."""
     names, positions, owners = ring._names, ring._positions, ring._owners
-    for index in _find(bytes(_view(owners)), ring._numbers[name]):
+    for index in find(owners, ring._numbers[name]):
         before = index - 1
         while names[owners[before]] not in among:
             before -= 1
@@ -179,61 +178,32 @@ def stretches(ring: Ring, among: Collection[str], name: str) -> Iterator[tuple[i
         yield positions[before] + 1 if before >= 0 else 0, positions[index]
 
 
-def edited(ring: Ring, remove: Collection[str], add: Mapping[str, Iterable[int]]) -> Ring:
+def edited(ring: Ring, remove: Collection[str], add: Mapping[str, Iterable[int]]) -> Steps[Ring]:
     """`ring` with some of its backends taken off, and then some that it lacks put on.
 
     The others keep their numbers, so all that lies between the changed points is a plain copy.
     """
-    kept = {name: number for name, number in ring._numbers.items() if name not in remove}
-    if not kept:
-        return Ring.from_points(add)
+    gone = {ring._numbers[name] for name in remove}
+    kept = {name: number for name, number in ring._numbers.items() if number not in gone}
     taken = set(kept.values())
-    if len(remove) > _MOST_SEARCHES:
-        stays = bytes(map(taken.__contains__, ring._owners))
-        left = array("I", compress(ring._positions, stays))
-        ring, remove = _assemble(kept, left, array("H", compress(ring._owners, stays))), ()
-    new = dict(zip(add, (number for number in count() if number not in taken), strict=False))
-    newcomers = {number: name for name, number in new.items()}
-    packed = bytes(_view(ring._owners))
-    # Each change is the index in the old ring where it falls, and the point to put there, if any.
-    cuts = [zip(_find(packed, ring._numbers[name]), repeat(None)) for name in remove]
-    insertions = (
-        (_index_for(ring, point, newcomers[owner]), (point, owner))
-        for point, owner in zip(*_sorted_points(add, new), strict=True)
-    )
-    positions, owners, done = array("I"), array("H"), 0
-    changes = merge(insertions, *cuts, [(len(ring), None)], key=itemgetter(0))
-    for index, point in changes:
-        positions.frombytes(_view(ring._positions)[4 * done : 4 * index])
-        owners.frombytes(packed[2 * done : 2 * index])
-        if point is not None:
-            positions.append(point[0])
-            owners.append(point[1])
-        done = index + (point is None)
-    return _assemble(kept | new, positions, owners)
+    free = (number for number in count() if number not in taken)
+    numbers = kept | dict(zip(add, free, strict=False))
+    placed = yield from sort(add, numbers)
+    if kept:
+        names = {number: name for name, number in numbers.items()}
+        placed = yield from edit(Points(ring._positions, ring._owners), gone, placed, names)
+    return _assemble(numbers, *placed)
 
 
-def _find(owners: bytes, number: int) -> Iterator[int]:
-    """The index of each point of one backend."""
-    needle, at = array("H", [number]).tobytes(), -1
-    while (at := owners.find(needle, at + 1)) >= 0:
-        if at % 2 == 0:
-            yield at // 2
-
-
-def _index_for(ring: Ring, point: int, name: str) -> int:
-    index = bisect_left(ring._positions, point)
-    while index < len(ring) and ring._positions[index] == point:
-        if ring._names[ring._owners[index]] > name:
-            break
-        index += 1
-    return index
+def to_parts(ring: Ring) -> list[bytes | memoryview]:
+    """What `to_bytes` joins, for a caller that can do without the copy."""
+    size, numbers = array("I", [len(ring)]).tobytes(), json.dumps(ring._numbers).encode()
+    return [size, raw(ring._positions), raw(ring._owners), numbers]
 
 
 def to_bytes(ring: Ring) -> bytes:
     """The ring in this machine's byte order, for `from_buffer` in another process."""
-    size, numbers = array("I", [len(ring)]), json.dumps(ring._numbers).encode()
-    return b"".join((size, _view(ring._positions), _view(ring._owners), numbers))
+    return b"".join(to_parts(ring))
 
 
 def from_buffer(buffer: memoryview) -> Ring:
@@ -243,44 +213,7 @@ def from_buffer(buffer: memoryview) -> Ring:
     return _assemble(json.loads(bytes(body[6 * size :])), positions, owners)
 
 
-def _view(numbers: Sequence[int]) -> memoryview:
-    return memoryview(numbers).cast("B")  # type: ignore[arg-type]  # an array, or a view of one
-
-
 def _assemble(numbers: dict[str, int], positions: Sequence[int], owners: Sequence[int]) -> Ring:
     ring = Ring.__new__(Ring)
     ring._set(numbers, positions, owners)
     return ring
-
-
-def _sorted_points(
-    backends: Mapping[str, Iterable[int]], numbers: Mapping[str, int]
-) -> tuple[Sequence[int], Sequence[int]]:
-    if len(backends) > 1 << _OWNER_BITS:
-        raise ValueError(f"a ring takes at most {1 << _OWNER_BITS} backends")
-    names = sorted(backends)
-    own: list[Sequence[int]] = []
-    for name in names:
-        ascending = sorted(backends[name])
-        if not ascending or ascending[0] < 0 or ascending[-1] >= SIZE:
-            raise ValueError(f"{name!r} needs one or more points from 0 to 2**32 - 1")
-        own.append(array("I", ascending))
-    number_of_rank = [numbers[name] for name in names]
-    # One sort of millions of points would hold the interpreter's lock for seconds, and stall the
-    # probes on another thread. A SortedList takes them a batch at a time, and stays quick and
-    # small by taking one stretch of the ring at a time.
-    positions, owners = array("I"), array("H")
-    stretch = -(-SIZE // (1 + sum(map(len, own)) // _POINTS_AT_ONCE))
-    for start in range(0, SIZE, stretch):
-        placed: SortedList[int] = SortedList()
-        batch: list[int] = []
-        for rank, its in enumerate(own):
-            inside = its[bisect_left(its, start) : bisect_left(its, start + stretch)]
-            batch += [point << _OWNER_BITS | rank for point in inside]
-            if len(batch) >= _POINTS_AT_ONCE // 3:
-                placed.update(batch)
-                batch = []
-        placed.update(batch)
-        positions.extend([point >> _OWNER_BITS for point in placed])
-        owners.extend([number_of_rank[point & (1 << _OWNER_BITS) - 1] for point in placed])
-    return positions, owners

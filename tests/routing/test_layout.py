@@ -8,6 +8,7 @@ from stickylb import Ring
 from stickylb.routing.clients import parse_ip
 from stickylb.routing.layout import Key, address_key, build, footprints, rebuild
 from stickylb.routing.ring import arcs, position
+from stickylb.routing.steps import finish
 from stickylb.settings import Backend, Placement
 
 NGINX = Placement(layout="nginx")
@@ -24,7 +25,7 @@ def contents(ring):
 
 @given(pools, pools)
 def test_a_rebuild_equals_a_build(had, wanted):
-    assert contents(rebuild(build(had), had, wanted)) == contents(build(wanted))
+    assert contents(finish(rebuild(build(had), had, wanted))) == contents(build(wanted))
 
 
 def test_our_layout_is_the_released_ring():

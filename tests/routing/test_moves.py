@@ -5,9 +5,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from stickylb import Ring
-from stickylb.routing.moves import moves, moves_of, reshuffle, shares
+from stickylb.routing.moves import moves, moves_by_cause, reshuffle, reshuffled, shares
 from stickylb.routing.ring import SIZE
 from stickylb.routing.router import Router
+from stickylb.routing.steps import finish
 from stickylb.routing.view import BackendView, View
 from stickylb.settings import Backend, Placement, Sticky
 
@@ -43,6 +44,10 @@ def test_moves_equal_a_count_of_every_client(old, new):
     assert found.least <= found.moved <= 1
 
 
+def by_pair(changed, old, new):
+    return finish(moves_by_cause(changed, old, new, shares(old), lambda *pair: pair))
+
+
 anywhere = st.lists(st.sampled_from([0, *ENDS]) | st.integers(0, SIZE - 1), min_size=1, max_size=3)
 steady = st.lists(anywhere, min_size=16, max_size=16)
 changing = st.dictionaries(st.sampled_from("AB"), anywhere)
@@ -53,7 +58,13 @@ def test_looking_only_at_the_changed_backends_gives_the_same_moves(others, had, 
     rest = {f"n{i}": its for i, its in enumerate(others)} | {"off": [others[0][0], 7]}
     old = router(Ring.from_points(rest | had), {"off"})
     new = router(Ring.from_points(rest | has), {"off", *down})
-    assert moves_of({"A", "B"}, old, new, shares(old)) == moves(old, new)
+    assert by_pair({"A", "B"}, old, new) == moves(old, new)[1:]
+
+
+@given(routers, routers)
+def test_moves_summed_as_they_are_found_equal_the_flows(old, new):
+    assert by_pair(set("ABCD"), old, new) == moves(old, new)[1:]
+    assert reshuffled(shares(old), shares(new)) == pytest.approx(reshuffle(old, new).moved)
 
 
 def test_a_join_moves_no_more_than_it_must():

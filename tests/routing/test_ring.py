@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 
 from stickylb import Ring
 from stickylb.routing.ring import SIZE, arcs, edited, from_buffer, owner_at, to_bytes
+from stickylb.routing.steps import finish
 
 WEB = ["web-1", "web-2", "web-3", "web-4"]
 FOUR = {"first": [0], "second": [15], "third": [30], "fourth": [45]}
@@ -113,7 +114,7 @@ def test_a_ring_edited_again_and_again_equals_one_built_afresh(points, additions
     for added in additions:
         removed = {name for name in points if name in added or data.draw(st.booleans())}
         points = {name: own for name, own in points.items() if name not in removed} | added
-        ring = from_buffer(memoryview(to_bytes(edited(ring, removed, added))))
+        ring = from_buffer(memoryview(to_bytes(finish(edited(ring, removed, added)))))
         fresh = Ring.from_points(points)
         assert (ring.backends, ring.shares()) == (fresh.backends, fresh.shares())
         assert list(arcs(ring, points)) == list(arcs(fresh, points))
@@ -123,7 +124,7 @@ def test_a_ring_edited_again_and_again_equals_one_built_afresh(points, additions
 def test_a_ring_that_loses_many_backends_at_once_equals_one_built_afresh():
     old = {f"old-{i}": [i % 7, i] for i in range(100)}
     kept, added = dict(list(old.items())[::3]), {"new": [3, 50], "old-1": [2]}
-    ring = edited(Ring.from_points(old), old.keys() - kept.keys(), added)
+    ring = finish(edited(Ring.from_points(old), old.keys() - kept.keys(), added))
     fresh = Ring.from_points(kept | added)
     assert list(arcs(ring, ring.backends)) == list(arcs(fresh, fresh.backends))
 
