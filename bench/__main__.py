@@ -159,6 +159,7 @@ def main(
         raise click.ClickException(" ".join(skipped))
 
     proxy_core, load_core = cores[1], cores[0]
+    roles = proxy_core, load_core, cores[-1] if len(cores) > 2 else load_core
     os.sched_setaffinity(0, {load_core})
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
@@ -175,7 +176,7 @@ def main(
 
     with (
         tempfile.TemporaryDirectory(prefix="stickylb-bench-") as scratch,
-        Rig(proxies, rounds, seconds, soak_seconds, proxy_core, load_core, Path(scratch)) as rig,
+        Rig(proxies, rounds, seconds, soak_seconds, *roles, Path(scratch)) as rig,
     ):
         rig.scratch.chmod(0o755)
         publish("method", _method(rig, skipped))

@@ -4,6 +4,7 @@ import statistics
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from typing import Literal
 
 from bench.configs import Setup
 from bench.instance import Instance, running
@@ -66,11 +67,16 @@ def warmed(load: Load, warm_up: float = 0.5) -> Callable[[Instance], Run]:
     return measure
 
 
-def throughput(rig: Rig, title: str, runs: Runs, pairs: Iterable[Pair]) -> Report:
-    """Compares the given pairs, and then the checkout with each release."""
+def throughput(
+    rig: Rig, title: str, runs: Runs, pairs: Iterable[Pair], by_cpu: bool = False
+) -> Report:
+    """Compares the given pairs, and then the checkout with each release.
+
+    The pairs are judged by their rates or, with `by_cpu`, by their requests per CPU second.
+    """
     ratios = [["Of", "To", "Ratio of rates", "Of requests per CPU second", "Target", "Result"]]
-    ratios += [_ratio(runs, *pair) for pair in pairs]
-    ratios += [_ratio(runs, *pair, by_cpu_too=True) for pair in _against_releases(rig, runs)]
+    ratios += [_ratio(runs, *pair, by="CPU" if by_cpu else "rate") for pair in pairs]
+    ratios += [_ratio(runs, *pair, by="both") for pair in _against_releases(rig, runs)]
     notes = []
     if bound := [name for name in runs if _load_bound(runs[name])]:
         notes.append(
@@ -95,7 +101,7 @@ def _against_releases(rig: Rig, runs: Runs) -> Iterator[Pair]:
 
 
 def _ratio(
-    runs: Runs, ours: str, theirs: str, target: float | None, by_cpu_too: bool = False
+    runs: Runs, ours: str, theirs: str, target: float | None, by: Literal["rate", "CPU", "both"]
 ) -> list[str]:
     rounds = [
         (a.figures, b.figures)
@@ -106,12 +112,16 @@ def _ratio(
     work = [b["cpu_us"] / a["cpu_us"] for a, b in rounds]
     judged = ["", ""]
     if target:
-        measures = (rates, work) if by_cpu_too else (rates,)
+        measures, words = {
+            "rate": ([rates], ""),
+            "CPU": ([work], " per CPU second"),
+            "both": ([rates, work], " in both"),
+        }[by]
         met = bool(rounds) and min(map(statistics.median, measures)) >= target
         result = outcome(met, runs[ours] + runs[theirs])
         if _load_bound(runs[ours]) or _load_bound(runs[theirs]):
             result += " (load-bound)"
-        judged = [f"{target:.2f} or more{' in both' if by_cpu_too else ''}", result]
+        judged = [f"{target:.2f} or more{words}", result]
     return [ours, theirs, spread(rates, ".2f"), spread(work, ".2f"), *judged]
 
 

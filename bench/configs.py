@@ -27,6 +27,8 @@ class Setup:
     max_headers: int | None = None  # for HAProxy, the only one whose default is too low
     # The rest are for stickylb alone.
     sticky: dict[str, object] | None = None
+    ring: dict[str, object] | None = None
+    cluster: dict[str, object] | None = None
     probe_interval: str = "1s"
     pools: dict[str, list[str]] = field(default_factory=dict)  # the backends of each further one
     routes: list[dict[str, str]] = field(default_factory=list)
@@ -64,8 +66,8 @@ def stickylb(place: Place, setup: Setup) -> list[object]:
     if setup.routes:
         config["pools"] = {name: {"backends": own} for name, own in setup.pools.items()}
         config["routes"] = setup.routes
-    if setup.sticky:
-        config["sticky"] = setup.sticky
+    sections = {"sticky": setup.sticky, "ring": setup.ring, "cluster": setup.cluster}
+    config |= {name: section for name, section in sections.items() if section}
     return [place.program, "-m", "stickylb", "run", "-c", place.write("lb.yaml", config)]
 
 

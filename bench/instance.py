@@ -1,5 +1,6 @@
 """A running proxy: started afresh on its core, checked, and scraped once a second."""
 
+import os
 import signal
 import ssl
 import threading
@@ -13,7 +14,7 @@ from bench.configs import Place, Setup
 from bench.origin import get
 from bench.provenance import check_code
 from bench.rig import Fault, Process, Proxy, Rig
-from bench.usage import Meter
+from bench.usage import Meter, threads, tree
 
 
 @dataclass
@@ -23,6 +24,7 @@ class Instance:
     place: Place
     setup: Setup
     scraped: bytes = b""  # the latest metrics
+    worker: int | None = None  # if set, only this process is metered
 
     @property
     def pid(self) -> int:
@@ -33,7 +35,16 @@ class Instance:
         return f"{'https' if self.setup.certificate else 'http'}://{self.place.address}"
 
     def meter(self) -> Meter:
-        return Meter(self.pid, self.rig.proxy_core, self.rig.load_core)
+        return Meter(self.worker or self.pid, self.rig.proxy_core, self.rig.load_core)
+
+    def move_control(self, core: int) -> None:
+        """For stickylb: leaves the proxy's core to the one worker, and meters that alone."""
+        _, self.worker = tree(self.pid)
+        for thread in threads(self.pid):
+            os.sched_setaffinity(thread, {core})
+            if core == self.rig.load_core:
+                # Otherwise wrk's own waits for the core would count as the worker's.
+                os.setpriority(os.PRIO_PROCESS, thread, 10)
 
     def metric(self, name: str) -> float:
         """The sum of a metric's series in the latest scrape."""

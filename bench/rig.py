@@ -71,6 +71,7 @@ class Rig:
     soak_seconds: float
     proxy_core: int
     load_core: int
+    spare_core: int  # a third one, or else the load's
     scratch: Path
     left_out: list[str] = field(default_factory=list)  # notes for the present scenario's report
     _ports: set[int] = field(default_factory=set)

@@ -19,6 +19,10 @@ def tree(pid: int) -> list[int]:
     return pids
 
 
+def threads(pid: int) -> list[int]:
+    return [int(name) for name in os.listdir(f"/proc/{pid}/task")]
+
+
 def _total(pid: int, read: Callable[[Path], float]) -> float:
     total = 0.0
     for member in tree(pid):

@@ -6,6 +6,7 @@ from bench import gossip
 from bench.report import Report
 from bench.rig import Fault, Rig
 from bench.scenarios import (
+    backends,
     clients,
     learning,
     memory,
@@ -38,7 +39,7 @@ DEFAULT: dict[str, Scenario] = {
     "tls": rivals.tls,
     "tls-connect": rivals.tls_connect,
     "clients": clients.clients,
-    "backends": variants.backends,
+    "backends": backends.backends,
     "hold": variants.hold,
     "routes": routes.routes,
     "stalled": memory.stalled,
@@ -47,6 +48,7 @@ DEFAULT: dict[str, Scenario] = {
 }
 ON_REQUEST: dict[str, Scenario] = {
     "tcp": tcp.tcp,
+    "rekey": backends.rekey,
     "sessions": sessions.sessions,
     "learning": learning.learning,
     "resting": resting.resting,
