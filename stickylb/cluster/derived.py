@@ -12,7 +12,7 @@ from typing import NamedTuple
 import msgspec
 
 from stickylb.cluster import capabilities, union
-from stickylb.cluster.records import BackendId, Record, Vote
+from stickylb.cluster.records import BackendId, Member, Record, Vote
 from stickylb.cluster.store import Store
 from stickylb.cluster.union import UnitedPool
 from stickylb.health.verdict import decide, rank
@@ -66,17 +66,22 @@ class DerivedState:
 
     def update(self, changes: Iterable[Record], now: float) -> Update:
         """Catch up with the store."""
-        touched, reshaped, new_views = set(), False, False
+        touched, reshaped, new_views, new_members = set(), False, False, False
         for record in changes:
             if isinstance(record, Vote):
                 touched.add((record.pool, record.backend))
             else:
-                reshaped = True
+                reshaped, new_members = True, new_members or isinstance(record, Member)
+        to_judge = set(touched)
         if reshaped:
+            rules = self._voting_rules()
             self._unite()
-            touched.update(self.verdicts)
-            touched.update((name, b) for name, pool in self.pools.items() for b in pool.backends)
-        for backend in touched:
+            present = {(name, b) for name, pool in self.pools.items() for b in pool.backends}
+            touched.update(self.verdicts, present)
+            # Most changes of a file leave every verdict as it is, and a pool can have thousands.
+            same_rules = not new_members and rules == self._voting_rules()
+            to_judge |= present ^ self.verdicts.keys() if same_rules else touched
+        for backend in to_judge:
             self._judge(backend, now)
         if touched or reshaped or now >= self._next_release:
             self._next_release = math.inf
@@ -91,6 +96,9 @@ class DerivedState:
 
     def resume(self, down_since: dict[BackendId, float], serving_since: dict[str, float]) -> None:
         self._down_since, self._serving_since = down_since, serving_since
+    def _voting_rules(self) -> tuple[bool, dict[str, int]]:
+        """All that `_judge` reads, apart from the members and a backend's own votes."""
+        return self._all_damp, {name: p.ruling.health.observers for name, p in self.pools.items()}
 
     def _unite(self) -> None:
         self._live = [member.node for member in self._store.live()]

@@ -3,12 +3,14 @@ from operator import xor
 
 from hypothesis import given
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
 from stickylb.cluster import records
 from stickylb.cluster.derived import DerivedState
 from stickylb.cluster.records import Listing, Member, Override, Vote
 from stickylb.cluster.store import LAPSED_KEPT, Store
 from stickylb.routing.view import routing_digest
+from stickylb.settings import Health
 from tests.simulator import pool
 
 # So few values that records are often rivals, and often of one version.
@@ -82,6 +84,17 @@ def test_views_depend_on_the_records_and_not_on_their_history(a, b):
     at_once.update(store.take_changes(), 0)
     assert (stepwise.views, stepwise.drift) == (at_once.views, at_once.drift)
     assert routing_digest(stepwise.views) == routing_digest(at_once.views)
+
+
+def test_a_new_number_of_observers_has_every_backend_judged_again():
+    derived = DerivedState(
+        store := merged(records.encode(Member(n, "127.0.0.1:1", 1, 1)) for n in "xy")
+    )
+    for serial, observers in enumerate([2, 1], 1):
+        listed = replace(pool("AB")["default"], health=Health(observers=observers))
+        store.merge(records.encode(Listing("x", 1, 1, serial, {"default": listed})))
+        derived.update(store.take_changes(), 0)
+        assert [verdict.seats for verdict in derived.verdicts.values()] == [observers] * 2
 
 
 def test_a_vote_counts_only_at_its_authors_incarnation_and_while_it_lives():
