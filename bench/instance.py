@@ -1,6 +1,7 @@
 """A running proxy: started afresh on its core, checked, and scraped once a second."""
 
 import os
+import re
 import signal
 import ssl
 import threading
@@ -48,11 +49,9 @@ class Instance:
 
     def metric(self, name: str) -> float:
         """The sum of a metric's series in the latest scrape."""
-        return sum(
-            float(line.rpartition(" ")[2])
-            for line in self.scraped.decode().splitlines()
-            if line.startswith((name + "{", name + " "))
-        )
+        # Splitting a large scrape into lines would hold up the load, which shares this core.
+        lines = re.findall(rb"\n%b[{ ].*" % name.encode(), self.scraped)
+        return sum(float(line.rpartition(b" ")[2]) for line in lines)
 
     def reload(self, setup: Setup) -> None:
         """For stickylb: rewrites the file and sends SIGHUP."""
