@@ -19,7 +19,7 @@ from stickylb.routing.points import Points, edit, find, raw, sort
 from stickylb.routing.steps import Steps, finish
 
 DEFAULT_VNODES = 4096
-_SECTOR_BITS = 22  # so that a ring has 1,024 sectors
+_POINTS_IN_A_SECTOR = 16  # at most, on average; so many fill one line of a processor's cache
 
 
 def position(text: str) -> int:
@@ -49,7 +49,7 @@ class Ring:
     or an integer position.
     """
 
-    __slots__ = ("_backends", "_names", "_numbers", "_owners", "_positions", "_sectors")
+    __slots__ = ("_backends", "_names", "_numbers", "_owners", "_positions", "_shift", "_starts")
 
     def __init__(
         self, backends: Iterable[str] | Mapping[str, float], *, vnodes: int = DEFAULT_VNODES
@@ -80,8 +80,9 @@ class Ring:
         self._numbers, self._positions, self._owners = numbers, positions, owners
         self._names = {number: name for name, number in numbers.items()}
         self._backends = tuple(sorted(numbers))
-        # Where each sector's points begin and end, for `owner_at` to fill in as it needs them.
-        self._sectors: list[tuple[int, int] | None] = [None] * (SIZE >> _SECTOR_BITS)
+        # The index at which each sector's points begin, or -1 until `owner_at` has needed it.
+        bits = (len(positions) // _POINTS_IN_A_SECTOR).bit_length()
+        self._shift, self._starts = 32 - bits, array("i", [-1]) * ((1 << bits) + 1)
 
     def __len__(self) -> int:
         """The number of points."""
@@ -133,13 +134,13 @@ class Ring:
 
 def owner_at(ring: Ring, position: int) -> str:
     """`Ring.owner` without its checks, for the request path."""
-    positions, sector = ring._positions, position >> _SECTOR_BITS
-    # Each step of a search is dear in shared memory, so it is kept to the position's own sector.
-    if (bounds := ring._sectors[sector]) is None:
-        first = bisect_left(positions, sector << _SECTOR_BITS)
-        last = bisect_left(positions, sector + 1 << _SECTOR_BITS)
-        bounds = ring._sectors[sector] = first, last
-    index = bisect_left(positions, position, bounds[0], bounds[1])
+    positions, starts, sector = ring._positions, ring._starts, position >> ring._shift
+    # On a large ring each step of a search misses the cache, so it is kept to one small sector.
+    first, last = starts[sector], starts[sector + 1]
+    if first < 0 or last < 0:
+        first = starts[sector] = bisect_left(positions, sector << ring._shift)
+        last = starts[sector + 1] = bisect_left(positions, sector + 1 << ring._shift)
+    index = bisect_left(positions, position, first, last)
     return ring._names[ring._owners[index % len(positions)]]
 
 

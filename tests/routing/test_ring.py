@@ -18,7 +18,7 @@ keys = st.lists(st.text() | st.integers(0, SIZE - 1), min_size=20, max_size=40)
 crowded = st.dictionaries(names, st.lists(st.integers(0, 12), min_size=1, max_size=5), max_size=6)
 # At and beside the edges of the sectors that a lookup keeps to.
 near_edges = st.builds(
-    lambda at, by: (at * 2**22 + by) % SIZE, st.integers(0, 4), st.integers(-2, 2)
+    lambda at, by: (at * 2**29 + by) % SIZE, st.integers(0, 7), st.integers(-2, 2)
 )
 
 
@@ -32,7 +32,7 @@ def test_a_key_belongs_to_the_first_point_at_or_after_it():
     assert [ring.owner(key) for key in (8, 15, 16, 46)] == ["second", "second", "third", "first"]
 
 
-@given(st.dictionaries(names, st.lists(near_edges, min_size=1, max_size=5), min_size=1), st.data())
+@given(st.dictionaries(names, st.lists(near_edges, min_size=1, max_size=40), min_size=1), st.data())
 def test_the_request_paths_lookup_finds_the_owner(points, data):
     ring = Ring.from_points(points)
     for position in data.draw(st.lists(near_edges, min_size=20, max_size=20)):
@@ -127,6 +127,21 @@ def test_a_ring_that_loses_many_backends_at_once_equals_one_built_afresh():
     ring = finish(edited(Ring.from_points(old), old.keys() - kept.keys(), added))
     fresh = Ring.from_points(kept | added)
     assert list(arcs(ring, ring.backends)) == list(arcs(fresh, fresh.backends))
+
+
+@pytest.mark.parametrize("removed", [0, 3, 40])
+def test_a_ring_of_many_steps_equals_one_plain_sort(removed):
+    def plain(name, count):
+        return [Ring.position(f"{name}#{i}") for i in range(count)]
+
+    old = {f"100%d-ü{i}": plain(f"100%d-ü{i}", 300) for i in range(60)}
+    added = {"0-twin": old["100%d-ü59"], "large": plain("large", 5000)}
+    ring = finish(edited(Ring(old.keys(), vnodes=300), list(old)[:removed], added))
+    now = dict(list(old.items())[removed:]) | added
+    expected = sorted((point, name) for name, own in now.items() for point in own)
+    assert list(arcs(ring, now))[:-1] == expected
+    probes = range(0, SIZE, 100_003)
+    assert [owner_at(ring, each) for each in probes] == [ring.owner(each) for each in probes]
 
 
 def test_a_ring_reads_the_same_from_a_buffer():

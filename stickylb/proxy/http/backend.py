@@ -238,8 +238,9 @@ class IdleConnections:
             connection.close()
 
     def sweep(self, now: float) -> None:
-        for each in [x for x in self._idle if min(x.idle_since + IDLE_FOR, x.shared_until) <= now]:
-            each.close()
+        for each in self._idle[:]:
+            if each.idle_since + IDLE_FOR <= now or each.shared_until <= now:
+                each.close()
 
     def close(self, reset: bool) -> bool:
         """Says whether any was idle. Only a reset frees a port at once, with no TIME_WAIT."""
