@@ -18,7 +18,7 @@ _BOUNDS = [*(str(float(bound)) for bound in counters.DURATIONS), "+Inf"]
 
 
 def families(report: Report) -> list[Family]:
-    """Only numbers and labels, so that they can be rendered on another thread."""
+    """It reads nothing but the report, so it can run on another thread."""
     totals, backends = {("", ""): report.counters}, {}
     for name, pool in report.pools.items():
         totals[name, ""] = pool.counters

@@ -154,7 +154,8 @@ class AdminServer:
 
     async def _metrics(self, request: web.Request) -> web.Response:
         async with self._scraping:
-            families = metrics.families(self._operations.report())
+            report = self._operations.report()
+            families = await asyncio.to_thread(metrics.families, report)
             text = await asyncio.to_thread(self._exposition.render, families)
         return web.Response(body=text, headers={"Content-Type": _METRICS_TYPE})
 

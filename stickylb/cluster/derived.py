@@ -17,6 +17,7 @@ from stickylb.cluster.store import Store
 from stickylb.cluster.union import UnitedPool
 from stickylb.health.verdict import decide, rank
 from stickylb.routing.view import BackendView, State, View
+from stickylb.settings import Health
 
 
 class Verdict(NamedTuple):
@@ -60,6 +61,7 @@ class DerivedState:
         self.unattended: set[BackendId] = set()  # in a pool, with no vote that counts
         self._live: list[str] = []
         self._all_damp = False  # every live member reads `Vote.damped`
+        self._health: dict[tuple[str, str], Health] = {}  # by pool and member
         self._down_since: dict[BackendId, float] = {}
         self._serving_since: dict[str, float] = {}  # since when a pool has had a usable backend
         self._next_release = math.inf
@@ -72,16 +74,19 @@ class DerivedState:
                 touched.add((record.pool, record.backend))
             else:
                 reshaped, new_members = True, new_members or isinstance(record, Member)
-        to_judge = set(touched)
         if reshaped:
-            rules = self._voting_rules()
+            rules, old = (self._all_damp, self._health), self.pools
             self._unite()
-            present = {(name, b) for name, pool in self.pools.items() for b in pool.backends}
-            touched.update(self.verdicts, present)
-            # Most changes of a file leave every verdict as it is, and a pool can have thousands.
-            same_rules = not new_members and rules == self._voting_rules()
-            to_judge |= present ^ self.verdicts.keys() if same_rules else touched
-        for backend in to_judge:
+            # Most changes of a file concern few of the backends, and a pool can have thousands.
+            everything = new_members or rules != (self._all_damp, self._health)
+            for name in old.keys() | self.pools.keys():
+                had, has = (x[name].backends if name in x else {} for x in (old, self.pools))
+                touched.update(
+                    (name, b)
+                    for b in had.keys() | has.keys()
+                    if everything or had.get(b) != has.get(b)
+                )
+        for backend in touched:
             self._judge(backend, now)
         if touched or reshaped or now >= self._next_release:
             self._next_release = math.inf
@@ -96,15 +101,13 @@ class DerivedState:
 
     def resume(self, down_since: dict[BackendId, float], serving_since: dict[str, float]) -> None:
         self._down_since, self._serving_since = down_since, serving_since
-    def _voting_rules(self) -> tuple[bool, dict[str, int]]:
-        """All that `_judge` reads, apart from the members and a backend's own votes."""
-        return self._all_damp, {name: p.ruling.health.observers for name, p in self.pools.items()}
 
     def _unite(self) -> None:
         self._live = [member.node for member in self._store.live()]
         listings = union.listings_by_pool(self._store)
         self.pools = {name: union.unite(name, by, self._store) for name, by in listings.items()}
         self.drift = union.drift(listings)
+        self._health = {(p, n): each.health for p, by in listings.items() for n, each in by.items()}
         members = union.capabilities_by_member(self._store)
         self._all_damp = not capabilities.lacking(members, [capabilities.DAMPING])
         self._serving_since = {p: t for p, t in self._serving_since.items() if p in self.pools}

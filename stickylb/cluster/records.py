@@ -5,7 +5,6 @@ maximum, which makes loss, repetition and reordering harmless. A record is store
 as the bytes its author wrote, so fields from a later release survive a trip through this one.
 """
 
-import math
 from functools import lru_cache
 from typing import Annotated, Literal, NamedTuple
 
@@ -150,8 +149,9 @@ class Override(_Record, frozen=True, tag="override"):
 
 
 def _check_positive(*numbers: float) -> None:
-    if not all(math.isfinite(number) and 0 < number < 2**31 for number in numbers):
-        raise ValueError("a number is out of range")
+    for number in numbers:
+        if not 0 < number < 2**31:  # which NaN fails too
+            raise ValueError("a number is out of range")
 
 
 Record = Member | Vote | Listing | Override
