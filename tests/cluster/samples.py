@@ -48,6 +48,6 @@ ADDITIONS = {
     "follow": Follow(1, version=2, boot=7),
     "holds": Holds("p", cursor=1, records=b"h", clock=0.5, question=2, answer=3),
     "receipt": Receipt(2, 3),
-    "inquiry": messages.Inquiry("p", "A", (), reads_behind=True),
-    "load": messages.Load(1, 2, 3, behind=True),
+    "inquiry": m.Inquiry("p", "A", (), reads_behind=True),
+    "load": m.Load(1, 2, 3, behind=True),
 }

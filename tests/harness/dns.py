@@ -29,7 +29,7 @@ class Alias(NamedTuple):
 class DnsServer(asyncio.DatagramProtocol):
     """`names` gives each name a list of addresses, an Alias, FAIL or HANG. Answers are shuffled.
 
-    A key may also be a wildcard such as "*.test", or a pair such as (name, A) for one type of query.
+    A key may also be a wildcard such as "*.test", or a pair (name, A) for one type of query.
     """
 
     def __init__(self, directory):
