@@ -1,8 +1,11 @@
+import shutil
+
 import pytest
 from hypothesis import settings
 
 pytest.register_assert_rewrite("tests.harness")
 
+from tests.harness import releases  # noqa: E402
 from tests.harness.authority import Authority  # noqa: E402
 from tests.harness.rig import Rig  # noqa: E402
 
@@ -20,3 +23,19 @@ async def rig(tmp_path):
 @pytest.fixture(scope="session")
 def authority(tmp_path_factory):
     return Authority(tmp_path_factory.mktemp("authority"))
+
+
+@pytest.fixture(scope="session")
+def first_release(tmp_path_factory):
+    return releases.install_commit(releases.FIRST, tmp_path_factory.mktemp("first-release"))
+
+
+@pytest.fixture(scope="session")
+def this_release(tmp_path_factory):
+    return releases.install_tree(tmp_path_factory.mktemp("this-release") / "installed")
+
+
+@pytest.fixture
+def installed(this_release, tmp_path):
+    """An install of this release, which the test may upgrade or break."""
+    return shutil.copytree(this_release, tmp_path / "installed")

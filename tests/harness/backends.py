@@ -2,6 +2,7 @@
 
 /healthz   200, or 503 while `healthy` is false
 /ws        a WebSocket that answers each text with "NAME TEXT", and echoes bytes
+/events    an event stream, with an event "NAME" at once and another when `release` is set
 /wait      answers once `release` is set
 …/mcp      a session in Mcp-Session-Id: issued if there is none, 404 if unknown, ended by DELETE
 …/login    a new session in the cookie SID, which …/me needs (or 401), and …/logout ends
@@ -54,6 +55,8 @@ class App:
         self.requests += 1
         if request.path == "/ws":
             return await self._echo(request, headers)
+        if request.path == "/events":
+            return await self._stream(request, headers)
         if special := getattr(self, f"_at_{request.path.rpartition('/')[2]}", None):
             response = special(request)
             response.headers.update(headers)
@@ -97,6 +100,14 @@ class App:
     def _at_reply(self, request):
         headers = [pair for pair in request.query.items() if pair[0] != "status"]
         return web.Response(status=int(request.query.get("status", 200)), headers=headers)
+
+    async def _stream(self, request, headers):
+        response = web.StreamResponse(headers=headers | {"Content-Type": "text/event-stream"})
+        await response.prepare(request)
+        await response.write(f"data: {self.name}\n\n".encode())
+        await self.release.wait()
+        await response.write(f"data: {self.name}\n\n".encode())
+        return response
 
     async def _echo(self, request, headers):
         socket = web.WebSocketResponse(max_msg_size=0)

@@ -59,7 +59,9 @@ class Balancer:
         self.url = f"http://127.0.0.1:{self.port}"
         self.admin = f"http://127.0.0.1:{self.admin_port}"
         self.process = None
-        self.release = None  # where an earlier release is installed, to run that instead
+        self.release = None  # where another release is installed, to run that instead
+        self.program = COMMAND
+        self.may_log_tracebacks = False
         self.config = {
             "listen": f"127.0.0.1:{self.port}",
             "state_dir": str(directory / "state"),
@@ -77,7 +79,7 @@ class Balancer:
     def launch(self, prefix=(), **environment):
         """`prefix` is a command to run it under, such as `prlimit --nofile=64`."""
         self.write()
-        program = COMMAND
+        program = self.program
         if self.release is not None:
             program = sys.executable, self.release / "bin" / "stickylb"
             environment["PYTHONPATH"] = str(self.release)
@@ -130,6 +132,10 @@ class Balancer:
             int(p) for p, parent, stat in rows if int(parent) == self.process.pid and stat != "Z"
         ]
 
+    def descriptors(self):
+        """How many control has open."""
+        return len(os.listdir(f"/proc/{self.process.pid}/fd"))
+
     def log_text(self):
         return self._log.read_text() if self._log.exists() else ""
 
@@ -148,6 +154,15 @@ class Balancer:
 
     async def status(self):
         return await self.api("GET", "/status")
+
+    async def former_workers(self):
+        return (await self.status())["former_workers"]
+
+    async def until_no_former_workers(self):
+        async def have_ended():
+            return not await self.former_workers()
+
+        await until(have_ended)
 
     async def backends(self, pool="default"):
         """Each backend's entry in the status, by name."""

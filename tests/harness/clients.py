@@ -61,3 +61,9 @@ async def placement(url, sources):
 async def websocket(url, source=None, **options):
     async with session(source) as client, client.ws_connect(url, **options) as socket_:
         yield socket_
+
+
+async def echoed_by(tunnel):
+    """The backend at the other end of a WebSocket, which must still be open."""
+    await tunnel.send_str("hello")
+    return (await tunnel.receive_str()).removesuffix(" hello")

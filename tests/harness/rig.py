@@ -58,4 +58,5 @@ class Rig:
         await asyncio.gather(*(app.stop() for app in self._apps))
         for balancer in self._balancers:
             print(f"--- {balancer.directory.name}\n{balancer.log_text()[-20000:]}")
-        assert not [b for b in self._balancers if "Traceback" in b.log_text()]
+        strict = (each for each in self._balancers if not each.may_log_tracebacks)
+        assert not [each for each in strict if "Traceback" in each.log_text()]

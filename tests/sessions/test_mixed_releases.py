@@ -3,34 +3,17 @@
 import asyncio
 import os
 import signal
-import subprocess
-import sys
 
 import pytest
 
 from stickylb import Ring
-from tests.harness.balancers import QUICK_HEALTH, ROOT, agreed, all_hold
+from tests.harness.balancers import QUICK_HEALTH, agreed, all_hold
 from tests.harness.clients import addresses, fetch, placement
 from tests.harness.ports import free_port
-from tests.harness.tools import tool, unavailable
 from tests.harness.waiting import until
 
 OF_THREE = Ring(list("ABC"))
-FIRST_RELEASE = "b86537c"
 HOLD = {"hold": "10m"}
-
-
-@pytest.fixture(scope="module")
-def first_release(tmp_path_factory):
-    directory = tmp_path_factory.mktemp("first-release")
-    source, target = directory / "source.tar", directory / "installed"
-    archive = [tool("git"), "archive", "--prefix=stickylb/", "-o", source, FIRST_RELEASE]
-    if subprocess.run(archive, cwd=ROOT).returncode:
-        unavailable(f"this checkout's history lacks {FIRST_RELEASE}")
-    offline = "--no-index", "--no-deps", "--no-build-isolation", "--disable-pip-version-check"
-    pip = sys.executable, "-m", "pip", "install", "--quiet"
-    subprocess.run([*pip, *offline, "--target", target, source], check=True)
-    return target
 
 
 async def start(cluster, first_release, old):

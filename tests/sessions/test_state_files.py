@@ -104,8 +104,8 @@ def test_damage_costs_only_the_entries_from_there_on(recorded, monkeypatch, harm
 def test_overrides_that_were_never_read_are_never_replaced(tmp_path, written):
     first, second, third = (State(Settings({}, str(tmp_path))) for _ in range(3))
     if written == "before":
-        first.save_overrides(OVERRIDES)
-    assert second.load_overrides() == []
+        first.save_overrides(OVERRIDES[:2])
+    assert second.load_overrides() == OVERRIDES[:2] * (written == "before")
     first.save_overrides(OVERRIDES)
     first.close()
     with closing(second), pytest.raises(CannotSave, match="restart"):
