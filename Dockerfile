@@ -16,8 +16,9 @@ RUN /opt/stickylb/bin/pip install --no-deps . \
 
 FROM ${BASE}
 COPY --from=build /opt/stickylb /opt/stickylb
-RUN install -d -o 10001 -g 10001 -m 0700 /var/lib/stickylb && install -d /etc/stickylb
-COPY --chmod=0644 examples/docker/lb.yaml /etc/stickylb/lb.yaml
+COPY examples/docker/lb.yaml /etc/stickylb/lb.yaml
+# A checkout's files may be private to their owner, and only BuildKit can set a mode as it copies.
+RUN chmod -R a+rX /etc/stickylb && install -d -o 10001 -g 10001 -m 0700 /var/lib/stickylb
 ENV PATH=/opt/stickylb/bin:$PATH \
     STATE_DIRECTORY=/var/lib/stickylb \
     HEALTHCHECK_URL=http://127.0.0.1:9180/readyz

@@ -2,7 +2,9 @@
 listen: 8080
 
 backends:
-  - dns: app:9000           # Docker's DNS gives the address of every copy
+  # Docker's DNS gives the address of every copy. The final dot keeps the resolver from trying
+  # the host's search domains while there is none.
+  - dns: app.:9000
 
 health:
   path: /healthz
@@ -12,7 +14,7 @@ sticky:
 
 cluster:
   listen: 7946
-  peers: [lb-1, lb-2]
+  peers: [lb-1., lb-2.]
   secret: ${STICKYLB_SECRET}
 
 admin:

@@ -1,5 +1,5 @@
 # Three balancers in one cluster, in front of the pods labelled app.kubernetes.io/name=app.
-# docs/deployment.md says how to apply it.
+# app.yaml has such pods, and docs/deployment.md says how to apply both.
 apiVersion: v1
 kind: ConfigMap
 metadata:
@@ -8,7 +8,9 @@ data:
   lb.yaml: |
     listen: 8080
     backends:
-      - dns: app-pods:9000
+      # The final dot keeps the resolver from trying the name in each search domain.
+      - dns: app-pods.${POD_NAMESPACE}.svc.cluster.local.:9000
+        refresh: 5s         # The app's preStop must outlast this and the DNS cache together.
     health:
       path: /healthz
     sticky:
@@ -19,7 +21,8 @@ data:
     cluster:
       listen: 7946
       advertise: ${POD_IP}
-      peers: [stickylb-peers]
+      peers:
+        - stickylb-peers.${POD_NAMESPACE}.svc.cluster.local.
       secret: ${STICKYLB_SECRET}
     admin:
       listen: 9180
@@ -100,6 +103,9 @@ spec:
             - name: POD_IP
               valueFrom:
                 fieldRef: {fieldPath: status.podIP}
+            - name: POD_NAMESPACE
+              valueFrom:
+                fieldRef: {fieldPath: metadata.namespace}
             - name: STICKYLB_SECRET
               valueFrom:
                 secretKeyRef: {name: stickylb, key: secret}
@@ -111,6 +117,8 @@ spec:
             - {name: admin, containerPort: 9180}
             - {name: gossip-udp, containerPort: 7946, protocol: UDP}
             - {name: gossip-tcp, containerPort: 7946, protocol: TCP}
+          # /readyz fails until the app has a ready pod. Killing the balancer would not help with
+          # that, so the other two probes ask /healthz.
           startupProbe:
             httpGet: {path: /healthz, port: admin}
             periodSeconds: 1
