@@ -10,23 +10,64 @@ from asyncio import get_running_loop, wait_for
 import pytest
 from ruamel.yaml import YAML
 
-from stickylb import Ring
+from stickylb import Ring, __version__
 from stickylb.config.loading import load
-from tests.harness.balancers import ROOT
+from tests.harness.balancers import ROOT, agreed
 from tests.harness.clients import addresses, fetch
+from tests.harness.dns import dns
+from tests.harness.namespaces import network
 from tests.harness.ports import free_port
+from tests.harness.waiting import until
+
+__all__ = ["dns", "network"]
 
 EXAMPLES = ROOT / "examples"
 SECRET = "s" * 32
 VARIABLES = {
     "STICKYLB_SECRET": SECRET,
     "STICKYLB_TOKEN": "token",
-    "STICKYLB_BACKENDS": "app-1:9000,app-2:9000",
+    "STICKYLB_BACKENDS": "app-1.:9000,app-2.:9000",
 }
+SERVING = f"READY=1\nSTATUS=serving, version {__version__}"
+RELOADING = r"RELOADING=1\nMONOTONIC_USEC=\d+\nSTATUS="
+CLUSTER_DOMAIN = "shop.svc.cluster.local"
+DNS_CACHE = 30  # seconds, as kubeadm configures CoreDNS
 
 
 def yaml(text):
     return list(YAML(typ="safe").load_all(text))
+
+
+def manifests():
+    files = (EXAMPLES / "kubernetes").glob("*.yaml")
+    documents = [each for file in files for each in yaml(file.read_text())]
+    return {(each["kind"], each["metadata"]["name"]): each for each in documents}
+
+
+def pod_of(deployment):
+    """Its labels, its specification and its one container."""
+    template = manifests()["Deployment", deployment]["spec"]["template"]
+    (container,) = template["spec"]["containers"]
+    return template["metadata"]["labels"], template["spec"], container
+
+
+def pod_variables(pod_ip):
+    """What the kubelet would give a balancer in the namespace `shop`."""
+    fields = {"status.podIP": pod_ip, "metadata.namespace": "shop"}
+    sources = {each["name"]: each["valueFrom"] for each in pod_of("stickylb")[2]["env"]}
+    return {
+        name: fields[source["fieldRef"]["fieldPath"]] if "fieldRef" in source else SECRET
+        for name, source in sources.items()
+    }
+
+
+def config_map():
+    return manifests()["ConfigMap", "stickylb"]["data"]["lb.yaml"]
+
+
+def pod_settings(directory, pod_ip="10.1.2.3"):
+    (directory / "lb.yaml").write_text(config_map())
+    return load(directory / "lb.yaml", pod_variables(pod_ip))
 
 
 def stopping_time(settings):
@@ -47,8 +88,8 @@ def test_compose_gives_its_balancers_the_names_ports_and_time_that_their_file_ne
     for name, service in services.items():
         settings = load(EXAMPLES / "compose/lb.yaml", dict.fromkeys(service["environment"], SECRET))
         port = app["command"][-1].rpartition(":")[2]
-        assert [each.dns for each in settings.pools["default"].discoveries] == [f"app:{port}"]
-        assert f"{name}:7946" in settings.cluster.peers
+        assert [each.dns for each in settings.pools["default"].discoveries] == [f"app.:{port}"]
+        assert f"{name}.:7946" in settings.cluster.peers
         published = [int(each.rpartition(":")[2]) for each in service["ports"]]
         assert published == [settings.listeners[0].port, settings.admin.listen.port]
         assert int(service["stop_grace_period"].removesuffix("s")) > stopping_time(settings)
@@ -56,17 +97,17 @@ def test_compose_gives_its_balancers_the_names_ports_and_time_that_their_file_ne
 
 @pytest.mark.parametrize("pod_ip", ["10.1.2.3", "fd00::1:2"])
 def test_the_manifests_fit_the_file_in_their_config_map(tmp_path, pod_ip):
-    documents = yaml((EXAMPLES / "kubernetes/stickylb.yaml").read_text())
-    objects = {(each["kind"], each["metadata"]["name"]): each for each in documents}
-    pod = objects["Deployment", "stickylb"]["spec"]["template"]["spec"]
-    (container,) = pod["containers"]
-    variables = {e["name"]: pod_ip if e["name"] == "POD_IP" else SECRET for e in container["env"]}
-    (tmp_path / "lb.yaml").write_text(objects["ConfigMap", "stickylb"]["data"]["lb.yaml"])
+    labels, pod, container = pod_of("stickylb")
+    app_labels, _, app_container = pod_of("app")
 
-    settings = load(tmp_path / "lb.yaml", variables)
+    settings = pod_settings(tmp_path, pod_ip)
 
-    (peer,), (discovery,) = settings.cluster.peers, settings.pools["default"].discoveries
-    peers, app = (objects["Service", n.partition(":")[0]]["spec"] for n in (peer, discovery.dns))
+    (discovery,) = settings.pools["default"].discoveries
+    app_port = app_container["ports"][0]["containerPort"]
+    assert discovery.dns == f"app-pods.{CLUSTER_DOMAIN}.:{app_port}"
+    assert list(settings.cluster.peers) == [f"stickylb-peers.{CLUSTER_DOMAIN}.:7946"]
+    peers, app = (manifests()["Service", name]["spec"] for name in ("stickylb-peers", "app-pods"))
+    assert (peers["selector"], app["selector"]) == (labels, app_labels)
     assert peers["clusterIP"] == app["clusterIP"] == "None"
     assert peers["publishNotReadyAddresses"]
     assert {each["name"]: each["containerPort"] for each in container["ports"]} == {
@@ -78,7 +119,61 @@ def test_the_manifests_fit_the_file_in_their_config_map(tmp_path, pod_ip):
     assert pod["terminationGracePeriodSeconds"] > stopping_time(settings)
 
 
-async def test_systemd_hears_of_readiness_reloads_and_the_stop(rig, tmp_path_factory):
+def test_a_terminating_pod_of_the_app_serves_until_no_balancer_has_it_in_an_answer(tmp_path):
+    (discovery,) = pod_settings(tmp_path).pools["default"].discoveries
+    _, pod, container = pod_of("app")
+
+    pre_stop = container["lifecycle"]["preStop"]["sleep"]["seconds"]
+
+    assert pod["terminationGracePeriodSeconds"] > pre_stop > DNS_CACHE + discovery.refresh
+
+
+async def test_balancers_that_start_before_the_app_meet_and_wait_for_it(dns, network, rig):
+    async def probe(balancer, kind):
+        path = pod_of("stickylb")[2][f"{kind}Probe"]["httpGet"]["path"]
+        return (await fetch(balancer.admin + path)).status
+
+    ips, balancers = ["10.1.2.1", "10.1.2.2"], []
+    dns.search(f"{CLUSTER_DOMAIN} svc.cluster.local cluster.local", ndots=5)
+    dns.names = {f"stickylb-peers.{CLUSTER_DOMAIN}": ips}
+    for number, ip in enumerate(ips):
+        network.add_address(ip)
+        # These pods share one network and one host name, so each needs its own ports and name.
+        (config,) = yaml(config_map())
+        del config["listen"]
+        config["admin"] = {"token": SECRET}
+        config["cluster"] |= {"listen": f"{ip}:7946", "node": f"lb-{number}"}
+        balancers.append(await dns.start(rig.prepare(**config), **pod_variables(ip)))
+
+    await agreed(balancers)
+    for balancer in balancers:
+        statuses = [await probe(balancer, kind) for kind in ("startup", "liveness", "readiness")]
+        assert statuses == [200, 200, 503]
+
+    await rig.app("A", "127.0.9.1", 9000)
+    dns.names[f"app-pods.{CLUSTER_DOMAIN}"] = ["127.0.9.1"]
+    await until(lambda: all(each.logged("ready", level="info") for each in balancers))
+    for balancer in balancers:
+        assert await probe(balancer, "readiness") == 200
+        assert (await fetch(balancer.url)).backend == "A"
+    assert set(dns.asked) == set(dns.names), "a search domain was tried"
+
+
+def test_the_dockerfile_needs_no_buildkit():
+    text = (ROOT / "Dockerfile").read_text()
+
+    assert not re.findall(r"--chmod|--link|--mount|<<", text)
+
+
+def test_the_unit_leaves_its_workers_to_the_balancer_and_gives_it_time_to_stop():
+    text = (EXAMPLES / "systemd/stickylb.service").read_text()
+    unit = dict(re.findall(r"^(\w+)=(.*)", text, re.MULTILINE))
+
+    assert (unit["OOMPolicy"], unit["KillMode"]) == ("continue", "mixed")
+    assert int(unit["TimeoutStopSec"].removesuffix("s")) > stopping_time(load(ROOT / "lb.yaml"))
+
+
+async def test_systemd_hears_of_readiness_reloads_a_restart_and_the_stop(rig, tmp_path_factory):
     path = str(tmp_path_factory.mktemp("systemd") / "notify")
     app = await rig.app("A")
     balancer = rig.prepare([app])
@@ -90,18 +185,24 @@ async def test_systemd_hears_of_readiness_reloads_and_the_stop(rig, tmp_path_fac
         systemd.bind(path)
         systemd.setblocking(False)
         balancer.launch(NOTIFY_SOCKET=path)
-        assert await heard() == "READY=1"
+        assert await heard() == SERVING
         assert (await fetch(f"{balancer.admin}/readyz")).status == 200
 
         for result, backends in ("success", [app.entry(weight=2)]), ("failure", []):
             balancer.write(backends=backends)
             balancer.process.send_signal(signal.SIGHUP)
-            assert re.fullmatch(r"RELOADING=1\nMONOTONIC_USEC=\d+", await heard())
-            assert await heard() == "READY=1"
+            assert re.fullmatch(RELOADING + "reloading", await heard())
+            assert await heard() == SERVING
             assert await balancer.metric("reloads_total", result=result) == 1
 
+        balancer.write(backends=[app.entry()])
+        balancer.process.send_signal(signal.SIGUSR2)
+        assert re.fullmatch(RELOADING + "restarting", await heard())
+        assert await heard() == SERVING
+        assert balancer.logged("restarted")
+
         assert await balancer.stop() == 0
-        assert await heard() == "STOPPING=1"
+        assert await heard() == "STOPPING=1\nSTATUS=stopping"
 
 
 async def test_the_top_level_file_works_with_the_example_app(rig):
