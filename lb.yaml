@@ -6,7 +6,7 @@
 #   stickylb run                # then open http://127.0.0.1:8080
 #
 # `stickylb check` validates it, and `stickylb reload` applies a change with no request lost.
-# docs/configuration.md has every key.
+# So does `stickylb restart`, which also runs a new release. docs/configuration.md has every key.
 
 # Where clients connect. A bare port, such as 8080, means every interface.
 listen: 127.0.0.1:8080
@@ -21,7 +21,7 @@ backends:
   - name: web-3
     address: 127.0.0.1:9003
     # weight: 2               # twice the share of the others
-  # - dns: app.internal:9000  # one backend for each address of a name, kept up to date
+  # - dns: app.internal.:9000 # one backend for each address of a name, kept up to date
 
 health:
   path: /healthz              # 2xx and 3xx pass; without a path, a probe only connects
@@ -46,7 +46,7 @@ health:
 # Balancers that gossip agree on health, drains and held sessions.
 # cluster:
 #   listen: 7946
-#   peers: [lb-1.internal, lb-2.internal]
+#   peers: [lb-1.internal., lb-2.internal.]
 #   secret: ${STICKYLB_SECRET}  # from `stickylb keygen`
 
 # The dashboard, the API and /metrics.

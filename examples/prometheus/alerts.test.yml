@@ -198,6 +198,40 @@ tests:
             exp_annotations:
               summary: "lb-1 is at limits.connections."
 
+  - name: a task fails, the balancer becomes unready, and a restart does not mend it
+    interval: 1m
+    input_series:
+      - series: stickylb_task_failures_total{job="stickylb", instance="lb-1", task="saver"}
+        values: 0x4 9x25
+      - series: stickylb_ready{job="stickylb", instance="lb-1"}
+        values: 1x4 0x25
+      - series: stickylb_restarts_total{job="stickylb", instance="lb-1", result="success"}
+        values: 0 1x29
+      - series: stickylb_restarts_total{job="stickylb", instance="lb-1", result="failure"}
+        values: 0x7 1x22
+    alert_rule_test:
+      - {alertname: StickylbTaskFailed, eval_time: 4m, exp_alerts: []}
+      - alertname: StickylbTaskFailed
+        eval_time: 5m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: stickylb, instance: lb-1, task: saver}
+            exp_annotations:
+              summary: "The saver task of lb-1 has failed."
+      - {alertname: StickylbNotReady, eval_time: 6m, exp_alerts: []}
+      - alertname: StickylbNotReady
+        eval_time: 7m
+        exp_alerts:
+          - exp_labels: {severity: critical, job: stickylb, instance: lb-1}
+            exp_annotations:
+              summary: "lb-1 would serve no request; /readyz says why."
+      - {alertname: StickylbRestartFailed, eval_time: 7m, exp_alerts: []}
+      - alertname: StickylbRestartFailed
+        eval_time: 8m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: stickylb, instance: lb-1, result: failure}
+            exp_annotations:
+              summary: "lb-1 could not restart; `stickylb status` says why."
+
   - name: ports run out for a while
     interval: 1m
     input_series:

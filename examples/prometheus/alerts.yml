@@ -71,6 +71,25 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} refused its file, and would not start with it."
 
+      - alert: StickylbRestartFailed
+        expr: increase(stickylb_restarts_total{result="failure"}[15m]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} could not restart; `stickylb status` says why."
+
+      - alert: StickylbNotReady
+        expr: stickylb_ready == 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} would serve no request; /readyz says why."
+
+      - alert: StickylbTaskFailed
+        expr: increase(stickylb_task_failures_total[15m]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "The {{ $labels.task }} task of {{ $labels.instance }} has failed."
+
       - alert: StickylbHoldsNearlyFull
         expr: |
           max by (job, pool) (

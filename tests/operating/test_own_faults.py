@@ -81,16 +81,14 @@ async def test_a_second_process_on_the_same_state_moves_nobody(rig):
 @linux
 async def test_a_weight_that_changes_with_one_descriptor_to_spare_is_applied_later(rig):
     a, b = await rig.apps("AB")
-    balancer = await rig.balancer([a, b], health={"interval": "1h"})
+    balancer, peer = await rig.cluster(2, [a, b], health={"interval": "1h"})
     clients, pid = addresses(40), balancer.process.pid
     before = await placement(balancer.url, clients)
-    balancer.write(backends=[a.entry(weight=5), b.entry()])
     taken = set(map(int, os.listdir(f"/proc/{pid}/fd")))
     spare = min(set(range(len(taken) + 1)) - taken)
 
     with limited(pid, resource.RLIMIT_NOFILE, spare + 1):
-        # A reload raises the soft limit, so the hard one must be the cause.
-        balancer.process.send_signal(signal.SIGHUP)
+        assert (await peer.change("PATCH", "A", {"weight": 5}))["silent"] == ["lb-1"]
         await until(lambda: balancer.logged("the publisher task failed"))
         assert await placement(balancer.url, clients) == before
 
