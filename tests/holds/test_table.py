@@ -252,3 +252,40 @@ def test_a_reader_in_another_process_never_sees_another_sessions_hold():
     finally:
         stop.set()
         writer.join()
+
+
+@pytest.mark.parametrize(
+    ("seed", "capacity", "count"), [(1, 20, 60), (2, 5000, 4000), (3, 10**5, 900)]
+)
+def test_a_table_that_is_taken_over_goes_on_as_its_writer_would(seed, capacity, count):
+    random = Random(seed)
+
+    def some(count):
+        keys = (random.getrandbits(random.choice((12, 64))) + 1 for _ in range(count))
+        state = random.choice
+        return [
+            Hold(k, random.randrange(3), random.uniform(1, 9), 0, 0, state((NEW, RETURNED, ENDED)))
+            for k in keys
+        ]
+
+    memory, copy = mmap(-1, table_size(capacity)), mmap(-1, table_size(capacity))
+    first = table(capacity, seed, memory)
+    for hold in some(count):
+        first.merge(hold, 0.0)
+    sweep(first, 3.0)
+    copy[:] = memory
+    second = HoldTable(copy)
+
+    for now in 3.0, 6.0, 10.0:
+        later = some(count // 50)
+        for each in first, second:
+            sweep(each, now)
+            for hold in later * (now == 6.0):
+                each.merge(hold._replace(expiry=9.0), now)
+        assert sorted(second) == sorted(first)
+        assert (second.size, second.learned, +second.held) == (
+            first.size,
+            first.learned,
+            +first.held,
+        )
+    assert second.size == 0

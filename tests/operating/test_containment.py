@@ -13,6 +13,7 @@ from tests.harness.balancers import QUICK_HEALTH, ROOT, agreed, all_hold, comman
 from tests.harness.clients import addresses, echoed_by, fetch, placement, websocket
 from tests.harness.load import Load
 from tests.harness.waiting import until
+from tests.sessions.test_learning import held
 
 FAULTS = {
     "supervisor": "control.supervisor:Supervisor._review",
@@ -96,13 +97,13 @@ async def test_a_task_that_fails_is_started_again(rig, tmp_path, task):
     await victim.until_backend("B", usable=False, share=0)
     os.kill(victim.workers()[0], signal.SIGKILL)
     await until(lambda: victim.logged("a worker died"))
-    late = addresses(1, 3)
+    late, before = addresses(1, 3), await held(victim)
     assert await placement(victim.url, late) == {late[0]: "A"}
 
-    async def peer_has_the_hold():
-        return (await peer.api("GET", f"/route?client={late[0]}"))["reason"] == "hold"
+    async def hold_alike():
+        return await held(victim) == await held(peer) > before
 
-    await until(peer_has_the_hold)
+    await until(hold_alike)
     assert await victim.stop() == 0
 
 

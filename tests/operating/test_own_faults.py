@@ -209,21 +209,24 @@ async def test_a_stop_that_cannot_save_the_holds_is_exit_1(small_disk, rig):
 
 
 async def test_a_down_verdict_does_not_wait_for_a_ring(rig, installed, tmp_path):
-    gate = tmp_path / "gate"
+    gate, reached = tmp_path / "gate", tmp_path / "reached"
     start = "        old = self.built.get(pool) or"
-    waiting = (
-        f"        while __import__('os').path.exists({str(gate)!r}): await asyncio.sleep(0.01)\n"
-    )
+    waiting = f"""\
+        open({str(reached)!r}, "w").close()
+        while __import__("os").path.exists({str(gate)!r}):
+            await asyncio.sleep(0.01)
+"""
     releases.edit(installed / "stickylb/control/rings.py", start, waiting + start)
     a, b = await rig.apps("AB")
     balancer = rig.prepare([a, b], health=QUICK_HEALTH)
     balancer.release = installed
     await balancer.start()
 
+    reached.unlink()
     gate.touch()
     balancer.write(backends=[a.entry(), b.entry(), {"address": f"127.0.0.1:{free_port()}"}])
     reloading = asyncio.create_task(balancer.api("POST", "/reload"))
-    await until(lambda: balancer.logged("backend is down") or balancer.metric("probes_total"))
+    await until(reached.exists)
     b.healthy = False
 
     async def avoids_b():
