@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from itertools import islice
 from typing import NamedTuple
 
-import msgspec
+from msgspec.structs import replace
 
 from stickylb.cluster import capabilities, union
 from stickylb.cluster.records import BackendId, Member, Record, Vote
@@ -30,6 +30,11 @@ class Verdict(NamedTuple):
     def unreachable(self) -> bool:
         """Whether a request that is sent there would go on to the next backend."""
         return self.state == "down" and all(v.unreachable for v in self.votes if not v.passing)
+
+    @property
+    def silent(self) -> bool:
+        """Whether no observer gets any answer. The first release's votes never say so."""
+        return self.state == "down" and bool(self.votes) and all(v.silent for v in self.votes)
 
     @property
     def reason(self) -> str:
@@ -63,6 +68,7 @@ class DerivedState:
         self._all_damp = False  # every live member reads `Vote.damped`
         self._health: dict[tuple[str, str], Health] = {}  # by pool and member
         self._down_since: dict[BackendId, float] = {}
+        self._silent_since: dict[BackendId, float] = {}
         self._serving_since: dict[str, float] = {}  # since when a pool has had a usable backend
         self._next_release = math.inf
 
@@ -96,7 +102,10 @@ class DerivedState:
         return Update(touched, reshaped, new_views)
 
     def timers(self) -> tuple[dict[BackendId, float], dict[str, float]]:
-        """What `grace` is counted from, which is all that the records do not say."""
+        """What `grace` is counted from, which is all that the records do not say.
+
+        Silence is left out, as the next process's own probes must establish it afresh.
+        """
         return self._down_since, self._serving_since
 
     def resume(self, down_since: dict[BackendId, float], serving_since: dict[str, float]) -> None:
@@ -118,6 +127,7 @@ class DerivedState:
         if pool is None or backend[1] not in pool.backends:
             self.verdicts.pop(backend, None)
             self._down_since.pop(backend, None)
+            self._silent_since.pop(backend, None)
             return
         current, lapsed = [], []
         for vote in self._store.votes.get(backend, {}).values():
@@ -132,11 +142,15 @@ class DerivedState:
         state = decide(seats, [vote.passing for vote in votes], lapsed)
         undamped = decide(seats, [vote.passing or vote.damped for vote in votes], lapsed)
         damped = self._all_damp and state == "down" != undamped
-        self.verdicts[backend] = Verdict(state, seats, votes, damped)
+        verdict = self.verdicts[backend] = Verdict(state, seats, votes, damped)
         if state == "down" and not damped:
             self._down_since.setdefault(backend, now)
         else:
             self._down_since.pop(backend, None)
+        if verdict.silent:
+            self._silent_since.setdefault(backend, now)
+        else:
+            self._silent_since.pop(backend, None)
 
     def _view(self, name: str, pool: UnitedPool, now: float) -> View:
         sticky = pool.ruling.sticky
@@ -156,13 +170,20 @@ class DerivedState:
         grace = sticky.grace if sticky.hold or pool.ruling.holding else 0.0
         for b, backend_view in backend_views.items():
             release = max(self._down_since.get((name, b), math.inf), serving_since) + grace
-            if backend_view.evicted or release <= now:
-                backend_views[b] = msgspec.structs.replace(backend_view, released=True)
-            else:
-                self._next_release = min(self._next_release, release)
+            if backend_view.evicted or self._has_come(release, now):
+                # Even where sessions move at once, a short pause must not cost open connections.
+                silent_since = max(self._silent_since.get((name, b), math.inf), serving_since)
+                frozen = self._has_come(silent_since + sticky.grace, now)
+                backend_views[b] = replace(backend_view, released=True, frozen=frozen)
         return View(
             pool.ruling.ring, sticky, backend_views, pool.ruling.holding, pool.ruling.learned_by
         )
+
+    def _has_come(self, time: float, now: float) -> bool:
+        """If it has not, the views are worked out again when it does."""
+        if time > now:
+            self._next_release = min(self._next_release, time)
+        return time <= now
 
     def observes(self, node: str, backend: BackendId) -> bool:
         """Whether `node` ranks among the observers, or still fills the seat of one that does."""

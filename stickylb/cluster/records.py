@@ -75,6 +75,7 @@ class Vote(_Authored, frozen=True, tag="vote"):
     withdrawn: bool = False  # it still says `passing`, for whoever lacks its successor's vote
     damped: bool = False  # its probes pass again, but it is held down for flapping
     unreachable: bool = False  # it fails because no connection to it can be made
+    silent: bool = False  # it fails, and its latest probes have all timed out
 
     @property
     def key(self) -> tuple[str, ...]:

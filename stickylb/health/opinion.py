@@ -5,6 +5,8 @@
 - `rise` passes in a row make it pass, but not before the hold-down ends. There is none after a
   first failure, and it doubles with each that follows soon after a recovery. Until it ends the
   backend is *damped*: it gets no newcomers, but that is no reason to move its sessions.
+- A failing backend is *silent* while its last `fall` probes have all timed out. Any answer ends
+  that, be it a refusal or a bad status.
 """
 
 from typing import NamedTuple
@@ -46,6 +48,7 @@ class Opinion:
         self.unreachable = False  # it fails, and the last probe could not even connect
         self._against = 0  # probes in a row that disagree with `passing`
         self._silent = 0  # how many of those timed out
+        self._timeouts = 0  # probes in a row that timed out, whatever `passing` is
         self._accrual = PhiAccrual(health.interval, _LEAST_DEVIATION * health.interval, now)
         self._flaps = 0
         self._changed = now
@@ -54,7 +57,12 @@ class Opinion:
     def damped(self) -> bool:
         return self.passing is False and self._against >= self._health.rise
 
+    @property
+    def silent(self) -> bool:
+        return self.passing is False and self._timeouts >= self._health.fall
+
     def observe(self, result: Result, now: float) -> None:
+        self._timeouts = self._timeouts + 1 if result.silent else 0
         self.unreachable &= not result.connected
         if result.passed and self.passing:
             self._accrual.heard(now)

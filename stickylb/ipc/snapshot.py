@@ -120,6 +120,9 @@ class Backend(_Part, frozen=True):
     relayed: bool  # it is up, but only a peer can reach it
     keeps_sessions: bool  # holds and cookies still reach it
     evicted: bool  # its tunnels are to be closed
+    # Set if its probes have long timed out. Its requests and tunnels are then given up, once none
+    # of them has heard from it for this long.
+    frozen_after: float | None
     move_cause: str  # what is counted when a session leaves it
 
 

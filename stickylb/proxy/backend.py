@@ -6,11 +6,15 @@ from stickylb.proxy.http.backend import IdleConnections
 
 
 class LiveBackend:
-    __slots__ = ("idle", "name", "pool", "row", "spec")
+    __slots__ = ("heard", "idle", "name", "pool", "row", "spec")
 
     def __init__(self, pool: str, spec: Backend, row: Row) -> None:
         self.pool, self.name, self.spec, self.row = pool, spec.name, spec, row
         self.idle = IdleConnections()
+        self.heard = 0.0  # when it last sent this worker anything
+
+    def is_frozen(self, now: float) -> bool:
+        return self.spec.frozen_after is not None and now - self.heard >= self.spec.frozen_after
 
     def update(self, spec: Backend) -> None:
         old, self.spec = self.spec, spec

@@ -11,6 +11,7 @@ What may be tried again:
 - An idempotent request whose body is still in hand, and whose connection fails before any byte
   of a response, is sent again: to the same backend if that connection had been used before, as
   it may only have been closed for idleness, and otherwise to the next.
+- Such a request also moves to the next backend if its own is found to be frozen.
 - Nothing is tried again after a timeout.
 """
 
@@ -24,6 +25,7 @@ from stickylb.http1.request import Request
 from stickylb.http1.response import Response
 from stickylb.http1.syntax import CHUNKED, Field
 from stickylb.ipc.counters import IN_FLIGHT, UNCONFIRMED
+from stickylb.proxy import sockets
 from stickylb.proxy.backend import LiveBackend
 from stickylb.proxy.control import ControlLink
 from stickylb.proxy.dialler import Dialler
@@ -192,7 +194,7 @@ class Exchange(Dispatch):
         self._awaiting_continue &= response.status != 100
         if self.request.modern:  # RFC 9110 15.2
             self._client.write(response.head + b"\r\n\r\n")
-        self._progressed()
+        self._backend_spoke()
 
     def must_wait(self, response: Response) -> bool:
         """Whether to hold a response back, in which case its connection is resumed later."""
@@ -237,12 +239,12 @@ class Exchange(Dispatch):
         if response.upgrade and self._status == 426:  # which must say to what (RFC 9110 15.5.22)
             head += b"\r\nConnection: Upgrade\r\nUpgrade: " + response.upgrade
         self._client.respond(self.request, head, response.length, body, trailers)
-        return self._progressed() if trailers is None else self._finish()
+        return self._backend_spoke() if trailers is None else self._finish()
 
     def response_continued(self, body: bytes, trailers: bytes | None) -> None:
         self._downloaded += len(body)
         self._client.send(body, trailers)
-        return self._progressed() if trailers is None else self._finish()
+        return self._backend_spoke() if trailers is None else self._finish()
 
     def _pinning(self, head: bytes, tunnel: bool) -> bytes:
         session, backend = self.session, self.backend
@@ -270,15 +272,16 @@ class Exchange(Dispatch):
         far.lost = connection.ended_while_deferred
         behind = client.writing_paused
         near = Side.taking(*client.hand_over(), behind)
-        tunnel = self._tunnels.join(near, far, self._policy.tunnel_timeout, raw=False)
+        tunnel = self._tunnels.join(near, far, backend, self._policy.tunnel_timeout, raw=False)
         tunnel.attribute(self.pool, backend, self.session)
-        self._account(monotonic())
+        now = backend.heard = monotonic()
+        self._account(now)
         return tunnel.begin()
 
     def _finish(self) -> None:
         client, connection, backend, now = self._client, self._connection, self.backend, monotonic()
         assert connection is not None and backend is not None
-        self._connection = None
+        self._connection, backend.heard = None, now
         # A backend that has declined an upgrade may no longer be reading HTTP.
         if client.uploading or (self.request.upgrade and not self._private):
             connection.close()
@@ -310,6 +313,11 @@ class Exchange(Dispatch):
 
     client_caught_up = _progressed
 
+    def _backend_spoke(self) -> None:
+        self._progressed()
+        if self.backend is not None:
+            self.backend.heard = self._heard
+
     def _is_owed(self) -> bool:
         """Whether it is the client that we wait for, to send more of its body."""
         assert self._connection is not None
@@ -338,6 +346,23 @@ class Exchange(Dispatch):
 
     # Failing.
 
+    def leave_if_frozen(self, now: float) -> None:
+        connection, backend, session = self._connection, self.backend, self.session
+        if not (connection and backend and backend.is_frozen(now)) or connection.is_held_up:
+            return
+        # A backend has nothing to say during a long upload. Were it frozen, the upload would stall.
+        if self._uploaded > MOST_REPLAYED and now - self._heard < (backend.spec.frozen_after or 0):
+            return
+        self._connection = None
+        sockets.reset_on_close(connection.transport)  # or the kernel would go on sending to it
+        connection.close()
+        self._dialler.blame(backend, "timeout", "a backend failed a request", "it is frozen")
+        if session is not None and session.pinned == backend.name:
+            session.pinned = None  # it has been released, and so belongs to whichever serves it now
+        if connection.answered or not self._replay():
+            self.fail(Refusal(*_FAILURES["timeout"]))
+        return
+
     def backend_failed(self, kind: str, reason: str) -> None:
         connection, backend = self._connection, self.backend
         assert connection is not None and backend is not None
@@ -349,10 +374,14 @@ class Exchange(Dispatch):
         self._dialler.blame(backend, kind, "a backend failed a request", reason)
         if unanswered:
             self._control.connection_failed(backend.pool, backend.name)
-            self._failed_after_sending += 1
-            if self._replayable and self._failed_after_sending < MOST_SENT and self._fail_over():
+            if self._replay():
                 return None
         return self.fail(Refusal(*_FAILURES[kind]))
+
+    def _replay(self) -> bool:
+        """Send an unanswered request to the next backend, if that is allowed and there is one."""
+        self._failed_after_sending += 1
+        return self._replayable and self._failed_after_sending < MOST_SENT and self._fail_over()
 
     def _unreachable(self) -> None:
         if self._failed_after_sending:

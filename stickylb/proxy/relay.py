@@ -42,4 +42,4 @@ class Relays:
         finally:
             self._admission.closed()
         far.early = CONFIRMED + far.early
-        return self._tunnels.join(near, far, timeout, raw=True).begin()
+        return self._tunnels.join(near, far, backend, timeout, raw=True).begin()

@@ -24,6 +24,7 @@ from stickylb.proxy.backend import LiveBackend
 from stickylb.proxy.control import ControlLink
 from stickylb.proxy.dialler import Dialler
 from stickylb.proxy.exchange import Exchange
+from stickylb.proxy.freezes import Freezes
 from stickylb.proxy.http.client import ClientConnection, Clients
 from stickylb.proxy.pool import LivePool
 from stickylb.proxy.relay import Relays
@@ -54,6 +55,7 @@ class Server:
         self._clients = Clients(self._admission, self._row, self._serve_request)
         self._tunnels = Tunnels(self._admission)
         self._relays = Relays(control, self._admission, self._tunnels)
+        self._freezes = Freezes(self._clients, self._tunnels)
         self._dialler = Dialler(control, self._backends)
         self._secure_hosts = SecureHosts()
         self._pools: dict[str, LivePool] = {}
@@ -92,6 +94,7 @@ class Server:
         for pool in old.values():
             self._retired += pool.retire(self._row)
         self._routes.bind(self._pools)
+        self._freezes.watch((*self._backends(), *self._retired))
 
         pools = snapshot.pools.values()
         self._tunnels.keep_alive(pool.hold for pool in pools if pool.hold)
@@ -158,6 +161,7 @@ class Server:
         self._sweeps += 1
         if self._sweeps % SWEEPS_PER_CHORE == 0:
             self._rows.follow_seats()
+            self._freezes.sweep(now)
             self._keep_sessions(now)
             self._close_idle(now)
             for backend in [backend for backend in self._retired if not backend.row.busy]:

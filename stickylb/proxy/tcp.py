@@ -62,7 +62,8 @@ class TcpConnection(Dispatch, asyncio.Protocol):
             self.session = None
         if self.session is not None:
             self.pool.served(self.session, backend, tunnel=True)
-        tunnel = self._tunnels.join(self._near, far, self._route.policy.tunnel_timeout, raw=True)
+        idle_for = self._route.policy.tunnel_timeout
+        tunnel = self._tunnels.join(self._near, far, backend, idle_for, raw=True)
         tunnel.attribute(self.pool, backend, self.session)
         self._account(TCP, backend=backend.name)
         tunnel.begin()

@@ -129,12 +129,20 @@ class Side(asyncio.Protocol):
 class Tunnel:
     __slots__ = (
         "_closing", "_cut", "_raw", "_sides", "_tunnels", "backend", "deadline", "pool", "session",
-        "timeout",
+        "target", "timeout",
     )  # fmt: skip
 
     def __init__(
-        self, tunnels: "Tunnels", near: Side, far: Side, timeout: float, raw: bool
+        self,
+        tunnels: "Tunnels",
+        near: Side,
+        far: Side,
+        target: LiveBackend,
+        timeout: float,
+        raw: bool,
     ) -> None:
+        """`far` leads to `target`, which counts the tunnel as its own only after `attribute`."""
+        self.target: LiveBackend | None = target
         self._tunnels, self._sides, self.timeout, self._raw = tunnels, (near, far), timeout, raw
         self._closing = self._cut = False
         self.deadline = monotonic() + timeout
@@ -168,6 +176,8 @@ class Tunnel:
                 self.side_ended(side)
 
     def sweep(self, now: float) -> None:
+        if self.target is not None and self._sides[1].heard:
+            self.target.heard = now
         for side in self._sides:
             if side.heard and not self._closing:
                 side.heard = False
@@ -213,6 +223,16 @@ class Tunnel:
         for side in self._stop_forwarding():
             side.reset_once_sent() if self._raw else side.close()
 
+    def give_up(self) -> bool:
+        """Its backend is frozen. False if it stays for now, as the client has more to read."""
+        near, far = self._sides
+        if near.behind:
+            return False
+        self._cut_short()
+        sockets.reset_on_close(far.transport)  # it would never take what is still unsent
+        far.transport.abort()
+        return True
+
     def abort(self) -> None:
         self._cut = True
         for side in self._stop_forwarding():
@@ -228,7 +248,7 @@ class Tunnel:
             )
             if self.backend is not None:
                 self.backend.row.words[TUNNELS] -= 1
-            self.pool = self.backend = self.session = None
+            self.pool = self.backend = self.target = self.session = None
             for side in self._sides:
                 side.forward = _discard
         return [side for side in self._sides if not side.lost]
@@ -256,8 +276,8 @@ class Tunnels:
         """Sweep often enough for holds of these lengths."""
         self._within = min(SWEPT_WITHIN, self._shortest / 4, *(hold / 4 for hold in holds))
 
-    def join(self, near: Side, far: Side, timeout: float, raw: bool) -> Tunnel:
-        self.open.add(tunnel := Tunnel(self, near, far, timeout, raw))
+    def join(self, near: Side, far: Side, target: LiveBackend, timeout: float, raw: bool) -> Tunnel:
+        self.open.add(tunnel := Tunnel(self, near, far, target, timeout, raw))
         self._admission.opened()
         return tunnel
 

@@ -18,6 +18,7 @@ class BackendView(Value, frozen=True):
     leaving: bool = False  # no file has it any more: it is off the ring, and keeps its sessions
     evicted: bool = False  # a forced drain: its tunnels are closed
     released: bool = False  # holds and cookies no longer reach it
+    frozen: bool = False  # it has been silent for `grace`, so nothing need wait for it any longer
 
     @property
     def draining(self) -> bool:

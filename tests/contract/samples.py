@@ -43,7 +43,9 @@ SETTINGS = Settings(
 )
 BACKENDS = (
     BackendView(Backend("A", "127.0.0.1:9001", send_proxy=True)),
-    BackendView(Backend("B", "https://app.test.:9002", weight=2.0), "down", released=True),
+    BackendView(
+        Backend("B", "https://app.test.:9002", weight=2.0), "down", released=True, frozen=True
+    ),
     BackendView(Backend("C", "unix:/run/app.sock", draining=True)),
 )
 RING = layout.build(layout.footprints((each.backend for each in BACKENDS), Placement(vnodes=2)))

@@ -50,7 +50,7 @@ def closing(response):
 _series = count(counters.BALANCER + 1)
 _GAUGES = counters.IN_FLIGHT, counters.TUNNELS, counters.CONNECTIONS
 _MARKER = "127.255.255.254"  # a client whose line in the log shows that all before it are there
-_STATUS_FIELDS = {"state", "leaving", "evicted", "released"}
+_STATUS_FIELDS = {"state", "leaving", "evicted", "released", "frozen"}
 _CAPACITY = 100
 
 
@@ -63,6 +63,7 @@ class Stage:
         self.worker, self._lines, self._snapshot = worker, [], None
         self._origins, self._clients, self._sockets = [], [], {}
         self._memories, self._series, self.tables = {}, {}, {}
+        self._withheld = set()
         self.frozen = worker.frozen
         worker.messages.clear()
         own = worker.rows().get(counters.BALANCER)
@@ -87,14 +88,19 @@ class Stage:
             self.backend = pools["default"][0]
         listeners = (*listeners, PLAIN)  # the last is the stage's own
         self._sockets = {next(descriptor_numbers): _listen(each.host) for each in listeners}
-        self.ports = [sock.getsockname()[1] for sock in self._sockets.values()]
-        listeners = tuple(replace(x, port=p) for x, p in zip(listeners, self.ports, strict=True))
         self._settings = Settings({}, "", listeners=listeners, log=Log(format="json", access=True))
         self._pools, self._sticky, self._has_peers = pools, Sticky(), False
         return self.change(**settings)
 
     def change(self, *backends, pools=None, sticky=None, has_peers=None, **settings):
-        """Send the worker a snapshot with these changes, and wait until it has applied that."""
+        """Send the worker a snapshot with these changes, and wait until it has applied that.
+
+        `listeners` take the places, and so the sockets, of the first so many that there are.
+        """
+        given = settings.get("listeners", ())
+        listeners = (*given, *self._settings.listeners[len(given) :])
+        placed = zip(listeners, self.ports, strict=True)
+        settings["listeners"] = tuple(replace(each, port=port) for each, port in placed)
         self._pools = pools or ({"default": backends} if backends else self._pools)
         self._sticky = sticky or self._sticky
         self._has_peers = self._has_peers if has_peers is None else has_peers
@@ -102,10 +108,39 @@ class Stage:
         compiled = {name: self._pool(name, members) for name, members in self._pools.items()}
         setup = compile_setup(now, certificates.load(now), compiled)
         authorities = authorities_of(compiled.values())
-        sockets = {number: index for index, number in enumerate(self._sockets)}
+        sockets = {n: index for index, n in enumerate(self._sockets) if index not in self._withheld}
         self._snapshot = Snapshot(0, setup, compiled, authorities, self._has_peers, sockets, ())
         self._apply()
         return self
+
+    @property
+    def sockets(self):
+        return list(self._sockets.values())
+
+    @property
+    def ports(self):
+        return [sock.getsockname()[1] for sock in self._sockets.values()]
+
+    def add_listener(self, listener):
+        """Returns its number. The stage's own stays the last."""
+        own_socket, (*others, own) = self._sockets.popitem(), self._settings.listeners
+        self._sockets.update([(next(descriptor_numbers), _listen(listener.host)), own_socket])
+        self.change(listeners=(*others, listener, own))
+        return len(others)
+
+    def remove_listener(self, index):
+        """Returns the port that it had."""
+        port, listeners = self.ports[index], list(self._settings.listeners)
+        del listeners[index]
+        self._settings = replace(self._settings, listeners=tuple(listeners))
+        with self._sockets.pop(list(self._sockets)[index]):
+            self.change().settle()
+        return port
+
+    def withhold(self, listeners):
+        """The listeners with these numbers stay, but their sockets are for some other worker."""
+        self._withheld = listeners
+        self.change()
 
     def _pool(self, pool, members):
         statuses, relayed = {}, set()
@@ -135,7 +170,7 @@ class Stage:
         return compile_pool(Router(pool, view, points), local)
 
     def _apply(self):
-        descriptors = {number: sock.fileno() for number, sock in self._sockets.items()}
+        descriptors = {number: self._sockets[number].fileno() for number in self._snapshot.sockets}
         descriptors |= {each.number: each.descriptor for each in self._memories.values()}
         if not self.worker.offer(self._snapshot, descriptors):
             raise NotApplied

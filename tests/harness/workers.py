@@ -18,7 +18,7 @@ from stickylb.control.tally import Tally
 from stickylb.control.worker_process import AIOHTTP_ENGINE, WorkerProcess
 from stickylb.ipc import counters
 from stickylb.ipc.messages import CONTRACT, Applied, Hello
-from tests.harness.wire import PATIENCE
+from tests.harness.wire import PATIENCE, eventually
 
 # The command that starts each engine's worker.
 ENGINES = {"aiohttp": AIOHTTP_ENGINE}
@@ -83,6 +83,11 @@ class Worker:
 
     def pulse(self):
         return counters.pulse(self._worker.counters)
+
+    def beats(self, number):
+        """Wait until it has checked its deadlines so many more times, at ten a second."""
+        target = self.pulse() + number
+        eventually(lambda: self.pulse() >= target)
 
     def new_lines(self):
         """What it has logged since the last call. A line that is not JSON is kept as its text."""

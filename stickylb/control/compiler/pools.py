@@ -11,6 +11,7 @@ from stickylb.routing.sources import PATH_KEY, path_segments
 from stickylb.settings import Cookie
 
 _PLACEMENTS: dict[str, Placement] = {each: each for each in get_args(Placement)}
+_LEAST_SILENCE = 1.0  # however short `grace` is, a gap between two reads is no freeze
 
 
 class LocalFacts(NamedTuple):
@@ -63,6 +64,7 @@ def _backend(router: Router, name: str, local: LocalFacts) -> snapshot.Backend:
         relayed=name in local.relayed,
         keeps_sessions=its_token in router.pinned,
         evicted=backend_view.evicted,
+        frozen_after=max(router.view.sticky.grace, _LEAST_SILENCE) if backend_view.frozen else None,
         move_cause=router.cause(its_token),
     )
 

@@ -155,6 +155,11 @@ class BackendConnection(asyncio.Protocol):
             self.transport.pause_reading() if stop else self.transport.resume_reading()
 
     @property
+    def is_held_up(self) -> bool:
+        """Whether it is we who keep the response from going on."""
+        return self._download_paused or self._deferred is not None
+
+    @property
     def ended_while_deferred(self) -> bool:
         return bool(self._end)
 
