@@ -144,9 +144,14 @@ class Api:
         return await self._change(request, Change.remove)
 
     async def delete_overrides(self, request: web.Request) -> object:
-        return await self._change(request, Change.reset)
+        await self._make(request, Change.reset)
+        return await self._across_the_cluster(_key(request), needs_pool=False)
 
     async def _change(self, request: web.Request, change: Callable[[Change], Fields]) -> object:
+        await self._make(request, change)
+        return await self._across_the_cluster(_key(request))
+
+    async def _make(self, request: web.Request, change: Callable[[Change], Fields]) -> None:
         self._require_ready()
         try:
             await self._operations.change(_key(request), change)
@@ -154,11 +159,11 @@ class Api:
             raise Problem(404 if refusal.kind == "unknown" else 409, str(refusal)) from None
         except CannotSave as error:
             raise Problem(500, f"nothing has changed: {error}") from None
-        return await self._across_the_cluster(_key(request))
 
-    async def _across_the_cluster(self, key: BackendId) -> object:
+    async def _across_the_cluster(self, key: BackendId, needs_pool: bool = True) -> object:
         answers = await self._operations.inquire(key)
-        self.router(key[0])  # The pool may have gone while we waited, which is a 404.
+        if needs_pool:
+            self.router(key[0])  # The pool may have gone while we waited, which is a 404.
         return status.across_the_cluster(key, answers, self._operations.report_backend(key))
 
 

@@ -36,6 +36,7 @@ def status(report: Report) -> dict[str, object]:
         "pools": {
             name: _pool(name, pools[name], report.tables.get(name)) for name in sorted(pools)
         },
+        "absent_pools": {name: _absent(each) for name, each in sorted(report.absent_pools.items())},
         "events": [asdict(event) for event in reversed(report.events)],
     }
 
@@ -74,8 +75,12 @@ def _pool(name: str, pool: PoolReport, table: TableReport | None) -> dict[str, o
         | {"cookie": msgspec.structs.asdict(sticky.cookie), "place": sticky.placement},
         "sessions": None if table is None else table.held,
         "backends": [_backend((name, b), pool.backends[b]) for b in sorted(pool.backends)],
-        "absent": [{"name": b, **_sources(pool.absent[b])} for b in sorted(pool.absent)],
+        "absent": _absent(pool.absent),
     }
+
+
+def _absent(backends: Mapping[str, BackendSources]) -> list[dict[str, object]]:
+    return [{"name": name, **_sources(backends[name])} for name in sorted(backends)]
 
 
 def _backend(key: BackendId, backend: BackendReport) -> dict[str, object]:

@@ -95,7 +95,7 @@ def weight(name: str, weight: float, pool: str, admin: str) -> None:
 def reset(name: str, pool: str, admin: str) -> None:
     """Return a backend to what the files say.
 
-    This undoes add, remove, weight and drain.
+    This undoes add, remove, weight and drain, also in a pool that no file has any more.
 
     \b
     Example:

@@ -84,8 +84,11 @@ class Changes:
 
     def _meant(self) -> str | None:
         """The backend whose address was given for its name, or whose name is misspelt."""
-        pool = self._client.status().pools.get(self._pool)
-        backends = pool.backends if pool else []
+        status = self._client.status()
+        if (pool := status.pools.get(self._pool)) is None:
+            overridden = status.absent_pools.get(self._pool, [])
+            return closest(self._name, [each.name for each in overridden])
+        backends = pool.backends
         at_address = next((each.name for each in backends if each.address == self._name), None)
         return at_address or closest(self._name, [each.name for each in backends])
 

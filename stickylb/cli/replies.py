@@ -104,6 +104,7 @@ class Status(Struct):
     restart: Restart = Restart()
     former_workers: tuple[FormerWorker, ...] = ()
     failing: tuple[FailingTask, ...] = ()
+    absent_pools: dict[str, list[Absent]] = {}
 
 
 class Route(Struct):

@@ -11,6 +11,7 @@ from stickylb.cli.client import Client
 from stickylb.cli.tables import Cell, styled
 
 _COLOURS = {"up": "green", "alive": "green", "down": "red", "dead": "red", "left": "dim"}
+_OVERRIDE_HEADS = ["BACKEND", "OVERRIDE", "THE FILES SAY"]
 
 
 def show(url: str, as_json: bool) -> None:
@@ -25,6 +26,9 @@ def show(url: str, as_json: bool) -> None:
     for name, pool in status.pools.items():
         text.say()
         _pool(name, pool)
+    for name, backends in status.absent_pools.items():
+        text.say()
+        _absent_pool(name, backends)
 
 
 def _state(*words: str) -> Text:
@@ -101,7 +105,7 @@ def _pool(name: str, pool: replies.Pool) -> None:
     votes = [row for backend in pool.backends for row in _votes(backend)]
     for heads, rows in (
         (["BACKEND", "VOTE", "OBSERVERS", "REASON"], votes),
-        (["BACKEND", "OVERRIDE", "THE FILES SAY"], list(_overrides(pool))),
+        (_OVERRIDE_HEADS, list(_overrides([*pool.backends, *pool.absent]))),
     ):
         if rows:
             text.say()
@@ -109,6 +113,15 @@ def _pool(name: str, pool: replies.Pool) -> None:
     for backend in pool.backends:
         if backend.through_peer:
             tables.paragraph(f"this balancer cannot reach {backend.name}, and dials through a peer")
+
+
+def _absent_pool(name: str, backends: Sequence[replies.Absent]) -> None:
+    tables.paragraph(
+        styled(f"Pool {name}", "bold"),
+        ": in no file, but these overrides return with it; ",
+        f"`stickylb backend reset BACKEND --pool {name}` ends them",
+    )
+    tables.table(_OVERRIDE_HEADS, _overrides(backends))
 
 
 def _row(backend: replies.Backend) -> list[Cell]:
@@ -131,8 +144,7 @@ def _votes(backend: replies.Backend) -> Iterator[list[Cell]]:
         yield [backend.name, _state(state), ", ".join(sorted(nodes)), reason]
 
 
-def _overrides(pool: replies.Pool) -> Iterator[list[Cell]]:
-    backends: list[replies.Backend | replies.Absent] = [*pool.backends, *pool.absent]
+def _overrides(backends: Sequence[replies.Backend | replies.Absent]) -> Iterator[list[Cell]]:
     for backend in backends:
         for field, value in sorted(backend.overrides.items()):
             if backend.file is None:

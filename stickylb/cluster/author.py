@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from msgspec.structs import replace
 
-from stickylb.cluster import capabilities, records
+from stickylb.cluster import authorities, capabilities, records
 from stickylb.cluster.observer import Target
 from stickylb.cluster.outbox import Outbox
 from stickylb.cluster.records import (
@@ -53,9 +53,12 @@ class Author:
         self.raw = records.encode(self.me).raw
 
     def list_pools(self, pools: dict[str, ListedPool]) -> None:
-        old = self._store.listings.get(self.me.node)
-        if old is None or not self._is_current(old) or old.pools != pools:
-            self._publish(Listing(*self._signature(), pools, capabilities.OURS))
+        pools, trusts = authorities.pack(pools)
+        entry = self._store.entries.get(("listing", self.me.node))
+        old = entry.record if entry else None
+        said = (old.pools, old.trusts) if isinstance(old, Listing) and self._is_current(old) else ()
+        if said != (pools, trusts):
+            self._publish(Listing(*self._signature(), pools, capabilities.OURS, trusts))
 
     def vote(self, backend: BackendId, target: Target | None) -> None:
         """Make our vote say what `target` has concluded, or withdraw it if there is none."""

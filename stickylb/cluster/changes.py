@@ -6,6 +6,7 @@ from stickylb.cluster import union
 from stickylb.cluster.derived import DerivedState
 from stickylb.cluster.records import BackendId, Field
 from stickylb.cluster.store import Store
+from stickylb.cluster.union import UnitedPool
 from stickylb.routing.layout import footprint
 from stickylb.settings import MAX_BACKENDS, MAX_POINTS, Backend
 
@@ -24,15 +25,18 @@ class Change:
 
     def __init__(self, backend: BackendId, store: Store, derived: DerivedState) -> None:
         self._pool_name, self._name = backend
-        if self._pool_name not in derived.pools:
-            pools = ", ".join(sorted(derived.pools))
-            raise Refused("unknown", f"there is no pool {self._pool_name!r}; there is {pools}")
-        self._pool = derived.pools[self._pool_name]
-        self._listed = self._pool.listed.get(self._name)
-        self._current = self._pool.backends.get(self._name)
+        self._pools = derived.pools
+        pool = self._pools.get(self._pool_name)
+        self._listed = pool.listed.get(self._name) if pool else None
+        self._current = pool.backends.get(self._name) if pool else None
         self._overrides = union.values(store.overrides.get(backend, {}))
         overridden = sum(bool(union.values(each)) for each in store.overrides.values())
         self._room = bool(self._overrides) or overridden < MOST_OVERRIDDEN
+
+    @property
+    def _pool(self) -> UnitedPool:
+        self._require_pool()
+        return self._pools[self._pool_name]
 
     @property
     def source(self) -> str | None:
@@ -40,6 +44,7 @@ class Change:
         return backend.source if backend else None
 
     def add(self, address: str, weight: float | None) -> Fields:
+        self._require_pool()
         weight = None if weight is None else float(weight)
         if self._current and self._name not in self._pool.leaving:
             if self._current.address != address:
@@ -49,6 +54,7 @@ class Change:
         return self._checked(self._cleared() | {"address": address, "weight": weight})
 
     def remove(self) -> Fields:
+        self._require_pool()
         if self._overrides.get("removed"):
             return {}
         self._require()
@@ -66,6 +72,7 @@ class Change:
         return self._checked(fields)
 
     def reset(self) -> Fields:
+        """Overrides outlast their pool, so this alone works without one."""
         if not self._overrides:
             self._require()
         return self._cleared()
@@ -74,7 +81,16 @@ class Change:
         # Every field, also those that a peer may have set a moment ago.
         return dict.fromkeys(get_args(Field))
 
+    def _require_pool(self) -> None:
+        if self._pool_name not in self._pools:
+            message = f"there is no pool {self._pool_name!r}; there is "
+            message += ", ".join(sorted(self._pools))
+            if self._overrides:
+                message += f"; {self._name} still has overrides in it, which `reset` ends"
+            raise Refused("unknown", message)
+
     def _require(self) -> None:
+        self._require_pool()
         if self._current is None:
             message = f"pool {self._pool_name} has no backend {self._name!r}"
             if "removed" in self._overrides:

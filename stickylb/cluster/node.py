@@ -64,7 +64,7 @@ class Node:
     def __init__(self, name: str, address: str, rng: Random, now: float, wall: float) -> None:
         me = Member(name, address, rng.getrandbits(48))
         self.clock = Clock(now, wall)
-        self.store = Store()
+        self.store = Store(name)
         self._outbox = Outbox(rng)
         self.author = Author(me, self.store, self._outbox, self.clock)
         self.membership = Membership(self.author, self.store, self._outbox, rng)
@@ -73,7 +73,7 @@ class Node:
         self.leaving = Leaving(self.derived)
         self.paths = Paths(name, self.observer, self._outbox)
         self._repairer = Repairer(self.store, self._outbox)
-        self._pool_notices = PoolNotices(self.derived, self._outbox)
+        self._pool_notices = PoolNotices(self.store, self.derived, self._outbox)
         self._pools: dict[str, ListedPool] = {}
         self._holding: Mapping[str, str | None] = {}
         self._reconsider: set[BackendId] = set()
@@ -338,6 +338,7 @@ class Node:
         health = self._pools.get(backend[0], pool.ruling).health
         prior = None if verdict.state == "unknown" else verdict.state == "up"
         target = self.observer.track(backend, pool.backends[backend[1]], health, prior, now)
+        target.backend = pool.backends[backend[1]]  # Its authorities may have been renewed.
         if not target.probed and not target.moved:
             target.closes = any(vote.closes for vote in self.store.votes.get(backend, {}).values())
         return target

@@ -1,12 +1,15 @@
-"""Logging, once each, when the balancers' files drift apart and when a pool outgrows its ring."""
+"""Logging, once each, when files drift apart, and when a pool or a `ca` file is too large."""
 
+from stickylb.cluster.authorities import MOST_SHARED
 from stickylb.cluster.derived import DerivedState
 from stickylb.cluster.outbox import Outbox
+from stickylb.cluster.store import Store
 
 
 class PoolNotices:
-    def __init__(self, derived: DerivedState, outbox: Outbox) -> None:
-        self._derived, self._outbox = derived, outbox
+    def __init__(self, store: Store, derived: DerivedState, outbox: Outbox) -> None:
+        self._store, self._derived, self._outbox = store, derived, outbox
+        self._unshared: set[str] = set()
         self._drift: list[str] = []
         self._excess: dict[str, list[str]] = {}
 
@@ -23,3 +26,13 @@ class PoolNotices:
                 message = "a pool is too large for its ring; lower ring.vnodes"
                 notice("error", message, pool=name, left_out=len(left_out), first=left_out[0])
         self._drift, self._excess = drift, excess
+        self._review_authorities()
+
+    def _review_authorities(self) -> None:
+        own = self._store.listings.get(self._store.owner)
+        trusts = own.trusts if own and len(self._store.live()) > 1 else ()
+        unshared = {each.authorities.path for each in trusts if not each.authorities.pem}
+        for path in sorted(unshared - self._unshared):
+            message = "a ca file is too large to share with peers, so each needs its own copy"
+            self._outbox.notice("warning", message, file=path, most_bytes_in_all=MOST_SHARED)
+        self._unshared = unshared

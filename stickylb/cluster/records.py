@@ -13,7 +13,7 @@ import msgspec
 from msgspec import Meta
 
 from stickylb import address
-from stickylb.settings import Backend, Health, Placement, Sticky, Value
+from stickylb.settings import Authorities, Backend, Health, Placement, Sticky, Value
 
 Count = Annotated[int, Meta(ge=0, le=2**62)]
 Name = Annotated[str, Meta(min_length=1, max_length=260)]
@@ -112,9 +112,17 @@ class ListedPool(Value, frozen=True):
                 raise ValueError("a prefix is out of range")
 
 
+class Trust(Value, frozen=True):
+    """One set of authorities in a listing, and the backends that it verifies."""
+
+    authorities: Authorities
+    backends: dict[Name, tuple[Name, ...]]  # by pool
+
+
 class Listing(_Authored, frozen=True, tag="listing"):
     pools: dict[Name, ListedPool]
     capabilities: tuple[Name, ...] = ()
+    trusts: tuple[Trust, ...] = ()
 
     @property
     def key(self) -> tuple[str, ...]:

@@ -4,7 +4,7 @@ The next goes on with the same boot and incarnation, so to its peers nothing has
 and its listing stand, and what they have sent to it meanwhile is still good.
 """
 
-from stickylb.cluster import records
+from stickylb.cluster import authorities, records
 from stickylb.cluster.node import Node
 from stickylb.cluster.records import BackendId, Member
 from stickylb.settings import Backend, Value
@@ -65,7 +65,8 @@ def bequeath(node: Node, past: Remembered, now: float) -> None:
         if isinstance(record, records.Override):
             node.learn([entry.raw], now)
         elif isinstance(record, records.Listing) and record.node == past.me.node:
-            held = ((name, pool) for name, pool in record.pools.items() if pool.holding)
+            pools = authorities.unpack(record).pools
+            held = ((name, pool) for name, pool in pools.items() if pool.holding)
             backends += [(name, backend) for name, pool in held for backend in pool.backends]
     for pool, backend in backends:
         node.leaving.adopt((pool, backend.name), backend, now)

@@ -2,6 +2,7 @@
 
 from collections.abc import Container, Iterable, Iterator
 
+from stickylb.cluster import authorities
 from stickylb.cluster.records import (
     BackendId,
     Entry,
@@ -19,10 +20,11 @@ MOST_RESETS = 4096  # overrides that were reset, kept so that the old value cann
 
 
 class Store:
-    def __init__(self) -> None:
+    def __init__(self, owner: str = "") -> None:
+        self.owner = owner  # the member that keeps this store
         self.entries: dict[Key, Entry] = {}
         self.members: dict[str, Member] = {}
-        self.listings: dict[str, Listing] = {}
+        self.listings: dict[str, Listing] = {}  # unpacked, unlike their entries
         self.votes: dict[BackendId, dict[str, Vote]] = {}
         self.overrides: dict[BackendId, dict[Field, Override]] = {}
         self._changes: list[Record] = []
@@ -43,7 +45,7 @@ class Store:
             case Member():
                 self.members[record.node] = record
             case Listing():
-                self.listings[record.node] = record
+                self.listings[record.node] = authorities.unpack(record)
             case Vote():
                 self.votes.setdefault((record.pool, record.backend), {})[record.node] = record
             case Override():

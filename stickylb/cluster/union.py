@@ -1,8 +1,8 @@
 """One set of pools from the live balancers' files and the operators' overrides.
 
 A pool has every backend that any file lists. Where files conflict, the lowest node name wins,
-except that `draining: true` always does, and that capabilities.py has rules for `sticky`. Overrides
-beat files.
+except that `draining: true` always does, that capabilities.py has rules for `sticky`, and that
+authorities.py has them for `ca`. Overrides beat files.
 """
 
 from collections.abc import Iterator, Mapping
@@ -10,7 +10,8 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from stickylb.cluster import capabilities
+from stickylb import address
+from stickylb.cluster import authorities, capabilities
 from stickylb.cluster.records import Field, ListedPool, Override
 from stickylb.cluster.store import Store
 from stickylb.routing.layout import footprint
@@ -78,6 +79,9 @@ def unite(pool: str, listings: Mapping[str, ListedPool], store: Store) -> United
     wanted = {name: values(by) for (of, name), by in store.overrides.items() if of == pool}
     added = [name for name in sorted(wanted) if "address" in wanted[name] and name not in listed]
     leaving = {b.name: b for listing in reversed(distinct) for b in listing.leaving}
+    own = listings.get(store.owner, ListedPool())
+    authorities.choose(listed, own.backends, (b for each in distinct for b in each.backends))
+    authorities.choose(leaving, own.leaving, (b for each in distinct for b in each.leaving))
     sticky, needs, lacking = capabilities.rule(listings, capabilities_by_member(store))
     ruling = replace(
         distinct[0],
@@ -88,6 +92,8 @@ def unite(pool: str, listings: Mapping[str, ListedPool], store: Store) -> United
     united = UnitedPool(ruling, listed, {}, set(), set(), fresh, [], needs, lacking)
     # An operator cannot give a backend that they add this setting, and it would fail without it.
     all_send_proxy = bool(listed) and all(backend.send_proxy for backend in listed.values())
+    # Nor can they give it a `ca`, so it may have a certificate from any authority of the pool.
+    of_the_pool = authorities.of_all(listed.values()) if added else None
     points = 0
     for name in dict.fromkeys([*listed, *added, *sorted(leaving)]):
         fields = wanted.get(name, {})
@@ -96,6 +102,8 @@ def unite(pool: str, listings: Mapping[str, ListedPool], store: Store) -> United
             continue
         if name in added and all_send_proxy:
             result = replace(result, send_proxy=True)
+        if name in added and not result.ca and address.parse(result.address).tls:
+            result = replace(result, authorities=of_the_pool)
         if name not in listed and name not in added:
             united.leaving.add(name)
         else:
@@ -146,8 +154,14 @@ def _differences(listings: Mapping[str, ListedPool], nodes: list[str]) -> Iterat
         first, value = next(iter(having.items()))
         if missing := [node for node in files if node not in having]:
             yield f"{subject} is missing on {_some(missing)}"
-        if others := [node for node in having if having[node] != value]:
+        if others := [node for node in having if not _are_alike(having[node], value)]:
             yield f"{subject} differs between {first} and {_some(others)}"
+
+
+def _are_alike(one: object, other: object) -> bool:
+    if one != other and isinstance(one, Backend) and isinstance(other, Backend):
+        return authorities.are_alike(one, other)
+    return one == other
 
 
 def _as_written(listing: ListedPool) -> dict[str, object]:

@@ -4,9 +4,12 @@ import asyncio
 import socket
 import time
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from random import Random
 
-from stickylb import address
+from msgspec.structs import replace
+
+from stickylb import address, endpoints
 from stickylb.cluster import resuming
 from stickylb.cluster.messages import Envelope, Frame
 from stickylb.cluster.node import Changed, Node
@@ -20,7 +23,7 @@ from stickylb.control.resolver import REFRESH, Resolver
 from stickylb.control.sockets import Port, Ports
 from stickylb.control.tasks import Tasks
 from stickylb.health import prober
-from stickylb.settings import Pool, Settings
+from stickylb.settings import Backend, Pool, Settings
 
 _LEAST_GAP = 0.01  # between steps, so that a flood of events is handled in batches
 _AFTER_A_FAILURE = 0.1
@@ -133,7 +136,7 @@ class Driver:
             backends = {backend.name: backend for backend in found} | backends
             sources[fresh].append(discovery.dns)
         return ListedPool(
-            tuple(backends[name] for name in sorted(backends)),
+            tuple(_with_authorities(backends[name]) for name in sorted(backends)),
             pool.ring,
             pool.sticky,
             pool.health,
@@ -254,3 +257,11 @@ class Driver:
             task.cancel()
         if self.transport is not None:
             self.transport.close()
+
+
+def _with_authorities(backend: Backend) -> Backend:
+    if backend.ca is not None:
+        # If the file cannot be read now, whoever dials the backend tries again and says why.
+        with suppress(OSError):
+            return replace(backend, authorities=endpoints.authorities(backend.ca))
+    return backend

@@ -212,7 +212,7 @@ class Publisher:
             serial=0,
             setup=self._compile_setup(pools),
             pools=pools,
-            authorities=authorities_of(pools.values()),
+            authorities=authorities_of(pools, routers),
             has_peers=bool(self._node.membership.peers),
             sockets={},  # each worker is sent its own,
             descriptors=(),  # and those that it lacks

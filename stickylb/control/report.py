@@ -103,6 +103,7 @@ class Report(NamedTuple):
     warnings: Sequence[PoolWarning]
     events: Sequence[Event]  # the oldest first
     pools: Mapping[str, PoolReport]  # as in the latest snapshot
+    absent_pools: Mapping[str, Mapping[str, BackendSources]]  # in no file, but with overrides
     tables: Mapping[str, TableReport]  # apart from `pools`, because a table can outlive its pool
     ring_moved: Mapping[tuple[str, str], float]  # by pool and cause
     holds_moved: Mapping[tuple[str, str], int]  # by pool and cause

@@ -52,7 +52,8 @@ class Reporter:
         node, transport = self._driver.node, self._driver.transport
         traffic = transport.traffic if transport else Counter()
         rejected = transport.rejected if transport else Counter()
-        totals = self._supervisor.tally.totals()
+        totals, absent = self._supervisor.tally.totals(), self._absent()
+        known = node.derived.pools.keys() | self._publisher.routers.keys()
         return Report(
             node=node.author.me.node,
             readiness=readiness,
@@ -60,7 +61,8 @@ class Reporter:
             drift=node.derived.drift,
             warnings=self._warnings.current(),
             events=list(self._history.events),
-            pools=self._pools(totals),
+            pools=self._pools(totals, absent),
+            absent_pools={pool: absent[pool] for pool in absent.keys() - known if node.joined},
             tables=self._tables(),
             ring_moved=dict(self._history.moved),
             holds_moved=dict(self._hold_store.moved),
@@ -101,8 +103,10 @@ class Reporter:
             for name, m in sorted(members.items())
         ]
 
-    def _pools(self, totals: Mapping[int, Total]) -> dict[str, PoolReport]:
-        series, absent = self._publisher.series, self._absent()
+    def _pools(
+        self, totals: Mapping[int, Total], absent: Mapping[str, Mapping[str, BackendSources]]
+    ) -> dict[str, PoolReport]:
+        series = self._publisher.series
         return {
             pool: PoolReport(
                 view=router.view,

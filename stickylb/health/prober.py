@@ -32,7 +32,7 @@ async def probe(backend: Backend, ips: Sequence[str], health: Health) -> Result 
     connection = None
     try:
         endpoint = endpoints.endpoint_of(backend, ips)
-        ca = endpoints.authorities(endpoint.authorities) if endpoint.authorities else None
+        ca = endpoints.trusted(backend) if endpoint.authorities else None
         tls = dialling.tls_context(ca, bool(health.path)) if endpoint.server_name else None
         preamble = proxy_protocol.LOCAL if backend.send_proxy else b""
         deadline = loop.time() + health.timeout

@@ -55,7 +55,9 @@ class View(Value, frozen=True):
 
 def _as_routed(backend: Backend) -> Backend:
     """Without what changes no client's backend, and is unknown to the first release."""
-    return msgspec.structs.replace(backend, send_proxy=False) if backend.send_proxy else backend
+    if backend.send_proxy or backend.authorities:
+        return msgspec.structs.replace(backend, send_proxy=False, authorities=None)
+    return backend
 
 
 def routing_digest(views: dict[str, View]) -> str:

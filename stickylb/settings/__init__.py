@@ -11,7 +11,8 @@ section needs no form. The other fields are worked out by the loader, mostly fro
 `stickylb.config.schema`, which a file writes in another shape than they have here.
 """
 
-from typing import Annotated, Literal
+from hashlib import sha256
+from typing import Annotated, Literal, Self
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -38,7 +39,7 @@ from stickylb.settings.forms import (
 
 DEFAULT_POOL = "default"
 DEFAULT_WORKERS = 1
-MAX_POOLS = 100  # two descriptors each must fit in one message to a worker
+MAX_POOLS = 100  # in one file
 MAX_BACKENDS = 2000  # in one pool
 MAX_WEIGHT = 1000
 MAX_POINTS = 5_000_000  # on one ring
@@ -54,6 +55,18 @@ _HEADERS = Pairs(Scalar(values.header_name, strip=False), Scalar(values.header_v
 
 class Value(Struct, frozen=True, omit_defaults=True):
     pass
+
+
+class Authorities(Value, frozen=True):
+    """The certificates in a `ca` file, as some balancer has read them."""
+
+    path: str  # on that balancer
+    digest: bytes
+    pem: bytes  # This is empty if there was no room for it in gossip.
+
+    @classmethod
+    def of(cls, path: str, pem: bytes) -> Self:
+        return cls(path, sha256(pem).digest(), pem)
 
 
 class Backend(Value, frozen=True):
@@ -73,6 +86,8 @@ class Backend(Value, frozen=True):
     send_proxy: Annotated[
         bool, "Send a PROXY v2 header on connections from a tcp listener, and on probes."
     ] = False
+    # Control fills this in. It stands for `ca` or, with no `ca`, adds to the system's authorities.
+    authorities: Authorities | None = None
 
 
 class Discovery(Value, frozen=True):

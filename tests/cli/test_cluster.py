@@ -111,8 +111,8 @@ async def test_mistakes_names_and_the_token(rig):
     )
     assert completed.out == "plain,A\n"
 
-    balancer.write(workers=2)
-    assert await run("reload") == (0, "reloaded, but for what needs a restart: workers\n", "")
+    balancer.write(state_dir=str(balancer.directory / "elsewhere"))
+    assert await run("reload") == (0, "reloaded, but for what needs a restart: state_dir\n", "")
     balancer.write(helth={}, timeouts={"idle": "soon"})
     bad = await run("reload")
     assert (bad.status, bad.out) == (2, "")

@@ -1,9 +1,9 @@
 """One of each record and message."""
 
 from stickylb.cluster import messages as m
-from stickylb.cluster.records import ListedPool, Listing, Member, Override, Vote
+from stickylb.cluster.records import ListedPool, Listing, Member, Override, Trust, Vote
 from stickylb.holds.messages import Follow, Holds, Receipt
-from stickylb.settings import Backend, Cookie, Health, Placement, Sticky
+from stickylb.settings import Authorities, Backend, Cookie, Health, Placement, Sticky
 
 POOL = ListedPool(
     (Backend("A", "https://a:443", 2.0, True, "/ca", "a", "a:443"),),
@@ -50,4 +50,8 @@ ADDITIONS = {
     "receipt": Receipt(2, 3),
     "inquiry": m.Inquiry("p", "A", (), reads_behind=True),
     "load": m.Load(1, 2, 3, behind=True),
+    "rumor": m.Rumor((), restarting=True),
+    "listing with trusts": Listing(
+        "lb", 7, 2, 4, {}, trusts=(Trust(Authorities("/ca", b"d", b"pem"), {"p": ("A",)}),)
+    ),
 }

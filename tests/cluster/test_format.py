@@ -40,7 +40,7 @@ def envelope(sender, receiver, body):
 
 
 def test_every_kind_has_a_vector():
-    assert {kind.__struct_config__.tag for kind in get_args(KINDS)} == {*SAMPLES, *ADDITIONS}
+    assert set(get_args(KINDS)) == set(map(type, [*SAMPLES.values(), *ADDITIONS.values()]))
 
 
 @pytest.mark.parametrize("kind", SAMPLES)

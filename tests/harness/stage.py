@@ -105,9 +105,11 @@ class Stage:
         self._sticky = sticky or self._sticky
         self._has_peers = self._has_peers if has_peers is None else has_peers
         self._settings = now = replace(self._settings, **settings)
-        compiled = {name: self._pool(name, members) for name, members in self._pools.items()}
+        compiled, routers = {}, {}
+        for name, members in self._pools.items():
+            compiled[name], routers[name] = self._pool(name, members)
         setup = compile_setup(now, certificates.load(now), compiled)
-        authorities = authorities_of(compiled.values())
+        authorities = authorities_of(compiled, routers)
         sockets = {n: index for index, n in enumerate(self._sockets) if index not in self._withheld}
         self._snapshot = Snapshot(0, setup, compiled, authorities, self._has_peers, sockets, ())
         self._apply()
@@ -167,7 +169,8 @@ class Stage:
         )
         learned_by = self._sticky.by if self._sticky.learn else None
         view = View(Placement(), self._sticky, statuses, learned_by=learned_by)
-        return compile_pool(Router(pool, view, points), local)
+        router = Router(pool, view, points)
+        return compile_pool(router, local), router
 
     def _apply(self):
         descriptors = {number: self._sockets[number].fileno() for number in self._snapshot.sockets}

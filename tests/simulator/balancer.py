@@ -6,7 +6,9 @@ from functools import cached_property, lru_cache
 from mmap import mmap
 from random import Random
 
-from stickylb.cluster import records, wire
+from msgspec import msgpack
+
+from stickylb.cluster import records, resuming, wire
 from stickylb.cluster.changes import Change
 from stickylb.cluster.node import Node
 from stickylb.holds.feed import FLUSH
@@ -155,6 +157,32 @@ class Balancer:
                 self.stalled_until = self.cluster.now + seconds
             self.cluster.timeline.after(seconds, self._resume)
 
+    def restart_in_place(self, takes=0.5, pools=None, announce=True):
+        """Its node is replaced after `takes` seconds, in which its sockets stay open.
+
+        Without `announce` its peers are told nothing, which is all that the first release hears.
+        The tables of holds and their streams go on as after a pause.
+        """
+        past = msgpack.encode(resuming.remember(self.node, self.now))
+        if announce:
+            self._send(self.node.announce_restart())
+        self._backlog = []
+        self.cluster.timeline.after(takes, self._take_over, past, pools or self.pools)
+
+    def _take_over(self, past, pools):
+        if not self.running:
+            return
+        rng, self.pools = Random(self.cluster.rng.getrandbits(64)), pools
+        self._datagrams = wire.Datagrams(self.keys, rng.randbytes(wire.SALT_SIZE))
+        self.node = node = Node(self.name, self.address, rng, self.now, wall=0.0)
+        resuming.resume(node, msgpack.decode(past, type=resuming.Remembered), self.now)
+        node.configure(self.pools, self.seeds)
+        node.hold(self.hold_store.holding())
+        self._take_views()
+        self._wakes_at = math.inf
+        self._advance()
+        self._resume()
+
     def age(self, seconds):
         """Move its monotonic clock on."""
         self._uptime += seconds
@@ -249,12 +277,9 @@ class Balancer:
         for probe in output.probes:
             server = cluster.servers[probe.backend.name]
             took, result = server.probe(self.name, probe.health, cluster.network)
-            self.later(took, self._probed, probe, result)
+            self.later(took, self._probed, node, probe, result)
         if output.changed.views:
-            before, self._views, self._routers = self._views, node.derived.views, {}
-            self.hold_store.configure(self._views, {})
-            node.hold(self.hold_store.holding())
-            cluster.saw(self, before, self._views)
+            self._take_views()
         due = node.next_due
         if node.joined:
             self._tend_holds()
@@ -265,12 +290,19 @@ class Balancer:
             self._wakes_at = due
             self.later(max(0, due - self.now) + 1e-6, self._wake, due)
 
+    def _take_views(self):
+        before, self._views, self._routers = self._views, self.node.derived.views, {}
+        self.hold_store.configure(self._views, {})
+        self.node.hold(self.hold_store.holding())
+        self.cluster.saw(self, before, self._views)
+
     def _wake(self, due):
         if due == self._wakes_at:
             self._wakes_at = math.inf
 
-    def _probed(self, probe, result):
-        self.node.probed(probe, result, self.now)
+    def _probed(self, node, probe, result):
+        if node is self.node:  # A restart in place ends the probes that are out.
+            node.probed(probe, result, self.now)
 
     # The transport.
 

@@ -1,6 +1,6 @@
 """The part of a snapshot that follows from the cluster's views: pools and their backends."""
 
-from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import NamedTuple, get_args
 
 from stickylb import address, endpoints
@@ -69,9 +69,15 @@ def _backend(router: Router, name: str, local: LocalFacts) -> snapshot.Backend:
     )
 
 
-def authorities_of(pools: Iterable[snapshot.Pool]) -> dict[str, bytes]:
-    paths = {backend.endpoint.authorities for pool in pools for backend in pool.backends}
-    return {path: endpoints.authorities(path) for path in sorted(filter(None, paths))}
+def authorities_of(
+    pools: Mapping[str, snapshot.Pool], routers: Mapping[str, Router]
+) -> dict[str, bytes]:
+    return {
+        name: endpoints.trusted(routers[pool].view.backends[backend.name].backend)
+        for pool, compiled in pools.items()
+        for backend in compiled.backends
+        if (name := backend.endpoint.authorities)
+    }
 
 
 def key_source(by: str) -> KeySource | None:
