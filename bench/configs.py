@@ -29,6 +29,7 @@ class Setup:
     sticky: dict[str, object] | None = None
     ring: dict[str, object] | None = None
     cluster: dict[str, object] | None = None
+    workers: int = 1
     probe_interval: str = "1s"
     pools: dict[str, list[str]] = field(default_factory=dict)  # the backends of each further one
     routes: list[dict[str, str]] = field(default_factory=list)
@@ -50,7 +51,7 @@ class Place:
 def stickylb(place: Place, setup: Setup) -> list[object]:
     config: dict[str, object] = {
         "listen": place.address,
-        "workers": 1,
+        "workers": setup.workers,
         "backends": setup.backends,
         "health": {"path": "/health", "interval": setup.probe_interval},
         "admin": {"listen": place.admin},

@@ -1,6 +1,7 @@
 """The backends: one nginx, or one WebSocket echo server, on the load core."""
 
 import http.client
+import json
 import ssl
 import sys
 from collections.abc import Iterator, Mapping
@@ -21,6 +22,21 @@ def get(
     headers: Mapping[str, str] | None = None,
     timeout: float = 10,
 ) -> bytes:
+    return ask(address, "GET", path, None, tls, headers, timeout)
+
+
+def ask(
+    address: str,
+    method: str,
+    path: str,
+    document: object = None,
+    tls: ssl.SSLContext | None = None,
+    headers: Mapping[str, str] | None = None,
+    timeout: float = 10,
+) -> bytes:
+    """One request, with `document` as its JSON body. Any status but 200 is a Fault."""
+    sent = None if document is None else json.dumps(document)
+    fields = {**({"Content-Type": "application/json"} if sent else {}), **(headers or {})}
     connection = (
         http.client.HTTPSConnection(address, timeout=timeout, context=tls)
         if tls
@@ -28,13 +44,13 @@ def get(
     )
     with closing(connection):
         try:
-            connection.request("GET", path, headers=headers or {})
+            connection.request(method, path, sent, fields)
             response = connection.getresponse()
             body = response.read()
         except http.client.HTTPException as error:
-            raise Fault(f"GET {path}: {error!r}") from error
+            raise Fault(f"{method} {path}: {error!r}") from error
     if response.status != 200:
-        raise Fault(f"GET {path}: status {response.status}")
+        raise Fault(f"{method} {path}: status {response.status}, {body[:200]!r}")
     return body
 
 
@@ -80,8 +96,10 @@ def nginx_command(
 
 
 @contextmanager
-def http_origin(rig: Rig, count: int = 4, echo: str | None = None) -> Iterator[list[str]]:
-    """Yields the addresses of `count` backends. With `echo`, they pass /ws on to that address."""
+def http_origin(
+    rig: Rig, count: int = 4, echo: str | None = None, events: str | None = None
+) -> Iterator[list[str]]:
+    """Yields the addresses of `count` backends. They pass /ws to `echo`, /events to `events`."""
     directory = rig.directory()
     for path in ("/large", "/huge"):
         with open(f"{directory}{path}", "wb") as sparse:
@@ -89,6 +107,7 @@ def http_origin(rig: Rig, count: int = 4, echo: str | None = None) -> Iterator[l
         Path(sparse.name).chmod(0o644)
     backends = [f"127.0.0.1:{rig.free_port()}" for _ in range(count)]
     listens = "\n".join(f"listen {backend} backlog=4096;" for backend in backends)
+    stream = f"location = /events {{ proxy_pass http://{events}; proxy_buffering off; }}"
     server = f"""
         server {{
             {listens}
@@ -104,6 +123,7 @@ def http_origin(rig: Rig, count: int = 4, echo: str | None = None) -> Iterator[l
                 proxy_pass http://{backends[0]}/health;
             }}
             {f"location = /ws {{ proxy_pass http://{echo}; }}" if echo else ""}
+            {stream if events else ""}
         }}
     """
     with rig.start(nginx_command("nginx", directory, server), rig.load_core) as process:

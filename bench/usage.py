@@ -23,9 +23,9 @@ def threads(pid: int) -> list[int]:
     return [int(name) for name in os.listdir(f"/proc/{pid}/task")]
 
 
-def _total(pid: int, read: Callable[[Path], float]) -> float:
+def _total(pid: int, read: Callable[[Path], float], descendants: bool = True) -> float:
     total = 0.0
-    for member in tree(pid):
+    for member in tree(pid) if descendants else [pid]:
         with suppress(FileNotFoundError, ProcessLookupError):  # it has just ended
             total += read(Path(f"/proc/{member}"))
     return total
@@ -39,14 +39,14 @@ def cpu_seconds(pid: int) -> float:
     return _total(pid, read)
 
 
-def megabytes(pid: int) -> float:
+def megabytes(pid: int, descendants: bool = True) -> float:
     """The tree's proportional set size, in which a shared page counts once."""
 
     def read(process: Path) -> float:
         words = (process / "smaps_rollup").read_text().split()
         return int(words[words.index("Pss:") + 1]) * 1024 / 1e6
 
-    return _total(pid, read)
+    return _total(pid, read, descendants)
 
 
 def available_megabytes() -> float:
@@ -54,8 +54,8 @@ def available_megabytes() -> float:
     return int(words[words.index("MemAvailable:") + 1]) * 1024 / 1e6
 
 
-def descriptors(pid: int) -> float:
-    return _total(pid, lambda process: len(os.listdir(process / "fd")))
+def descriptors(pid: int, descendants: bool = True) -> float:
+    return _total(pid, lambda process: len(os.listdir(process / "fd")), descendants)
 
 
 def idle_and_stolen_seconds(core: int) -> tuple[float, float]:

@@ -11,6 +11,7 @@ from bench.scenarios import (
     learning,
     memory,
     pipelining,
+    restarts,
     resting,
     rivals,
     routes,
@@ -53,6 +54,7 @@ ON_REQUEST: dict[str, Scenario] = {
     "learning": learning.learning,
     "resting": resting.resting,
     "soak": soak.soak,
+    "restarts": restarts.restarts,
     "gossip": gossip.gossip,
     "cluster": _cluster,
 }
