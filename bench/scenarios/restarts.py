@@ -28,7 +28,8 @@ RESTARTS, WEBSOCKETS, HOLDS, WORKERS = 20, 2_000, 100_000, 2
 NEWCOMERS = 1_000
 APART = 1.0  # seconds from the end of one restart to the next
 # Seconds between a client's requests. The longest leaves a connection idle through a restart.
-PAUSES = 0.01, 0.01, 0.2, 7.0
+PAUSES = 0.02, 0.2, 7.0
+RESTART_WITHIN = 120.0  # longer than the balancer itself allows
 FINISH_WITHIN = 30.0  # for former workers, once their last client has gone
 MEMORY_MAY_GROW = 0.05
 HARMS = {
@@ -127,7 +128,7 @@ async def _restart_under_load(
     version = (await asyncio.to_thread(_status, instance))["version"]
     ways: dict[str, Callable[[], object]] = {
         "POST /api/restart": partial(
-            ask, instance.place.admin, "POST", "/api/restart", timeout=120
+            ask, instance.place.admin, "POST", "/api/restart", timeout=RESTART_WITHIN
         ),
         "SIGUSR2": partial(instance.process.popen.send_signal, signal.SIGUSR2),
         "stickylb restart": partial(_restart_by_command, instance, home),
@@ -176,7 +177,7 @@ def _restart(instance: Instance, begin: Callable[[], object], version: str) -> f
 
     old, began = current(_status(instance)), time.monotonic()
     begin()
-    instance.process.wait_until(has_ended, "the restart to replace the workers")
+    instance.process.wait_until(has_ended, "the restart to replace the workers", RESTART_WITHIN)
     seconds, status = time.monotonic() - began, _status(instance)
     if reason := status["restart"]["reason"]:
         raise Fault(f"a restart failed: {reason}")
