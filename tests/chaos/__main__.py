@@ -13,7 +13,7 @@ from pathlib import Path
 
 from tests.chaos.checks import breaches, seconds_to_agree
 from tests.chaos.cookies import explain_cookie_moves
-from tests.chaos.history import BY_ADDRESS, BY_OUR_COOKIE, LEARNING
+from tests.chaos.history import BY_ADDRESS, BY_OUR_COOKIE, LEARNING, RENEWALS
 from tests.chaos.moves import explain_moves
 from tests.chaos.run import failure, run
 from tests.chaos.schedule import schedule
@@ -89,6 +89,7 @@ def main():
         if history is not None:
             counts = {
                 "faults": len(history.faults),
+                "of them in place": len(history.faults_of(*RENEWALS)),
                 "requests": len(history.requests),
                 "POSTs": sum(request.kind == "post" for request in history.requests),
                 "learned sessions": _sessions(history, LEARNING),

@@ -3,6 +3,7 @@
 from collections import defaultdict
 
 from tests.chaos.cookies import explain_cookie_moves, missing_cookies, wrong_cookies
+from tests.chaos.harms import unexplained_deaths, unexplained_failures
 from tests.chaos.history import BALANCERS, BY_ADDRESS, LEARNING
 from tests.chaos.moves import explain_moves
 
@@ -107,6 +108,8 @@ CHECKS = {
     "a newcomer got no cookie": missing_cookies,
     "a newcomer got no key": given_keys,
     "a learned key was written down": secret_keys,
+    "a request failed without a cause": unexplained_failures,
+    "a balancer was called dead without a cause": unexplained_deaths,
     "the balancers did not agree in time": agreement,
     "a request failed after the faults": service,
     "a log has a traceback": clean_logs,

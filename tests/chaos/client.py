@@ -72,6 +72,7 @@ class Client:
             request.error = type(error).__name__
         except (ValueError, asyncio.LimitOverrunError) as error:
             request.stamps.append({"garbled": repr(error)})
+        request.ended = self._clock()
         return request
 
     def _target(self, request):

@@ -6,8 +6,10 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from collections import defaultdict
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, suppress
+from datetime import datetime
 from pathlib import Path
 
 import aiohttp
@@ -19,7 +21,10 @@ from tests.chaos.history import (
     BY_HEADER,
     BY_OUR_COOKIE,
     GRACE,
+    OUTAGES,
     POOLS,
+    RENEWALS,
+    Death,
     Delivery,
 )
 from tests.harness.balancers import agreed
@@ -28,9 +33,9 @@ from tests.harness.ports import free_port
 from tests.harness.rig import Rig
 from tests.harness.waiting import until
 
-_OUTAGES = "kill balancer", "restart balancer", "freeze balancer"
 # A balancer that has only just come back cannot be the one that is spared: it lacks some holds.
 _CATCHES_UP_IN = 2.0
+_RENEWED_WITHIN = 90  # it only ends a run that has failed
 # Each pool also inherits the `sticky` section of the pool that goes by address.
 _STICKY = {
     BY_HEADER: {"by": "header:Mcp-Session-Id", "learn": True},
@@ -47,6 +52,36 @@ def _frozen(process):
         yield
 
 
+async def _current_workers(balancer):
+    former = {worker["pid"] for worker in (await balancer.status())["former_workers"]}
+    return set(balancer.workers()) - former
+
+
+@asynccontextmanager
+async def _restarting(balancer):
+    """The block asks for a restart in place, which must then succeed and replace every worker."""
+
+    def outcomes():
+        return balancer.logged("restart failed"), balancer.logged("restarted", level="info")
+
+    before, workers = outcomes(), await _current_workers(balancer)
+    yield
+    await until(lambda: outcomes() != before, within=_RENEWED_WITHIN, every=0.1)
+    assert not balancer.logged("restart failed"), balancer.logged("restart failed")
+    assert not workers & await _current_workers(balancer), "a restart kept a worker"
+
+
+async def _change_workers(balancer):
+    """From one to three, and otherwise one fewer, so that a short run sees both directions."""
+    wanted = {1: 3, 3: 2, 2: 1}[balancer.config["workers"]]
+
+    async def has_them():
+        return len(await _current_workers(balancer)) == wanted
+
+    await balancer.reload(workers=wanted)
+    await until(has_them, within=_RENEWED_WITHIN, every=0.1)
+
+
 class Cluster:
     def __init__(self, directory, network):
         self._directory, self._network = directory, network
@@ -59,9 +94,11 @@ class Cluster:
             health={"path": "/healthz"},
             sticky={"hold": "10m", "grace": GRACE, "capacity": 1000},
         )
-        balancers[0].config["workers"] = 2
+        for balancer, workers in zip(balancers, (2, 1, 1), strict=True):
+            balancer.config["workers"] = workers
         self.balancers = dict(zip(BALANCERS, balancers, strict=True))
         self._absent = set()  # balancers that are stopping, starting or dead
+        self._renewing = set()  # those that serve on while they replace their processes
         # A restart may take longer than the schedule allows for.
         self._turns, self._spare_one = defaultdict(asyncio.Lock), asyncio.Semaphore(2)
 
@@ -117,15 +154,26 @@ class Cluster:
         lines = (json.loads(line) for record in records for line in record)
         return sorted(Delivery(**line | {"time": line["time"] - epoch}) for line in lines)
 
+    def deaths(self, epoch):
+        start = time.time() - (time.monotonic() - epoch)  # logs go by the wall clock
+        return sorted(
+            Death(datetime.fromisoformat(line["time"]).timestamp() - start, name, line["member"])
+            for name, balancer in self.balancers.items()
+            for line in balancer.logged("member is dead") + balancer.logged("member has left")
+        )
+
     # Faults.
 
     @asynccontextmanager
     async def turn(self, fault):
         """Wait until the fault's process is there to suffer it."""
         async with AsyncExitStack() as stack:
-            if fault.kind.startswith(("kill", "freeze", "restart")):
+            if fault.kind.startswith(("kill", "freeze")) or fault.kind in (*OUTAGES, *RENEWALS):
                 await stack.enter_async_context(self._turns[fault.subjects])
-            if fault.kind in _OUTAGES:
+            if fault.kind in RENEWALS:
+                self._renewing.add(*fault.subjects)
+                stack.callback(self._renewing.remove, *fault.subjects)
+            if fault.kind in OUTAGES:
                 await self._spare_one.acquire()
                 later = asyncio.get_running_loop().call_later
                 stack.callback(later, _CATCHES_UP_IN, self._spare_one.release)
@@ -147,9 +195,17 @@ class Cluster:
             case (("kill balancer" | "restart balancer") as kind, name):
                 await self._restart(name, seconds, gracefully=kind == "restart balancer")
             case "kill worker", name:
-                workers = await until(self.balancers[name].workers)
-                os.kill(workers[0], signal.SIGKILL)
+                workers = await until(lambda: _current_workers(self.balancers[name]))
+                os.kill(min(workers), signal.SIGKILL)
                 await asyncio.sleep(seconds)
+            case "restart in place by API", name:
+                async with _restarting(self.balancers[name]):
+                    await self.balancers[name].restart()
+            case "restart in place by signal", name:
+                async with _restarting(self.balancers[name]):
+                    self.balancers[name].process.send_signal(signal.SIGUSR2)
+            case "change workers", name:
+                await _change_workers(self.balancers[name])
             case "isolate", name:
                 await self._block([self._link(name, b) for b in BALANCERS if b != name], seconds)
             case "cut link", one, other:
@@ -213,7 +269,7 @@ class Cluster:
     async def _set_draining(self, pool, backend, draining):
         """At the first balancer that is running and still has this backend."""
         for name, balancer in self.balancers.items():
-            if not self._turns[name,].locked():
+            if name in self._renewing or not self._turns[name,].locked():
                 url = f"{balancer.admin}/api/pools/{pool}/backends/{backend}"
                 with suppress(aiohttp.ClientError):
                     async with aiohttp.request("PATCH", url, json={"draining": draining}) as reply:

@@ -10,6 +10,9 @@ GRACE = 4.0  # `sticky.grace`, so that some faults outlast it and some do not
 BY_ADDRESS, BY_HEADER, BY_APP_COOKIE, BY_OUR_COOKIE = "default", "header", "app-cookie", "cookie"
 LEARNING = BY_HEADER, BY_APP_COOKIE
 POOLS = BY_ADDRESS, *LEARNING, BY_OUR_COOKIE
+# The faults that take a balancer out of service, and those that only replace its processes.
+OUTAGES = "kill balancer", "restart balancer", "freeze balancer"
+RENEWALS = "restart in place by API", "restart in place by signal", "change workers"
 
 
 class Fault(NamedTuple):
@@ -38,6 +41,7 @@ class Request:
     pool: str = BY_ADDRESS
     key: str | None = None  # the learned key, or the value of our cookie, that it carried
     given: str | None = None  # the one that its response set
+    ended: float = 0.0
 
     def __str__(self):
         what = f"{self.client} #{self.number} ({self.kind}, HTTP/{self.version})"
@@ -54,6 +58,14 @@ class Delivery(NamedTuple):
     count: int  # the client's counter, in that backend's memory
 
 
+class Death(NamedTuple):
+    """A line of a balancer's log, which says that a peer is dead or has left."""
+
+    time: float
+    observer: str
+    member: str
+
+
 class Survey(NamedTuple):
     """What each balancer said, when asked after the last fault."""
 
@@ -68,6 +80,7 @@ class History:
     faults: list[Fault] = field(default_factory=list)
     requests: list[Request] = field(default_factory=list)
     deliveries: list[Delivery] = field(default_factory=list)
+    deaths: list[Death] = field(default_factory=list)
     surveys: list[Survey] = field(default_factory=list)
     last_round: list[Request] = field(default_factory=list)  # each client at each balancer
     blackout: Fault | None = None  # at the end, all balancers are killed at once and started again

@@ -13,7 +13,7 @@ A session's *home* is the backend that it is held on. A request may reach anothe
              it was, having no peer to tell.
 
 After a move the old home and the new both count, until a request that no cause touches shows
-which it is. A drain, a reload, and a balancer's death or freeze are no cause.
+which it is. A drain, a reload, a restart in place, and a balancer's death or freeze are no cause.
 
 This is for the pools that have holds. A learned session's first home is the backend that issued its
 key. Our cookie says where its home is, so cookies.py needs only the causes.
@@ -24,7 +24,7 @@ from collections import Counter, defaultdict
 from itertools import combinations, pairwise
 from math import inf
 
-from tests.chaos.history import BALANCERS, BY_ADDRESS, GRACE, LEARNING
+from tests.chaos.history import BALANCERS, BY_ADDRESS, GRACE, LEARNING, OUTAGES
 
 NEWS = 1.0  # for a hold or a verdict to reach every balancer
 SAVED_WITHIN = 2.0  # for a hold to reach a balancer's disk
@@ -32,10 +32,9 @@ REJOIN = 4.0  # for balancers that were apart to find each other, and swap holds
 REPROBE = 2.0  # for a balancer to find that its own path works again
 RISE, HOLD_DOWN, UNNOTICED_FREEZE = 3.0, 5.0, 2.0  # docs/health.md
 CALLED_DEAD = 9.0  # at the latest: docs/gossip.md
-_OUTAGES = "kill balancer", "restart balancer", "freeze balancer"
 
 
-def _touches(spans, start, end):
+def touches(spans, start, end):
     return any(max(a, start) <= min(b, end) for a, b in spans)
 
 
@@ -72,7 +71,7 @@ class Causes:
         return any(
             self._apart(one, other, t)
             and all(
-                self._suffers(_OUTAGES, {third}, t)
+                self._suffers(OUTAGES, {third}, t)
                 or self._apart(one, third, t)
                 or self._apart(other, third, t)
                 for third in set(BALANCERS) - {one, other}
@@ -87,7 +86,7 @@ class Causes:
     def _is_alone(self, balancer, t):
         return all(
             self._apart(balancer, peer, t, REJOIN)
-            or self._suffers([*_OUTAGES, "kill worker"], {peer}, t, REPROBE)
+            or self._suffers([*OUTAGES, "kill worker"], {peer}, t, REPROBE)
             for peer in set(BALANCERS) - {balancer}
         )
 
@@ -111,21 +110,21 @@ class Causes:
         downs = list(self._downs(home, balancer))
         for removed, back in self.unlisted(home):
             gone = [(max(a, removed), max(b, back)) for a, b in downs if a < back and removed < b]
-            if _touches(gone, start, end):
+            if touches(gone, start, end):
                 return "left"
-        if _touches([(a + GRACE, b) for a, b in downs], start, end):
+        if touches([(a + GRACE, b) for a, b in downs], start, end):
             return "down"
         for apart, together in self.splits:
             # The last votes of observers that are out of reach count until they are called dead.
             stale = min(together, apart + NEWS + CALLED_DEAD)
-            if _touches([(a + GRACE, stale) for a, b in downs if a < apart + NEWS < b], start, end):
+            if touches([(a + GRACE, stale) for a, b in downs if a < apart + NEWS < b], start, end):
                 return "partition"
         for death in self._history.faults_of("kill backend", on=home):
             # Until its own probe passes, a balancer dials only through peers.
             lag = REPROBE if self._is_alone(balancer, start) else 0.0
-            if _touches([(death.start, death.end + lag)], start, end):
+            if touches([(death.start, death.end + lag)], start, end):
                 return "failover"
-        return "no path" if _touches(self._pathless.get((balancer, home), []), start, end) else None
+        return "no path" if touches(self._pathless.get((balancer, home), []), start, end) else None
 
     def of_missing_hold(self, made, maker, balancer, start, end):
         """`made` is when the session's hold was made or last moved, by the balancer `maker`."""
@@ -135,14 +134,14 @@ class Causes:
         for kill in self._history.faults_of("kill balancer", on=maker):
             if kill.start - SAVED_WITHIN < made < kill.start < end and self._is_alone(maker, made):
                 return "unsaved"
-        if _touches(self.splits, start, end) and self._out_of_touch(balancer, made, start):
+        if touches(self.splits, start, end) and self._out_of_touch(balancer, made, start):
             return "partition"
         return None
 
     def _out_of_touch(self, balancer, start, end):
         """Whether there was no moment in this time at which it would get news and keep it."""
         spans = list(self.splits)
-        for fault in self._history.faults_of(*_OUTAGES, on=balancer):
+        for fault in self._history.faults_of(*OUTAGES, on=balancer):
             before = SAVED_WITHIN if fault.kind == "kill balancer" else NEWS
             spans.append((fault.start - before, fault.end + NEWS))
         reached = -inf
@@ -163,13 +162,13 @@ class Causes:
 
     def has_not_heard_of(self, backend, balancer, start, end):
         """Every file gains a backend in the same fault, but only a running balancer reloads."""
-        restarts = (kind for kind in _OUTAGES if kind != "freeze balancer")  # a thawed one waits
+        restarts = (kind for kind in OUTAGES if kind != "freeze balancer")  # a thawed one waits
         outages = self._history.faults_of(*restarts, on=balancer)
         for join in self._history.faults_of("add backend", on=backend):
             late = [f.end for f in outages if f.start <= join.end and join.start <= f.end]
-            if late or _touches(self.splits, join.start, join.end):
+            if late or touches(self.splits, join.start, join.end):
                 reloaded = max([join.end, *late]) + NEWS
-                if _touches([(join.start, reloaded)], start, end):
+                if touches([(join.start, reloaded)], start, end):
                     return True
         return False
 
@@ -180,7 +179,7 @@ class Causes:
         )
 
     def are_absent(self, homes, start, end):
-        return not _touches(self.splits, start, end) and not any(
+        return not touches(self.splits, start, end) and not any(
             self.of_backend(home, balancer, start - NEWS, end)
             for home in homes
             for balancer in BALANCERS

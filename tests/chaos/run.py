@@ -34,7 +34,7 @@ async def run(seed, seconds, directory, network):
     finally:
         cluster.close()
     history.deliveries, history.logs = cluster.deliveries(epoch), cluster.logs()
-    history.files = cluster.files()
+    history.deaths, history.files = cluster.deaths(epoch), cluster.files()
     return history
 
 

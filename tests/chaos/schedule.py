@@ -2,7 +2,7 @@
 
 from random import Random
 
-from tests.chaos.history import BACKENDS, BALANCERS, Fault
+from tests.chaos.history import BACKENDS, BALANCERS, OUTAGES, RENEWALS, Fault
 
 # The least and the most seconds before each kind is undone.
 DURATIONS = {
@@ -13,6 +13,7 @@ DURATIONS = {
     "restart balancer": (0.2, 2),
     "freeze balancer": (1, 9),
     "kill worker": (0.5, 0.5),
+    **dict.fromkeys(RENEWALS, (2, 2)),  # a guess, as each ends when the balancer has done it
     "isolate": (2, 11),
     "cut link": (2, 9),
     "cut path": (3, 9),
@@ -48,7 +49,11 @@ def _subjects(kind, active, listed):
         case "kill backend" | "freeze backend" | "drain":
             return free(BACKENDS, "kill backend", "freeze backend", "drain")
         case "kill balancer" | "restart balancer" | "freeze balancer" | "kill worker":
-            return free(BALANCERS, "kill balancer", "restart balancer", "freeze balancer")
+            return free(BALANCERS, *OUTAGES)
+        case _ if kind in RENEWALS:
+            # The balancer that is spared may be chosen too, since this must do it no harm.
+            busy = {fault.subjects for fault in active if fault.kind in (*OUTAGES, *RENEWALS)}
+            return [(name,) for name in BALANCERS if (name,) not in busy]
         case "isolate":
             return free(BALANCERS, "isolate")
         case "cut link":

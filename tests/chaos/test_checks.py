@@ -10,6 +10,8 @@ from tests.chaos.history import (
     BY_OUR_COOKIE,
     GRACE,
     LEARNING,
+    RENEWALS,
+    Death,
     Delivery,
     Fault,
     History,
@@ -77,7 +79,8 @@ def test_only_a_post_must_not_arrive_twice(history):
 def test_a_body_may_be_cut_only_visibly(history):
     history.requests[0].intact = False
     assert broken(history) == ["whole_bodies"]
-    history.requests[0].error = "ConnectionResetError"
+    history.requests[0].error, history.requests[0].ended = "ConnectionResetError", 1.5
+    history.faults.append(Fault(1.4, 2, "kill backend", ("A",)))
     assert broken(history) == []
 
 
@@ -108,6 +111,7 @@ def test_a_traceback(history):
 KILLED, FROZEN = "10 20 kill backend: A", "10 20 freeze backend: A"
 ISOLATED, CUT = "10 20 isolate: lb-1", "10 20 cut path: lb-1 A"
 AWAY_AS_A_LEFT = "5 15 restart balancer: lb-1", "6 7 remove backend: A", "12 13 add backend: A"
+IN_PLACE = [f"10 20 {kind}: {name}" for kind in RENEWALS for name in BALANCERS]
 GRACE_OVER = 10.5 + GRACE
 
 
@@ -138,6 +142,9 @@ def test_a_move_with_a_cause(visits, faults, moves):
         ("1 A, 15 B", ["10 14.9 kill balancer: lb-1"]),
         ("11 A lb-2, 15 B", ["10 15 freeze balancer: lb-1"]),
         ("1 A, 15 B", ["10 20 reload", "10 20 drain: A", "10 20 remove backend: A"]),
+        ("1 A, 15 B", IN_PLACE),
+        ("14.9 A, 15 B lb-2", IN_PLACE),
+        ("1 A, 11 B", [CUT, *IN_PLACE]),  # a peer that restarts must still carry it
         ("1 A, 9 B", [KILLED]),  # too early
         ("1 A, 25 B", [KILLED]),  # too late
         ("1 A, 12.5 B", ["10 12 kill backend: A"]),
@@ -164,6 +171,53 @@ def test_a_request_that_waited_at_a_frozen_backend_is_no_move_back():
     history = history_of("1 A, 11 A, 15 B, 30 B", FROZEN)
     history.deliveries[1] = history.deliveries[1]._replace(time=20.0)
     assert explain_moves(history) == ({"down": 1}, [])
+
+
+@pytest.mark.parametrize(
+    ("error", "delivered", "faults", "excused"),
+    [
+        ("ConnectionResetError", True, [], False),
+        ("ConnectionResetError", True, IN_PLACE, False),
+        ("ConnectionRefusedError", False, IN_PLACE, False),
+        ("502", False, [*IN_PLACE, "10 20 reload", "10 20 drain: A", ISOLATED], False),
+        ("ConnectionRefusedError", False, ["10 20 kill balancer: lb-1"], True),
+        ("ConnectionRefusedError", False, ["10 20 kill balancer: lb-2"], False),
+        ("ConnectionRefusedError", False, ["5 9 kill balancer: lb-1"], False),
+        ("ConnectionResetError", True, ["15.4 15.9 kill worker: lb-1"], True),
+        ("ConnectionResetError", True, ["16 16.5 kill worker: lb-1"], False),
+        ("IncompleteReadError", True, [KILLED], True),
+        ("IncompleteReadError", True, ["10 20 kill backend: B"], False),
+        ("IncompleteReadError", False, [KILLED], False),  # its balancer owed it an answer
+        ("502", False, [KILLED], True),
+        ("502", True, [CUT], True),
+        ("502", True, ["10 20 cut path: lb-2 A"], False),
+    ],
+)
+def test_a_request_may_fail_only_for_a_cause(error, delivered, faults, excused):
+    history = history_of("15 A", *faults)
+    (request,) = history.requests
+    request.error, request.ended, request.stamps = error, 15.5, []
+    history.deliveries *= delivered
+    assert broken(history) == ["unexplained_failures"] * (not excused)
+
+
+@pytest.mark.parametrize(
+    ("faults", "excused"),
+    [
+        ([], False),
+        (IN_PLACE, False),
+        ([*IN_PLACE, "10 20 cut link: lb-1 lb-2"], False),
+        (["10 20 kill balancer: lb-3"], False),
+        (["2 9 kill balancer: lb-1"], False),
+        (["10 20 kill balancer: lb-1"], True),
+        (["7 9 restart balancer: lb-1", "6 14.9 freeze balancer: lb-2"], True),
+        ([ISOLATED], True),
+    ],
+)
+def test_a_balancer_may_be_called_dead_only_for_a_cause(faults, excused):
+    history = history_of("1 A", *faults)
+    history.deaths = [Death(15.0, observer="lb-2", member="lb-1")]
+    assert broken(history) == ["unexplained_deaths"] * (not excused)
 
 
 def learned(visits, *faults, pool=BY_HEADER):
