@@ -101,6 +101,7 @@ class Cluster:
         self._renewing = set()  # those that serve on while they replace their processes
         # A restart may take longer than the schedule allows for.
         self._turns, self._spare_one = defaultdict(asyncio.Lock), asyncio.Semaphore(2)
+        self._carrying = defaultdict(asyncio.Lock)
 
     def _pools(self):
         """The keys of a file that list backends."""
@@ -173,11 +174,24 @@ class Cluster:
             if fault.kind in RENEWALS:
                 self._renewing.add(*fault.subjects)
                 stack.callback(self._renewing.remove, *fault.subjects)
-            if fault.kind in OUTAGES:
-                await self._spare_one.acquire()
+            for lock in self._needs(fault):
+                await lock.acquire()
                 later = asyncio.get_running_loop().call_later
-                stack.callback(later, _CATCHES_UP_IN, self._spare_one.release)
+                stack.callback(later, _CATCHES_UP_IN, lock.release)
             yield
+
+    def _needs(self, fault):
+        """What keeps apart the faults that together would lose holds.
+
+        Control neither hears nor passes on news while it is replaced. So a balancer that restarts
+        in place cannot be the one that is spared, or the one that joins the ends of a cut link.
+        """
+        if fault.kind == "cut link":
+            (third,) = set(BALANCERS) - set(fault.subjects)
+            return [self._carrying[third]]
+        if fault.kind.startswith("restart in place"):
+            return [self._carrying[fault.subjects[0]], self._spare_one]
+        return [self._spare_one] if fault.kind in OUTAGES else []
 
     async def suffer(self, fault):
         seconds = fault.end - fault.start

@@ -51,9 +51,7 @@ def _subjects(kind, active, listed):
         case "kill balancer" | "restart balancer" | "freeze balancer" | "kill worker":
             return free(BALANCERS, *OUTAGES)
         case _ if kind in RENEWALS:
-            # The balancer that is spared may be chosen too, since this must do it no harm.
-            busy = {fault.subjects for fault in active if fault.kind in (*OUTAGES, *RENEWALS)}
-            return [(name,) for name in BALANCERS if (name,) not in busy]
+            return free(BALANCERS, *OUTAGES, *RENEWALS)
         case "isolate":
             return free(BALANCERS, "isolate")
         case "cut link":

@@ -6,7 +6,8 @@ from tests.chaos.history import POOLS
 from tests.chaos.run import failure, run
 from tests.harness.namespaces import own_network
 
-SEED, SECONDS = 323, 11  # it kills and freezes a backend and a balancer, and has a partition
+# It kills and freezes a backend and a balancer, and has a partition and a restart in place.
+SEED, SECONDS = 2219, 11
 
 
 async def test_the_guarantees_hold_through_a_short_run_of_faults(tmp_path):
