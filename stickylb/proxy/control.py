@@ -62,6 +62,7 @@ class ControlLink:
         self.has_peers = False
         self.fresh_until = float("inf")  # any later, and peers may have news that we lack
         self._ticked, self._caught_up = float("inf"), 0.0
+        self.away_until = 0.0  # when control came back from a restart, or is due to at the latest
         self.confirmation = Waits(CONFIRMED_WITHIN, self._tickets, partial(self._ask, Confirm))
         self.catching_up = Waits(CAUGHT_UP_WITHIN, self._tickets, partial(self._ask, CatchUp))
 
@@ -70,10 +71,12 @@ class ControlLink:
         self._troubles, self._failures = _Reported(TROUBLES_APART), _Reported(FAILURES_APART)
 
     def pause(self) -> None:
+        self.away_until = monotonic() + RESTARTED_WITHIN
         for waits in self.confirmation, self.catching_up:
-            waits.patient_until = monotonic() + RESTARTED_WITHIN
+            waits.patient_until = self.away_until
 
     def resume(self) -> None:
+        self.away_until = min(self.away_until, monotonic())
         self.confirmation.ask_again()
         self.catching_up.ask_again()
         for question, _ in self._relays.values():

@@ -4,6 +4,7 @@ import asyncio
 import socket
 import ssl
 from collections.abc import Callable, Iterable, Mapping
+from time import monotonic
 from typing import TypeVar
 
 from stickylb import dialling, logs, shortages
@@ -71,6 +72,16 @@ class Dialler:
         tls = self._tls(spec.endpoint, http)
 
         async def relayed() -> _P:
+            while True:
+                began = monotonic()
+                try:
+                    return await relayed_once()
+                except TimeoutError:
+                    # Control opens no relay while it restarts, and that says nothing of a backend.
+                    if began >= self._control.away_until:
+                        raise
+
+        async def relayed_once() -> _P:
             async with asyncio.timeout(timeout):
                 sock = await self._open_relay(backend)
                 try:
