@@ -19,8 +19,8 @@ from stickylb.ipc.messages import (
     Waited,
 )
 from stickylb.settings import Listener, Sticky, Timeouts
-from tests.conformance.scarcity import descriptors_below
 from tests.harness.proxy_headers import v1
+from tests.harness.scarcity import descriptors_below
 from tests.harness.stage import CHUNKED, GET, OK, PLAIN, SWITCHED, UPGRADE, closing, request
 from tests.harness.wire import Wire, eventually
 

@@ -1,11 +1,8 @@
 """A worker that runs out of descriptors, ports or memory says so, and blames no backend."""
 
-import os
-import resource
 import socket
 import ssl
 import sys
-from contextlib import contextmanager
 
 import pytest
 
@@ -14,6 +11,7 @@ from stickylb.ipc.messages import OpenRelay, RelayOpened, ServeRelay
 from stickylb.settings import Listener, Route, Timeouts
 from stickylb.shortages import RESOURCES
 from tests.harness.namespaces import network
+from tests.harness.scarcity import descriptors_below, no_port_free_to, set_in_own_network, unbound
 from tests.harness.stage import GET, OK, PLAIN, NotApplied, Stage, post, request
 from tests.harness.wire import Wire, eventually
 from tests.harness.workers import Worker, cap_memory
@@ -54,15 +52,8 @@ def accepted(stage, count=1):
     return clients
 
 
-@contextmanager
 def no_descriptor_free(stage):
-    pid = stage.worker.process.pid
-    taken = set(map(int, os.listdir(f"/proc/{pid}/fd")))
-    limits = resource.prlimit(pid, resource.RLIMIT_NOFILE)
-    lowest_free = min(set(range(len(taken) + 1)) - taken)
-    resource.prlimit(pid, resource.RLIMIT_NOFILE, (lowest_free, limits[1]))
-    yield
-    resource.prlimit(pid, resource.RLIMIT_NOFILE, limits)
+    return descriptors_below(stage.worker.process.pid)
 
 
 @pytest.mark.parametrize("send_proxy", [False, True])
@@ -70,9 +61,9 @@ def test_without_a_port_requests_connections_and_relays_are_refused(network, apa
     a, b = apart.origin(), apart.origin()
     apart.start((a, {"send_proxy": send_proxy}), b, listeners=[PLAIN, TCP])
     ours, theirs = socket.socketpair()
-    with network.no_port_free_to(a.port), theirs:
-        assert apart.connect().send(GET).refusal() == OVERLOADED
-        assert apart.connect(1).ended() == b""
+    with no_port_free_to(a.port), theirs:
+        assert apart.keep(unbound(apart.ports[0])).send(GET).refusal() == OVERLOADED
+        assert apart.keep(unbound(apart.ports[1])).ended() == b""
         apart.worker.send(ServeRelay("default", "A"), [theirs.fileno()])
         theirs.close()
         assert apart.keep(Wire(ours)).ended() == b""
@@ -88,11 +79,11 @@ def test_idle_connections_give_up_their_ports_but_not_those_to_other_backends(ne
     routes = Route("same", path="/same"), Route("other", path="/other")
     apart.start(pools={"default": [a], "same": [a], "other": [b]}, routes=routes)
     other = request(line=b"GET /other HTTP/1.1")
-    with network.no_port_free_to(a.port) as taken:
+    with no_port_free_to(a.port) as taken:
         taken.pop().reset()
         while a.was_dialled():
             pass
-        client = apart.connect().send(request(line=b"GET /same HTTP/1.1"))
+        client = apart.keep(unbound(apart.ports[0])).send(request(line=b"GET /same HTTP/1.1"))
         idle = a.asked().send(OK)
         client.expect(OK).send(other)
         kept = b.asked().send(OK)
@@ -105,7 +96,7 @@ def test_idle_connections_give_up_their_ports_but_not_those_to_other_backends(ne
 
 
 def test_an_address_that_this_host_cannot_send_to_is_no_shortage(network, apart):
-    network.disable_ipv6()
+    set_in_own_network("ipv6/conf/lo/disable_ipv6", "1")
     b = apart.origin()
     apart.start((b, {"address": "[::1]:9"}), b).connect().send(GET)
     b.asked()
@@ -200,9 +191,9 @@ def test_a_request_that_finds_no_memory_to_dial_with_gets_503(stage):
         return sum(row[counters.IN_FLIGHT] for row in rows), shortages(stage)
 
     for client in clients:
-        before, pulse = requests_and_shortages(), stage.worker.pulse()
+        before = requests_and_shortages()
         client.send(GET)
-        eventually(lambda: requests_and_shortages() != before)
+        eventually(lambda before=before: requests_and_shortages() != before)
         if shortages(stage):
             break
     assert client.refusal() == OVERLOADED
