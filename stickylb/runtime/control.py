@@ -30,7 +30,7 @@ _LOOK_EVERY = 0.1  # at what there is to tell the log and systemd
 
 def run(path: Path) -> NoReturn:
     """Raises ConfigError."""
-    # While a thread renders a scrape or reads a file, the loop waits this long after each system call.
+    # While a thread renders a scrape, the loop waits this long after each system call.
     sys.setswitchinterval(0.001)
     uvloop.run(_main(path))
     raise AssertionError("unreachable")
