@@ -85,9 +85,10 @@ def _the_systems() -> bytes:
     where, texts = ssl.get_default_verify_paths(), []
     shortages.require_descriptor()  # without one, the directory would silently seem empty
     files = list(Path(where.capath).glob("*.[0-9]")) if where.capath else []
-    for file in (*files, *filter(None, [where.cafile])):
+    files += [Path(where.cafile)] if where.cafile else []
+    for file in files:
         with suppress(FileNotFoundError, PermissionError, IsADirectoryError):
-            texts.append(Path(file).read_bytes())
+            texts.append(file.read_bytes())
     return _certificates_in(b"\n".join(texts))
 
 
