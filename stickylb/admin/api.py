@@ -60,6 +60,11 @@ class Api:
         if not self._operations.readiness().started:
             raise Problem(503, "the balancer is still starting")
 
+    def _require_running(self) -> None:
+        self._require_ready()
+        if self._operations.readiness().unready == "stopping":
+            raise Problem(503, "the balancer is stopping")
+
     async def status(self, request: web.Request) -> object:
         return status.status(self._operations.report())
 
@@ -77,7 +82,7 @@ class Api:
         return found._asdict()
 
     async def reload(self, request: web.Request) -> object:
-        self._require_ready()
+        self._require_running()
         try:
             return {"message": "reloaded", **(await self._operations.reload())._asdict()}
         except (ConfigError, Busy) as error:
@@ -85,9 +90,7 @@ class Api:
 
     async def restart(self, request: web.Request) -> object:
         """The next process answers, but it cannot speak on a connection that has TLS."""
-        self._require_ready()
-        if self._operations.readiness().unready == "stopping":
-            raise Problem(503, "the balancer is stopping")
+        self._require_running()
         await request.read()  # or the reply could be lost to a reset
         connection, transport = request.protocol, request.transport
         assert isinstance(connection, Connection)

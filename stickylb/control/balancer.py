@@ -191,7 +191,9 @@ class Balancer:
         self._resolver.want("inherited", {})
         await self._holds.gather()
         if is_newcomer:
-            await self._publisher.flush()
+            with suppress(TimeoutError):  # a publisher that fails must not shut the operator out
+                async with asyncio.timeout(applying.APPLIED_WITHIN if self._is_restart else None):
+                    await self._publisher.flush()
         self._supervisor.hear_inherited()
         keep("sweep", self._holds.sweep)
         if is_newcomer:

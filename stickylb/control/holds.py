@@ -26,6 +26,8 @@ from stickylb.holds.table import HoldTable
 from stickylb.holds.visits import Visit
 from stickylb.ipc import counters
 from stickylb.ipc.messages import CatchUp, Confirm, Visits, Waited
+from stickylb.routing.ring import Ring
+from stickylb.routing.router import Router
 from stickylb.settings import Settings
 
 FOLLOWED_WITHIN = 1.0  # by the peers, after a restart
@@ -155,12 +157,17 @@ class HoldKeeper:
                 self._replication.confirm(ticket, now)
             else:
                 self._replication.catch_up(ticket, now)
-        elif router := self._publisher.routers.get(message.pool):
+        elif router := self._router(message.pool):
             visits = map(Visit._make, message.visits)
             self._clock.observe(now, self._rows.control_ran)
             clock = self._node.clock.read(now)
             self.store.visited(router, visits, now, clock, self._clock.stopped_at)
         self.streams.wake()
+
+    def _router(self, pool: str) -> Router | None:
+        """Inherited workers may serve a pool whose ring is yet to be built. Holds need none."""
+        router, view = self._publisher.routers.get(pool), self._node.derived.views.get(pool)
+        return Router(pool, view, Ring([])) if router is None and view is not None else router
 
     def _stepped(self, done: list[Done]) -> None:
         if not self._replication.fetching:

@@ -134,7 +134,8 @@ class Publisher:
             await self.first_verdicts(_FIRST_VOTES_WITHIN)
             await self._build_rings()
             self.prepare()
-            self._publish(self._node.derived.views)
+            if self._node.joined:  # until then it has no pools, and would forget those inherited
+                self._publish(self._node.derived.views)
             self._stale.clear()
             published, self._published = self._published, asyncio.Event()
             published.set()
@@ -172,7 +173,6 @@ class Publisher:
         views, last = self._node.derived.views, self._last
         if last is None or views is self._amended_for:
             return
-        self._amended_for = views
         pools, routers = dict(last.snapshot.pools), dict(self.routers)
         for pool in routers.keys() & views.keys():
             old = routers[pool]
@@ -182,6 +182,7 @@ class Publisher:
         if pools != last.snapshot.pools:
             self.routers = routers
             self._send(last._replace(snapshot=replace(last.snapshot, pools=pools)))
+        self._amended_for = views
 
     def _number(self, routers: Mapping[str, Router]) -> None:
         for pool, router in routers.items():

@@ -165,7 +165,7 @@ class Restarter:
         with suppress(TimeoutError):
             async with asyncio.timeout(WORKERS_WITHIN):
                 await self._supervisor.staffed()
-                await self._supervisor.applied()
+                await self._supervisor.applied(even_if_hung=False)
                 self.results["success"] += 1
                 self.last = RestartReport("succeeded")
                 fields: dict[str, object] = {"version": __version__, "was": former_release}

@@ -57,6 +57,7 @@ class Ports:
             port: [_numbered(socket.socket(fileno=each)) for each in descriptors]
             for port, descriptors in inherited
         }
+        self._stopping = False
 
     def descriptors(self, ports: Iterable[Port]) -> list[tuple[Port, list[int]]]:
         return [(port, [each.socket.fileno() for each in self._open[port]]) for port in ports]
@@ -69,6 +70,8 @@ class Ports:
 
     def open(self, ports: Sequence[Port]) -> None:
         """Those that are not open yet. Raises CannotStart, having opened none."""
+        if self._stopping:
+            raise CannotStart("the balancer is stopping")
         before = list(self._open)
         try:
             for port in ports:
@@ -101,6 +104,7 @@ class Ports:
                 each.socket.close()
 
     def close_to_clients(self) -> None:
+        self._stopping = True
         self.close_all_but([port for port in self._open if port.key != "listen"])
 
 

@@ -8,7 +8,7 @@ import fcntl
 import os
 import threading
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from urllib.parse import quote
 
@@ -51,12 +51,22 @@ class State:
         """`inherited` is a directory with the descriptor that locks it."""
         self.directory = _directory(settings)
         self._lock = inherited[1] if inherited else None
-        if inherited and Path(inherited[0]) != self.directory:
-            self.close()
         # Overrides and holds are each saved on a thread, and a reload may move the directory.
         self.using = threading.RLock()
         self._knows_overrides = False  # the file, if there is one, has been read or written here
         self._borrowed: bytes | None = None  # what it held, if it was another's when we read it
+        if inherited and Path(inherited[0]) != self.directory:
+            self._move_from(Path(inherited[0]), settings)
+
+    def _move_from(self, former: Path, settings: Settings) -> None:
+        """A new name is followed as at a reload. In a new `state_dir`, all is saved afresh."""
+        wanted = self.directory
+        if former.parent == wanted.parent:
+            self.directory = former
+            with suppress(CannotSave):
+                return self.follow(settings)
+        self.directory = wanted
+        return self.close()
 
     def hand_over(self) -> tuple[str, int] | None:
         return None if self._lock is None else (str(self.directory), self._lock)

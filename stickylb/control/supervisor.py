@@ -274,11 +274,13 @@ class Supervisor:
             case _:
                 self._deliver(worker, message)
 
-    async def applied(self) -> None:
+    async def applied(self, even_if_hung: bool = True) -> None:
         """Wait until some worker serves by the latest snapshot, and none by an earlier one."""
-        serial = self._snapshot.serial if self._snapshot else 0
+        # Inherited workers serve before this process has made a snapshot, but by none of its own.
+        serial = self._snapshot.serial if self._snapshot else 1
         while not self._stopping:
             serving = [w for w in self.workers if w.serves and w not in self._kill_at]
+            serving = [w for w in serving if even_if_hung or _is_well(w)]
             if serving and all(worker.applied >= serial for worker in serving):
                 return
             await self._next_review()

@@ -85,3 +85,5 @@ async def _run(command: Command, answer: Memory, errors: Memory) -> int:
             with suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
             process.wait()
+            with suppress(ChildProcessError):  # as process 1, we inherit its worker
+                os.waitpid(-process.pid, 0)

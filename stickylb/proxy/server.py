@@ -125,7 +125,9 @@ class Server:
 
     def _serve(self, listener: Listener, routes: Routes, ends: Ends | None) -> asyncio.Protocol:
         if listener.tcp is None:
-            return ClientConnection(self._clients, listener, ends)
+            client = ClientConnection(self._clients, listener, ends)
+            client.moving |= kind(listener) not in self._kinds  # it changed during a handshake
+            return client
         route = routes.numbered[listener.tcp]
         parts = self._control, self._dialler, self._tunnels, self._admission
         return TcpConnection(*parts, route, ends, proxied=listener.proxies is not None)

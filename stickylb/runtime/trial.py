@@ -11,7 +11,7 @@ import msgspec
 import uvloop
 
 import stickylb.runtime.control  # noqa: F401  (to load it is the trial)
-from stickylb import __version__
+from stickylb import __version__, dialling
 from stickylb.admin import server
 from stickylb.config.faults import ConfigError
 from stickylb.control import handover, sockets
@@ -20,13 +20,17 @@ from stickylb.control.handover import Plan
 from stickylb.control.reloading import File
 from stickylb.control.tally import Tally
 from stickylb.control.worker_process import WorkerProcess, describe_exit
+from stickylb.holds.slots import table_size
+from stickylb.ipc.memory import Memory
 from stickylb.ipc.messages import CONTRACT, Hello, Message
+from stickylb.settings import Settings
 
 
 def run(path: Path, answer: int) -> None:
     plan = Plan(__version__, [handover.VERSION], CONTRACT)
     try:
         file = File.read(path)
+        _try_tables(path, file.settings)
     except ConfigError as error:
         plan.faults = error.faults
     else:
@@ -37,6 +41,17 @@ def run(path: Path, answer: int) -> None:
         File.decode(plan.settings)
     with os.fdopen(answer, "wb") as out:
         out.write(msgspec.msgpack.encode(plan))
+
+
+def _try_tables(path: Path, settings: Settings) -> None:
+    """Without them the new control could make no snapshot. Raises ConfigError."""
+    tables = []
+    for name, pool in settings.pools.items():
+        try:
+            tables += [Memory(table_size(pool.sticky.capacity)).map()] if pool.sticky.hold else []
+        except OSError as error:
+            fault = f"{path}: sticky.capacity of pool {name}: {dialling.describe(error)}"
+            raise ConfigError([fault]) from None
 
 
 async def _greet_a_worker() -> None:

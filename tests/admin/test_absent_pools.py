@@ -3,14 +3,14 @@
 from tests.cli.running import at, rows
 from tests.harness.balancers import agreed
 from tests.harness.waiting import until
-from tests.sessions.test_mixed_releases import first_release, start
+from tests.sessions.test_mixed_releases import start
 
-__all__ = ["first_release"]
+ROUTES = [{"path": "/extra", "pool": "extra"}]
 
 
 async def delete_the_pool(cluster):
     for balancer in cluster:
-        await balancer.reload(pools={})
+        await balancer.reload(pools={}, routes=[])
 
     async def is_gone():
         return ["extra" in (await each.status())["pools"] for each in cluster] == [False, False]
@@ -20,7 +20,7 @@ async def delete_the_pool(cluster):
 
 async def overrides_once_it_is_back(cluster, pools):
     for balancer in cluster:
-        await balancer.reload(pools=pools)
+        await balancer.reload(pools=pools, routes=ROUTES)
     await agreed(cluster)
     return [
         {name: backend["overrides"] for name, backend in (await each.backends("extra")).items()}
@@ -31,7 +31,7 @@ async def overrides_once_it_is_back(cluster, pools):
 async def test_the_overrides_of_a_deleted_pool_are_shown_and_can_be_reset(rig):
     a, b, c, d = await rig.apps("ABCD")
     pools = {"extra": {"backends": [b.entry(), c.entry()]}}
-    one, two = cluster = await rig.cluster(2, [a], pools=pools)
+    one, two = cluster = await rig.cluster(2, [a], pools=pools, routes=ROUTES)
     await one.change("PATCH", "B", {"draining": True}, pool="extra")
     await one.change("PATCH", "C", {"weight": 2}, pool="extra")
     await one.change("PUT", "added", {"address": d.address}, pool="extra")
@@ -77,7 +77,7 @@ async def test_the_overrides_of_a_deleted_pool_are_shown_and_can_be_reset(rig):
 async def test_the_first_release_takes_a_reset_in_a_deleted_pool(rig, first_release):
     a, b = await rig.apps("AB")
     pools = {"extra": {"backends": [b.entry()]}}
-    new, old = cluster = rig.prepare_cluster(2, [a], pools=pools)
+    new, old = cluster = rig.prepare_cluster(2, [a], pools=pools, routes=ROUTES)
     await start(cluster, first_release, old=[old])
     await old.change("PATCH", "B", {"draining": True}, pool="extra")
     await delete_the_pool(cluster)

@@ -71,7 +71,7 @@ def test_what_it_writes_afterwards_beats_what_it_wrote_before():
     restarted.drain("A", draining=False)
     cluster.servers["B"].state = "refusing"
     cluster.until_all(lambda each: each.usable == set("ACDE"), within=5)
-    cluster.settle()
+    cluster.run(3)
     votes = cluster.balancers[1].node.store.votes["default", "B"]
     assert not votes[restarted.name].passing
 

@@ -160,7 +160,7 @@ def test_a_peers_relay_that_finds_no_descriptor_is_counted(stage):
 def test_the_systems_authorities_are_not_lost_for_want_of_a_descriptor(
     engine, authority, monkeypatch
 ):
-    monkeypatch.setenv("SSL_CERT_FILE", str(authority.path))
+    monkeypatch.setenv("SSL_CERT_FILE", authority.file)
     files, context = authority.issue("localhost"), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     context.load_cert_chain(files.cert, files.key)
     stage = Stage(Worker(engine))

@@ -22,7 +22,7 @@ RESPONSES = [
 ]
 CHUNKS = [b"2 ; a=b\r\nab\r\n01\r\nc\r\n0\r\nX: 1\r\n 2\r\n\r\nGET", b"1\na\n0\n\n"]
 NOBODY = Networks([])
-FORWARDER = Forwarder(compile_setup(Settings({}, "", listeners=()), {}, [], {}).policies[0], NOBODY)
+FORWARDER = Forwarder(compile_setup(Settings({}, "", listeners=()), {}, {}).policies[0], NOBODY)
 PARSER = ResponseParser(1024)
 
 

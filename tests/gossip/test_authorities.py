@@ -11,9 +11,7 @@ from tests.harness.authority import Authority
 from tests.harness.balancers import QUICK_HEALTH, agreed
 from tests.harness.clients import addresses, placement
 from tests.harness.waiting import until
-from tests.sessions.test_mixed_releases import first_release, start, upgrade
-
-__all__ = ["first_release"]
+from tests.sessions.test_mixed_releases import start, upgrade
 
 
 @pytest.fixture

@@ -19,7 +19,10 @@ async def test_a_drain_applies_among_140_held_pools(rig):
     )
     for balancer, prefix in (one, "p"), (two, "q"):
         balancer.config["pools"] = {f"{prefix}{n}": {"backends": backends} for n in range(EACH)}
-        balancer.config["routes"] = [{"pool": f"{prefix}{EACH - 1}"}]
+        balancer.config["routes"] = [
+            *({"path": f"/{prefix}{n}", "pool": f"{prefix}{n}"} for n in range(EACH - 1)),
+            {"pool": f"{prefix}{EACH - 1}"},
+        ]
     await asyncio.gather(one.start(), two.start())
     await agreed(cluster)
     pools = (await two.status())["pools"]

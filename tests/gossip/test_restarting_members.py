@@ -10,9 +10,7 @@ from tests.harness.balancers import ROOT, agreed
 from tests.harness.clients import addresses, placement, websocket
 from tests.harness.members import members
 from tests.harness.waiting import until
-from tests.sessions.test_mixed_releases import first_release, start
-
-__all__ = ["first_release"]
+from tests.sessions.test_mixed_releases import start
 
 # This holds a restarted control where it gossips again but has yet to send a snapshot, as it is
 # while it waits for its peers to follow its holds.

@@ -43,3 +43,16 @@ def edit(file, old, new):
     text = file.read_text()
     assert old in text
     file.write_text(text.replace(old, new, 1))
+
+
+def gate_rings(installed, directory):
+    """Each build of a ring touches `reached`, and then waits for as long as `gate` exists."""
+    gate, reached = directory / "gate", directory / "reached"
+    start = "        old = self.built.get(pool) or"
+    waiting = f"""\
+        open({str(reached)!r}, "w").close()
+        while __import__("os").path.exists({str(gate)!r}):
+            await asyncio.sleep(0.01)
+"""
+    edit(installed / "stickylb/control/rings.py", start, waiting + start)
+    return gate, reached

@@ -209,14 +209,7 @@ async def test_a_stop_that_cannot_save_the_holds_is_exit_1(small_disk, rig):
 
 
 async def test_a_down_verdict_does_not_wait_for_a_ring(rig, installed, tmp_path):
-    gate, reached = tmp_path / "gate", tmp_path / "reached"
-    start = "        old = self.built.get(pool) or"
-    waiting = f"""\
-        open({str(reached)!r}, "w").close()
-        while __import__("os").path.exists({str(gate)!r}):
-            await asyncio.sleep(0.01)
-"""
-    releases.edit(installed / "stickylb/control/rings.py", start, waiting + start)
+    gate, reached = releases.gate_rings(installed, tmp_path)
     a, b = await rig.apps("AB")
     balancer = rig.prepare([a, b], health=QUICK_HEALTH)
     balancer.release = installed

@@ -7,12 +7,16 @@ from pathlib import Path
 
 import pytest
 
+from tests.harness.clients import addresses, placement
+from tests.harness.namespaces import network
 from tests.harness.ports import free_port
+from tests.harness.scarcity import no_port_free_to, unbound
 from tests.harness.stage import CHUNKED, GET, OK, SWITCHED, UPGRADE, closing, post
 from tests.harness.waiting import until
 from tests.harness.wire import Origin, Wire
 from tests.harness.workers import cap_memory
 
+__all__ = ["network"]
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs prlimit")
 HEADROOM = 32 << 20
 RARE_PROBES = {"interval": "1h"}
@@ -111,3 +115,28 @@ async def test_running_out_of_descriptors_sheds_load_and_blames_no_backend(rig, 
     assert await balancer.metric("backend_up") == 1
     assert balancer.workers() == [worker]
     await until(lambda: balancer.logged("refusing requests", reason="too many open files"))
+
+
+async def test_running_out_of_ports_is_503_and_moves_no_session(network, rig):
+    a, b = await rig.apps("AB", process=True)
+    health = {"interval": "100ms", "timeout": "5s"}
+    balancer = await rig.balancer([a, b], health=health, sticky={"hold": "10m", "grace": "0s"})
+    homes = await placement(balancer.url, addresses(20))
+    client = next(client for client, backend in homes.items() if backend == "A")
+    await balancer.restart()  # for a worker that has no idle connection to A
+    wire = Wire.to(balancer.port, client)
+
+    def shortages():
+        admin = unbound(balancer.admin_port).send(b"GET /metrics HTTP/1.0\r\n\r\n")
+        text = admin.rest().decode()
+        admin.close()
+        return float(text.split('\nstickylb_shortages_total{resource="ports"} ')[1].split()[0])
+
+    with no_port_free_to(a.port):
+        assert wire.send(GET).refusal() == (503, "the balancer is overloaded")
+        await until(lambda: shortages() > 5)  # more probes than it takes to call a backend down
+    wire.close()
+    assert await placement(balancer.url, list(homes)) == homes
+    assert balancer.logged("out of ports")
+    assert not balancer.logged("backend is down")
+    assert not await balancer.metric("backend_errors_total")

@@ -1,9 +1,12 @@
 """A restart that cannot succeed changes nothing, and says why."""
 
 import asyncio
+import os
+import resource
 import shutil
 import signal
 import socket
+import sys
 
 import pytest
 
@@ -166,3 +169,50 @@ async def test_a_stop_that_comes_while_the_new_code_loads_is_an_orderly_one(
     marker.unlink()
     assert await balancer.exited() == 0
     assert balancer.logged("stopped")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs prlimit")
+async def test_a_table_that_does_not_fit_in_memory(balancer):
+    resource.prlimit(balancer.process.pid, resource.RLIMIT_AS, (1800 << 20,) * 2)
+    balancer.write(sticky={"hold": "10m", "capacity": 50_000_000})
+    status, said = await refused(balancer)
+    assert status == 2
+    assert "sticky.capacity of pool default: cannot allocate memory" in said
+
+
+async def test_a_hung_worker_does_not_hold_up_the_restart_that_replaces_it(balancer):
+    (hung,) = balancer.workers()
+    os.kill(hung, signal.SIGSTOP)
+    await balancer.restart()
+    assert (await fetch(balancer.url)).status == 200
+    assert [each["pid"] for each in (await balancer.status())["former_workers"]] == [hung]
+    os.kill(hung, signal.SIGKILL)
+
+
+async def test_a_new_member_that_can_make_no_snapshot_still_answers(rig, installed):
+    (balancer,) = rig.prepare_cluster(1, await rig.apps("A"))
+    balancer.release, balancer.may_log_tracebacks = installed, True
+    await balancer.start()
+    source = installed / "stickylb/control/publisher.py"
+    sound = source.read_text()
+    releases.edit(source, "self.prepare()", "raise RuntimeError('broken')")
+    releases.edit(installed / "stickylb/control/restarting.py", "WITHIN = 30.0", "WITHIN = 1.0")
+    balancer.write(cluster=balancer.config["cluster"] | {"node": "another"})
+    assert "publisher: " in (await balancer.restart(expect=500))["message"]
+    assert (await fetch(balancer.url)).status == 200
+
+    source.write_text(sound)
+    releases.edit(installed / "stickylb/control/restarting.py", "WITHIN = 1.0", "WITHIN = 30.0")
+    await balancer.restart()
+
+
+async def test_a_reload_during_a_stop_opens_no_port_again(rig):
+    balancer = await rig.balancer(await rig.apps("A"), timeouts={"shutdown": "10m"})
+    async with websocket(f"{balancer.url}/ws"):
+        balancer.process.terminate()
+        await until(lambda: balancer.logged("waiting for requests"))
+        finished = await command("reload", "--admin", balancer.admin)
+        assert (finished.status, "the balancer is stopping" in finished.err) == (1, True)
+        with pytest.raises(ConnectionRefusedError):
+            socket.create_connection(("127.0.0.1", balancer.port))
+    assert await balancer.exited() == 0
