@@ -69,12 +69,10 @@ class Author:
             if old is not None:
                 self._publish(Vote(*self._signature(), *backend, old.passing, withdrawn=True))
         elif target.opinion.confirmed:
-            said = old and (old.passing, old.closes, old.damped, old.unreachable)
-            if said != target.findings:
-                passing, closes, damped, unreachable = target.findings
+            found = target.findings._asdict()
+            if old is None or any(getattr(old, field) != found[field] for field in found):
                 reason = target.opinion.reason[:200]
-                vote = Vote(*self._signature(), *backend, passing, reason, closes)
-                self._publish(replace(vote, damped=damped, unreachable=unreachable))
+                self._publish(Vote(*self._signature(), *backend, reason=reason, **found))
 
     def override(
         self,

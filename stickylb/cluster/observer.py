@@ -24,6 +24,16 @@ class Probe(NamedTuple):
     started: float
 
 
+class Findings(NamedTuple):
+    """The fields of a vote that come from probes. A change of any calls for a new vote."""
+
+    passing: bool
+    closes: bool
+    damped: bool
+    unreachable: bool
+    silent: bool
+
+
 class Target:
     """One backend that is being probed."""
 
@@ -38,10 +48,10 @@ class Target:
         self.last_started = -math.inf
 
     @property
-    def findings(self) -> tuple[bool, bool, bool, bool]:
-        """What a vote says: `passing`, `closes`, `damped` and `unreachable`."""
+    def findings(self) -> Findings:
         opinion = self.opinion
-        return bool(opinion.passing), self.closes, opinion.damped, opinion.unreachable
+        passing = bool(opinion.passing)
+        return Findings(passing, self.closes, opinion.damped, opinion.unreachable, opinion.silent)
 
     def probes_alike(self, backend: Backend, health: Health) -> bool:
         old = self.backend

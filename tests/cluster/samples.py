@@ -51,6 +51,7 @@ ADDITIONS = {
     "inquiry": m.Inquiry("p", "A", (), reads_behind=True),
     "load": m.Load(1, 2, 3, behind=True),
     "rumor": m.Rumor((), restarting=True),
+    "silent vote": Vote("lb", 7, 2, 3, "p", "A", False, silent=True),
     "listing with trusts": Listing(
         "lb", 7, 2, 4, {}, trusts=(Trust(Authorities("/ca", b"d", b"pem"), {"p": ("A",)}),)
     ),
