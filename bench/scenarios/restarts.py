@@ -23,6 +23,7 @@ from bench.report import Report, Run, Table, spread
 from bench.rig import Fault, Rig
 from bench.witnesses import Witnesses
 from stickylb.proxy.http.backend import IDLE_FOR
+from stickylb.routing.ring import position
 
 RESTARTS, WEBSOCKETS, HOLDS, WORKERS = 20, 2_000, 100_000, 2
 NEWCOMERS = 1_000
@@ -115,7 +116,9 @@ def _turn_newcomers_to(spare: str, instance: Instance) -> None:
 
 async def _check_holds(clients: Witnesses, spare: str, newcomers: range, run: Run) -> None:
     run.figures["checked"] = len(await clients.visit(range(HOLDS)))
-    if set((await clients.visit(newcomers)).values()) != {spare}:
+    # An address that hashes like a held one shares its hold, and so is no newcomer.
+    held, reached = set(map(position, clients.homes)), await clients.visit(newcomers)
+    if {backend for client, backend in reached.items() if position(client) not in held} != {spare}:
         run.faults.append("not every newcomer reached the further backend, so a loss could hide")
 
 
