@@ -42,15 +42,18 @@ SIZE = _MOST_ROWS * _ROW * 8  # of a region
 
 
 class Row:
-    __slots__ = ("_slots", "index", "words")
+    __slots__ = ("_code", "_slot", "_slots", "index", "words")
 
     def __init__(self, words: memoryview, index: int) -> None:
         self.words, self.index = words, index
         self._slots: dict[int, int] = {}
+        self._code = self._slot = -1  # the last status, which is most often the next one too
 
     def count_request(self, code: int, seconds: float | None) -> None:
         words = self.words
-        words[self._slots.get(code) or self._new_slot(code)] += 1
+        if code != self._code:
+            self._code, self._slot = code, self._slots.get(code) or self._new_slot(code)
+        words[self._slot] += 1
         if seconds is not None:
             words[BUCKETS + bisect_left(DURATIONS, seconds)] += 1
             words[MICROSECONDS] += int(seconds * 1e6)

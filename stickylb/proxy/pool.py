@@ -1,5 +1,6 @@
 """A pool as one worker knows it: where a request goes first, and what its response pins."""
 
+import sys
 from random import getrandbits
 
 from stickylb.holds.slots import HoldReader
@@ -48,13 +49,12 @@ class LivePool:
         was, self.spec = self.spec, spec
         old, self.backends = self.backends, {}
         for each in spec.backends:
-            if each.name in old and old[each.name].spec.series == each.series:
-                self.backends[each.name] = old.pop(each.name)
-                self.backends[each.name].update(each)
+            name = sys.intern(each.name)  # as it is in the ring and the tiers
+            if name in old and old[name].spec.series == each.series:
+                self.backends[name] = old.pop(name)
+                self.backends[name].update(each)
             else:
-                self.backends[each.name] = LiveBackend(
-                    self.name, each, self._rows.take(each.series)
-                )
+                self.backends[name] = LiveBackend(self.name, each, self._rows.take(each.series))
         self.tiers = Tiers(points, spec.tiers)
         self._pinned = {each.token: each.name for each in spec.backends if each.keeps_sessions}
         self._move_causes = {each.token: each.move_cause for each in spec.backends}

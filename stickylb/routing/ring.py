@@ -6,6 +6,7 @@ then by name. A key belongs to the first point at or after its position, wrappin
 
 import json
 import math
+import sys
 from array import array
 from bisect import bisect_left
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
@@ -211,7 +212,8 @@ def from_buffer(buffer: memoryview) -> Ring:
     """A ring that reads its points in place, so that processes can share one copy."""
     size, body = buffer[:4].cast("I")[0], buffer[4:]
     positions, owners = body[: 4 * size].cast("I"), body[4 * size : 6 * size].cast("H")
-    return _assemble(json.loads(bytes(body[6 * size :])), positions, owners)
+    numbers = json.loads(bytes(body[6 * size :]))
+    return _assemble({sys.intern(name): numbers[name] for name in numbers}, positions, owners)
 
 
 def _assemble(numbers: dict[str, int], positions: Sequence[int], owners: Sequence[int]) -> Ring:

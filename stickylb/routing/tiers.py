@@ -1,5 +1,6 @@
 """The order in which a request tries backends, for whoever has a ring and its tiers."""
 
+import sys
 from collections.abc import Collection, Iterator, Sequence
 
 from stickylb.routing.ring import Ring, owner_at, walk
@@ -11,7 +12,8 @@ class Tiers:
     __slots__ = ("eligible", "ring", "tiers")
 
     def __init__(self, ring: Ring, tiers: Sequence[Collection[str]]) -> None:
-        self.ring, self.tiers = ring, [set(tier) for tier in tiers if tier]
+        # Interned names are compared by identity, which spares a large pool some cache misses.
+        self.ring, self.tiers = ring, [set(map(sys.intern, tier)) for tier in tiers if tier]
         # The backends among which newcomers are placed.
         self.eligible = self.tiers[0] if self.tiers else set()
 

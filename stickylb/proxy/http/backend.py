@@ -224,6 +224,8 @@ class BackendConnection(asyncio.Protocol):
 class IdleConnections:
     """One backend's, which any client's request may take."""
 
+    __slots__ = ("_idle", "_most", "epoch")
+
     def __init__(self) -> None:
         self.epoch = 0  # a connection from an earlier one is not used again
         self._idle: list[BackendConnection] = []  # the most recently used last
