@@ -21,6 +21,7 @@ from bench.scenarios.variants import LOAD, WARM_UP, WORK
 STALL_MS = 50
 ASKS_EVERY = 0.002
 STEADY_FOR = 3.0
+CHANGED_WITHIN = 180.0  # at nice 10 beside the load, control has little time to spare
 _ACCOUNT = "stickylb_ring_moved_share_total"
 
 
@@ -75,7 +76,9 @@ def _change(instance: Instance, setup: Setup) -> None:
     """Reloads, and waits for control's last step, which is to count the clients that moved."""
     before = instance.metric(_ACCOUNT)
     instance.reload(setup)
-    instance.process.wait_until(lambda: instance.metric(_ACCOUNT) > before, "the ring to change")
+    instance.process.wait_until(
+        lambda: instance.metric(_ACCOUNT) > before, "the ring to change", CHANGED_WITHIN
+    )
 
 
 # What each reload of `rekey` changes, on top of those before it.

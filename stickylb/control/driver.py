@@ -27,6 +27,9 @@ from stickylb.settings import Backend, Pool, Settings
 
 _LEAST_GAP = 0.01  # between steps, so that a flood of events is handled in batches
 _AFTER_A_FAILURE = 0.1
+_PROBES_AT_ONCE = (
+    12  # in one turn of the loop, so that those that fell due in a stall cause no other
+)
 NOWHERE = "127.0.0.1:1"  # the address of a balancer that has no cluster port, or has yet to find it
 
 
@@ -58,6 +61,7 @@ class Driver:
         self._timer: asyncio.TimerHandle | None = None
         self._timer_due = self._earliest = 0.0
         self._probing: set[asyncio.Task[object]] = set()
+        self._starting_probes = asyncio.Semaphore(_PROBES_AT_ONCE)
 
     def hand_over(self) -> handover.Gossip:
         transport = self.transport
@@ -235,6 +239,8 @@ class Driver:
     async def _probe(self, probe: Probe) -> None:
         host, result = address.parse(probe.backend.address).host, None
         try:
+            async with self._starting_probes:
+                await asyncio.sleep(0)
             await self._resolver.tried([host])
             ips = self._resolver.one_of_each_family(host)
             result = await prober.probe(probe.backend, ips, probe.health)

@@ -7,6 +7,7 @@ from array import array
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from itertools import compress
+from mmap import MAP_PRIVATE, mmap
 from typing import NamedTuple
 
 from stickylb.routing.steps import Steps, batches
@@ -20,7 +21,7 @@ _MOST_SEARCHES = 32  # for the points of more backends, one pass over all the po
 
 
 class Points(NamedTuple):
-    """Each is an array, or a view of shared memory."""
+    """Each is an array, or a view of mapped memory."""
 
     positions: Sequence[int]  # of 32 bits
     owners: Sequence[int]  # of 16 bits: a backend's number, which says nothing of order
@@ -28,6 +29,29 @@ class Points(NamedTuple):
 
 def raw(numbers: Sequence[int]) -> memoryview:
     return memoryview(numbers).cast("B")  # type: ignore[arg-type]  # an array, or a view of one
+
+
+class _Output:
+    """Points in memory that is reserved at once, and touched only as they come.
+
+    An array that grows is copied whole from time to time, which on a large ring is a long step.
+    """
+
+    def __init__(self, most: int) -> None:
+        memory = memoryview(mmap(-1, 6 * most + 1, MAP_PRIVATE))  # which may not be empty
+        self._positions, self._owners = (
+            memory[: 4 * most].cast("I"),
+            memory[4 * most : -1].cast("H"),
+        )
+        self._used = 0
+
+    def extend(self, positions: "array[int]", owners: "array[int]") -> None:
+        start, self._used = self._used, self._used + len(positions)
+        self._positions[start : self._used] = memoryview(positions)
+        self._owners[start : self._used] = memoryview(owners)
+
+    def points(self) -> Points:
+        return Points(self._positions[: self._used], self._owners[: self._used])
 
 
 def sort(backends: Mapping[str, Iterable[int]], numbers: Mapping[str, int]) -> Steps[Points]:
@@ -47,14 +71,16 @@ def sort(backends: Mapping[str, Iterable[int]], numbers: Mapping[str, int]) -> S
         if not batch:
             raise _misplaced(name)
     number_of_rank = [numbers[name] for name in names]
-    positions, owners = array("I"), array("H")
+    output = _Output(sum(map(len, buckets)))
     for bucket in filter(None, buckets):
         ascending = sorted(bucket)
         del bucket[:]
-        positions.fromlist([point >> _OWNER_BITS for point in ascending])
-        owners.fromlist([number_of_rank[point & _OWNER_MASK] for point in ascending])
+        output.extend(
+            array("I", [point >> _OWNER_BITS for point in ascending]),
+            array("H", [number_of_rank[point & _OWNER_MASK] for point in ascending]),
+        )
         yield
-    return Points(positions, owners)
+    return output.points()
 
 
 def _misplaced(name: str) -> ValueError:
@@ -63,8 +89,8 @@ def _misplaced(name: str) -> ValueError:
 
 def edit(old: Points, gone: Set[int], new: Points, names: Mapping[int, str]) -> Steps[Points]:
     """`old` without the points of the owners that are `gone`, and then with those of `new`."""
-    all_positions, all_owners = array("I"), array("H")
-    width = -(-SIZE // (1 + (len(old.positions) + len(new.positions)) // AT_ONCE))
+    most = len(old.positions) + len(new.positions)
+    output, width = _Output(most), -(-SIZE // (1 + most // AT_ONCE))
     for start in range(0, SIZE, width):
         positions, owners = _without(gone, *_between(old, start, start + width))
         for position, owner in zip(*_between(new, start, start + width), strict=True):
@@ -75,10 +101,9 @@ def edit(old: Points, gone: Set[int], new: Points, names: Mapping[int, str]) -> 
                 index += 1
             positions.insert(index, position)
             owners.insert(index, owner)
-        all_positions += positions
-        all_owners += owners
+        output.extend(positions, owners)
         yield
-    return Points(all_positions, all_owners)
+    return output.points()
 
 
 def _between(points: Points, start: int, stop: int) -> "tuple[array[int], array[int]]":

@@ -72,7 +72,8 @@ class Ring:
 
     def _place(self, backends: Mapping[str, Iterable[int]]) -> None:
         numbers = {name: number for number, name in enumerate(backends)}
-        self._set(numbers, *finish(sort(backends, numbers)))
+        positions, owners = (bytes(raw(each)) for each in finish(sort(backends, numbers)))
+        self._set(numbers, array("I", positions), array("H", owners))  # views cannot be pickled
 
     def _set(
         self, numbers: dict[str, int], positions: Sequence[int], owners: Sequence[int]
