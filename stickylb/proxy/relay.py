@@ -10,6 +10,8 @@ from stickylb.proxy.control import ControlLink
 from stickylb.proxy.dialler import CONFIRMED
 from stickylb.proxy.tunnel import Side, Tunnels
 
+_DOUBTFUL_CONNECT = 0.25  # seconds that a peer is kept waiting on a path that seems broken
+
 
 class Relays:
     def __init__(self, control: ControlLink, admission: Admission, tunnels: Tunnels) -> None:
@@ -20,8 +22,11 @@ class Relays:
         self, peer: socket.socket, backend: LiveBackend, connect_timeout: float, timeout: float
     ) -> None:
         """Confirm to the peer once the backend is connected, or else just close."""
-        if backend.spec.relayed or not self._admission.admits():
+        if not self._admission.admits():
             return peer.close()
+        # After a brief outage every balancer doubts its own path, though the backend is back.
+        if backend.spec.relayed:
+            connect_timeout = min(connect_timeout, _DOUBTFUL_CONNECT)
         self._admission.opened()
         task = asyncio.create_task(self._join(peer, backend, connect_timeout, timeout))
         self._dialling.add(task)

@@ -213,7 +213,7 @@ def _is_of_session(request, delivery):
 def _follow(visits, causes):
     """A request was routed at some time between its sending and its delivery, so try both."""
     _, first, opening = visits[0]
-    made, maker = first.time, opening.balancer
+    makings = [(first.time, opening.balancer)]  # when and where its hold may last have been made
     homes = {first.backend: inf}  # each with when it was shown to be a home no longer
     while visits:
         when, delivery, request = heapq.heappop(visits)
@@ -225,7 +225,8 @@ def _follow(visits, causes):
                 homes[delivery.backend] = inf
             continue
         reasons = [causes.of_backend(home, request.balancer, *span) for home in current]
-        reasons.append(causes.of_missing_hold(made, maker, request.balancer, *span))
+        missing = [causes.of_missing_hold(*each, request.balancer, *span) for each in makings]
+        reasons += missing
         reasons += [
             "partition"
             for home in current
@@ -238,7 +239,9 @@ def _follow(visits, causes):
             continue
         if not passes(cause) or request.kind == "websocket":
             homes[delivery.backend] = inf
-            made, maker = max((made, maker), (delivery.time, request.balancer))
+            # A key that its balancer does not know makes no hold, and so may stay lost.
+            latest = max(*makings, (delivery.time, request.balancer))
+            makings = [*makings, latest] if request.pool in LEARNING and any(missing) else [latest]
         reached = f"reached {delivery.backend} at {delivery.time:.2f}"
         yield cause, f"{request} {reached}, but its session was on {' or '.join(current)}"
 

@@ -277,6 +277,12 @@ def test_a_hold_whose_balancer_is_killed_with_no_peer_to_tell(faults, cause):
     assert explain_moves(history_of("10 A, 30 B", *faults))[0] == {cause: 1}
 
 
+def test_a_lost_key_goes_on_following_the_ring_but_an_address_gets_a_new_hold():
+    visits, faults = "10 A, 20 B, 30 C", ("9 12 isolate: lb-1", "10.5 13 kill balancer: lb-1")
+    assert explain_moves(learned(visits, *faults))[0] == {"unsaved": 2}
+    assert explain_moves(history_of(visits, *faults))[0] == {"unsaved": 1, "none": 1}
+
+
 def test_a_key_that_never_reaches_its_client():
     history = learned("1 A")
     history.requests[0].given = None

@@ -170,6 +170,19 @@ def test_a_peers_relay_is_confirmed_only_once_the_backend_is_reached(stage, name
     assert peer.rest() == b"down"
 
 
+@pytest.mark.parametrize("is_back", [True, False])
+def test_a_relay_is_tried_briefly_on_a_path_that_seems_broken(stage, is_back):
+    origin, (ours, theirs) = (
+        stage.origin() if is_back else stage.unresponsive(),
+        socket.socketpair(),
+    )
+    stage.start((origin, {"relayed": True}), timeouts=Timeouts(connect=600))
+    with theirs:
+        stage.worker.send(messages.ServeRelay("default", "A"), [theirs.fileno()])
+    peer = stage.keep(Wire(ours))
+    assert peer.read(1) == (CONFIRMED if is_back else b"")
+
+
 def test_a_backend_that_moves_loses_its_idle_connections_and_keeps_its_counts(stage):
     client, backend = stage.start().ask()
     backend.send(OK)
