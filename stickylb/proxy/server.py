@@ -162,7 +162,6 @@ class Server:
         self._tunnels.sweep(now, SWEEP)
         self._sweeps += 1
         if self._sweeps % SWEEPS_PER_CHORE == 0:
-            self._rows.follow_seats()
             self._freezes.sweep(now)
             self._keep_sessions(now)
             self._close_idle(now)

@@ -25,6 +25,7 @@ class LeastLoaded:
         backends = self._backends
         if len(backends) > MOST_COMPARED:
             backends = choices(backends, cum_weights=self._weights, k=MOST_COMPARED)
+        self._rows.follow_seats()
         total, words = self._rows.total, self._words
         loads = [total(each.series, words) / each.weight for each in backends]
         least = min(loads)
