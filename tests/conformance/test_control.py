@@ -243,6 +243,8 @@ def test_the_pulse_rises(stage):
 def test_a_snapshot_that_finds_no_descriptor_changes_nothing_and_can_come_again(last_stage):
     stage, moved = last_stage.start(), last_stage.origin()
     client, backend = stage.ask()
+    # Soon after a client comes, a worker that finds no descriptor closes its idle connections.
+    stage.worker.beats(2)
     pid = stage.worker.process.pid
     _, hard = limits = resource.prlimit(pid, resource.RLIMIT_NOFILE)
     resource.prlimit(pid, resource.RLIMIT_NOFILE, (3, hard))
