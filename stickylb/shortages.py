@@ -59,6 +59,16 @@ def require_descriptor() -> None:
     socket.socket(socket.AF_UNIX).close()
 
 
+def has_two_descriptors() -> bool:
+    """As a new client needs: one for its connection, and one for its backend's."""
+    try:
+        for sock in socket.socketpair():
+            sock.close()
+    except OSError as error:
+        return resource_of(error) != "descriptors"
+    return True
+
+
 def counts() -> dict[str, int]:
     """This process's own, by resource."""
     return dict(zip(RESOURCES, _counts, strict=True))

@@ -116,6 +116,8 @@ class Balancer:
             reason = ": ".join(filter(None, ("starting", *causes)))
         elif not supervisor.accepting():
             reason = ": ".join(filter(None, ("no worker is serving", supervisor.trouble)))
+        elif refusal := supervisor.refusal():
+            reason = f"every worker is {refusal}"
         elif not self._publisher.can_dial:
             reason = "no pool has a backend with an address"
             if names := self._resolver.unresolved():

@@ -17,7 +17,7 @@ from stickylb.control import handover
 from stickylb.control.sockets import Listening
 from stickylb.control.tally import Tally
 from stickylb.control.worker_process import Receive, WorkerProcess, describe_exit
-from stickylb.ipc import messages
+from stickylb.ipc import counters, messages
 from stickylb.ipc.memory import Memory
 from stickylb.ipc.messages import CONTRACT, Applied, Hello, Message, Snapshot
 
@@ -29,6 +29,10 @@ TOO_MANY_FORMER = (
     f"the workers of {MOST_GENERATIONS} restarts still have connections; wait for some to finish, "
     "or shorten `timeouts.handover` and reload"
 )
+_REFUSALS: dict[int, str] = {
+    counters.Lack.ROOM: "at its share of `limits.connections`",
+    counters.Lack.DESCRIPTORS: "out of descriptors",
+}
 _EXIT_WITHIN = 2.0  # once its channel has closed, or it has been told to end at once
 _YOUNG = 5.0  # a worker that dies sooner is replaced after a pause,
 _LONGEST_PAUSE = 5.0  # which doubles up to this
@@ -89,6 +93,11 @@ class Supervisor:
     def accepting(self) -> list[WorkerProcess]:
         """The workers that would serve a new connection."""
         return [each for each in self.having("current", "outgoing") if _is_well(each)]
+
+    def refusal(self) -> str | None:
+        """Why every worker that accepts would refuse a new connection."""
+        causes = {_REFUSALS.get(counters.lack(each.counters), "") for each in self.accepting()}
+        return " or ".join(sorted(causes)) if causes and all(causes) else None
 
     @property
     def is_staffed(self) -> bool:

@@ -9,6 +9,7 @@ from bisect import bisect_left
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from enum import IntEnum
 from mmap import mmap
 from operator import add
 
@@ -22,8 +23,9 @@ TCP = 1  # in place of a status code, for a TCP connection that has reached its 
 
 # The first row of a region: how many rows have ever been used, the worker's pulse, and a number
 # that rises whenever a row goes to another series. Control's pulse is the time, in microseconds,
-# and it alone writes how many regions there are.
-_USED, _PULSE, _EDITION, _REGIONS = range(4)
+# and it alone writes how many regions there are. Last comes what a worker lacks, if it can serve no
+# new client.
+_USED, _PULSE, _EDITION, _REGIONS, _LACK = range(5)
 # Where each count is in the other rows. The gauges come first.
 _SERIES, IN_FLIGHT, TUNNELS, CONNECTIONS = range(4)
 PLACED = 4  # requests that may begin a session, and have yet to be answered
@@ -39,6 +41,12 @@ _ROW = _CODES + 63
 _COUNT_BITS = 48
 _MOST_ROWS = 65536  # backends past this go uncounted
 SIZE = _MOST_ROWS * _ROW * 8  # of a region
+
+
+class Lack(IntEnum):
+    NOTHING = 0
+    ROOM = 1  # under limits.connections
+    DESCRIPTORS = 2
 
 
 class Row:
@@ -128,7 +136,8 @@ class Rows:
         self._words[_EDITION] += 1
         return Row(words, index)
 
-    def beat(self) -> None:
+    def beat(self, lack: Lack) -> None:
+        self._words[_LACK] = lack
         self._words[_PULSE] += 1
 
     @property
@@ -180,13 +189,17 @@ def announce_regions(memory: mmap) -> None:
 def clear(memory: memoryview) -> None:
     """Ready a region for its next writer."""
     words = memory.cast("Q")
-    used, words[_USED], words[_PULSE] = words[_USED] * _ROW * 8, 0, 0
+    used, words[_USED], words[_PULSE], words[_LACK] = words[_USED] * _ROW * 8, 0, 0, 0
     memory[_ROW * 8 : _ROW * 8 + used] = bytes(used)
 
 
 def pulse(memory: memoryview) -> int:
     """It rises for as long as the worker's event loop turns."""
     return memory.cast("Q")[_PULSE]
+
+
+def lack(memory: memoryview) -> int:
+    return memory.cast("Q")[_LACK]
 
 
 def read(memory: mmap | memoryview) -> Iterator[tuple[int, Sequence[int]]]:

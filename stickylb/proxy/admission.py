@@ -18,12 +18,15 @@ class Admission:
     def open(self) -> int:
         return self._words[CONNECTIONS]
 
+    def has_room(self, ahead: int) -> bool:
+        return self.open - self.being_refused + ahead < self._most
+
     def admits(self, ahead: int = 0) -> bool:
         """Whether there is room for one more, behind so many others that have yet to open.
 
         If not, it is counted as refused.
         """
-        if self.open - self.being_refused + ahead < self._most:
+        if self.has_room(ahead):
             return True
         self._words[REFUSED] += 1
         message = "refusing connections past limits.connections"

@@ -15,6 +15,7 @@ from stickylb.holds.slots import HoldReader
 from stickylb.http1.request import Request
 from stickylb.http1.syntax import Field
 from stickylb.ipc import counters
+from stickylb.ipc.counters import Lack
 from stickylb.ipc.messages import Snapshot
 from stickylb.ipc.snapshot import Listener, Setup
 from stickylb.proxy import tls
@@ -40,6 +41,8 @@ SWEEP = 0.1
 SWEEPS_PER_CHORE = 4  # sessions and idle backend connections need less care than deadlines
 # At a stop, a client that was heard from this recently may have a request on the way.
 STOPPING_IDLE = 0.5
+# A worker that is full only for a moment must not have its balancer taken out of service.
+UNREADY_AFTER = 1.0
 
 
 class Server:
@@ -62,7 +65,7 @@ class Server:
         self._acceptors = Acceptors(self._admission, self._serve, self._close_idle)
         self._kinds: set[tuple[object, ...]] = set()  # of the listeners
         self._retired: list[LiveBackend] = []  # until their last requests end
-        self._sweeps = 0
+        self._sweeps, self._last_able = 0, monotonic()
         logging.getLogger("asyncio").addFilter(tls.is_worth_logging)
 
     # Snapshots.
@@ -151,7 +154,7 @@ class Server:
     def _sweep(self) -> None:
         self._loop.call_later(SWEEP, self._sweep)
         now = monotonic()
-        self._rows.beat()
+        self._beat(now)
         self._control.tick(now, self._rows.control_ran)
         for client in [client for client in self._clients.open if client.deadline <= now]:
             try:
@@ -168,6 +171,20 @@ class Server:
             for backend in [backend for backend in self._retired if not backend.row.busy]:
                 self._retired.remove(backend)
                 self._rows.give_back(backend.row)
+
+    def _beat(self, now: float) -> None:
+        lack = self._lack()
+        if lack is Lack.NOTHING:
+            self._last_able = now
+        self._rows.beat(lack if now - self._last_able >= UNREADY_AFTER else Lack.NOTHING)
+
+    def _lack(self) -> Lack:
+        """What a new client would be refused for. Idle backend connections would give way to it."""
+        if not self._admission.has_room(ahead=self._acceptors.greeting):
+            return Lack.ROOM
+        if shortages.has_two_descriptors() or any(each.idle for each in self._backends()):
+            return Lack.NOTHING
+        return Lack.DESCRIPTORS
 
     def _keep_sessions(self, now: float) -> None:
         if any(pool.spec.hold for pool in self._pools.values()):

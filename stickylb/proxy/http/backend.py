@@ -231,6 +231,9 @@ class IdleConnections:
         self._idle: list[BackendConnection] = []  # the most recently used last
         self._most = MOST_IDLE
 
+    def __len__(self) -> int:
+        return len(self._idle)
+
     def take(self, now: float, replayable: bool) -> BackendConnection | None:
         idle = self._idle
         if idle and (replayable or now - idle[-1].idle_since < SURELY_OPEN_FOR):
