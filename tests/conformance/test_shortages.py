@@ -8,7 +8,7 @@ import pytest
 
 from stickylb.ipc import counters
 from stickylb.ipc.messages import OpenRelay, RelayOpened, ServeRelay
-from stickylb.settings import Listener, Route, Timeouts
+from stickylb.settings import Limits, Listener, Route, Timeouts
 from stickylb.shortages import RESOURCES
 from tests.harness.namespaces import network
 from tests.harness.scarcity import descriptors_below, no_port_free_to, set_in_own_network, unbound
@@ -197,3 +197,14 @@ def test_a_request_that_finds_no_memory_to_dial_with_gets_503(stage):
         if shortages(stage):
             break
     assert client.refusal() == OVERLOADED
+
+
+def test_a_worker_says_what_it_lacks_for_a_new_client(stage):
+    stage.start(limits=Limits(connections=1)).settle()
+    with no_descriptor_free(stage):
+        eventually(lambda: stage.worker.lack() == counters.Lack.DESCRIPTORS)
+    eventually(lambda: stage.worker.lack() == counters.Lack.NOTHING)
+    (client,) = accepted(stage)
+    eventually(lambda: stage.worker.lack() == counters.Lack.ROOM)
+    client.close()
+    eventually(lambda: stage.worker.lack() == counters.Lack.NOTHING)

@@ -119,7 +119,7 @@ def _counters():
     memory = mmap(-1, counters.SIZE)
     rows = counters.Rows(memory)
     row = rows.take(11)
-    rows.beat()
+    rows.beat(counters.Lack.NOTHING)
     row.count_request(200, 0.004)
     row.count_request(200, 100)
     row.count_request(counters.TCP, None)

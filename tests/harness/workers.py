@@ -84,6 +84,9 @@ class Worker:
     def pulse(self):
         return counters.pulse(self._worker.counters)
 
+    def lack(self):
+        return counters.lack(self._worker.counters)
+
     def beats(self, number):
         """Wait until it has checked its deadlines so many more times, at ten a second."""
         target = self.pulse() + number
