@@ -14,7 +14,7 @@ from stickylb.cluster.messages import Frame, Inquiry, Relay
 from stickylb.cluster.node import Changed
 from stickylb.cluster.stream import Stream
 from stickylb.control import applying, handover, relaying, sockets
-from stickylb.control.driver import Driver
+from stickylb.control.driver import Driver, name_is_taken
 from stickylb.control.handover import Handover, Plan
 from stickylb.control.history import Event, History
 from stickylb.control.holds import HoldKeeper
@@ -84,7 +84,7 @@ class Balancer:
         restarter.rests.append(self._saved)
         reporter = Reporter(
             driver, publisher, supervisor, holds.store, loads, history, warnings, reloader,
-            restarter, tasks,
+            restarter, tasks, holds.saver, overrides,
         )  # fmt: skip
         self.operations = Operations(
             self.readiness,
@@ -257,8 +257,7 @@ class Balancer:
 
     def _node_changed(self, changed: Changed) -> None:
         if twin := changed.twin:
-            problem = f"the balancer at {twin.address} already has the node name {twin.node!r}"
-            self.tasks.end_process(CannotStart(f"{problem}; give each its own `cluster.node`"))
+            self.tasks.end_process(CannotStart(name_is_taken(twin)))
         if changed.joined:
             self._joined.set()
         if changed.pools:

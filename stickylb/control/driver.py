@@ -14,7 +14,7 @@ from stickylb.cluster import resuming
 from stickylb.cluster.messages import Envelope, Frame
 from stickylb.cluster.node import Changed, Node
 from stickylb.cluster.observer import Probe
-from stickylb.cluster.records import BackendId, ListedPool
+from stickylb.cluster.records import BackendId, ListedPool, Member
 from stickylb.cluster.stream import Stream
 from stickylb.cluster.transport import Transport
 from stickylb.control import handover, sockets
@@ -31,6 +31,11 @@ _PROBES_AT_ONCE = (
     12  # in one turn of the loop, so that those that fell due in a stall cause no other
 )
 NOWHERE = "127.0.0.1:1"  # the address of a balancer that has no cluster port, or has yet to find it
+
+
+def name_is_taken(by: Member) -> str:
+    problem = f"the balancer at {by.address} already has the node name {by.node!r}"
+    return f"{problem}; give each its own `cluster.node`"
 
 
 class Driver:

@@ -5,6 +5,7 @@ with a default, and a reader passes over those that it does not know. Times are 
 clock, which a restart does not touch. Shared memory is laid out as docs/workers.md says.
 """
 
+import os
 from collections.abc import Iterator
 from typing import Any, Literal
 
@@ -41,6 +42,17 @@ class Plan(Versions):
     hosts: dict[str, float] = {}  # to be looked up, each with how often
     identity: str = ""  # in the cluster
     settings: bytes = b""  # which only the new code reads
+    member: tuple[str, str] | None = None  # the cluster's name, and the node's
+    state_dir: str = ""
+    code: dict[str, int] = {}  # the files that it has loaded, each with its `stamp`
+
+
+def stamp(path: str) -> int:
+    """It changes when the file is written, replaced or removed."""
+    try:
+        return os.stat(path).st_ctime_ns
+    except OSError:
+        return 0
 
 
 def identity(settings: Settings) -> str:

@@ -24,6 +24,7 @@ class Overrides:
         self._writer = ThreadPoolExecutor(1, "overrides")
         self._complaints = logs.Throttle()
         self.unsaved = asyncio.Event()  # perhaps
+        self.trouble = ""  # why the last save failed
         self._learn(self._saved)
 
     async def make(self, backend: BackendId, request: Callable[[Change], Fields]) -> None:
@@ -47,7 +48,9 @@ class Overrides:
             self.unsaved.clear()
             try:
                 await self.save()
+                self.trouble = ""
             except CannotSave as error:
+                self.trouble = str(error)
                 self._complaints.log("error", "overrides are not saved", reason=str(error))
                 await asyncio.sleep(_RETRY)
                 self.unsaved.set()

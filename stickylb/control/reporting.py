@@ -12,6 +12,7 @@ from stickylb.cluster.wire import Rejected
 from stickylb.control.driver import NOWHERE, Driver
 from stickylb.control.history import History
 from stickylb.control.loads import Loads
+from stickylb.control.overrides import Overrides
 from stickylb.control.publisher import Publisher
 from stickylb.control.reloading import Reloader
 from stickylb.control.report import (
@@ -25,6 +26,7 @@ from stickylb.control.report import (
     TableReport,
 )
 from stickylb.control.restarting import Restarter
+from stickylb.control.saver import Saver
 from stickylb.control.supervisor import Supervisor
 from stickylb.control.tally import carried_by
 from stickylb.control.tasks import Tasks
@@ -47,6 +49,8 @@ class Reporter:
     _reloader: Reloader
     _restarter: Restarter
     _tasks: Tasks
+    _saver: Saver
+    _overrides: Overrides
 
     def report(self, readiness: Readiness) -> Report:
         node, transport = self._driver.node, self._driver.transport
@@ -77,8 +81,17 @@ class Reporter:
             restart=self._restarter.last,
             needs_restart=self._reloader.needs_restart,
             task_failures=dict(self._tasks.failures),
-            failing=self._tasks.failing(),
+            failing=self._failing(),
         )
+
+    def _failing(self) -> dict[str, str]:
+        """Also the tasks that run, but cannot do their work."""
+        troubles = {
+            "overrides": self._overrides.trouble,
+            "saver": self._saver.trouble,
+            "supervisor": self._supervisor.trouble,
+        }
+        return {task: why for task, why in troubles.items() if why} | self._tasks.failing()
 
     def _former(self, worker: WorkerProcess) -> FormerWorker:
         left = max(0.0, worker.since + self._supervisor.handover_timeout - monotonic())

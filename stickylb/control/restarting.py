@@ -11,6 +11,7 @@ import os
 from collections import Counter
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, suppress
+from pathlib import Path
 from typing import NoReturn
 
 import msgspec
@@ -18,13 +19,14 @@ import msgspec
 from stickylb import __version__, dialling, logs
 from stickylb.config.faults import ConfigError
 from stickylb.control import handover, trial
-from stickylb.control.driver import Driver
+from stickylb.control.driver import Driver, name_is_taken
 from stickylb.control.handover import Handover, Plan
 from stickylb.control.history import Event, History
 from stickylb.control.reloading import Reloader
 from stickylb.control.report import RestartReport
 from stickylb.control.resolver import Resolver
 from stickylb.control.sockets import CannotStart, Ports, wanted_by
+from stickylb.control.state import CannotSave, require_writable
 from stickylb.control.supervisor import TOO_MANY_FORMER, Supervisor
 from stickylb.control.tasks import Tasks, describe
 from stickylb.control.trial import CannotRestart, Command
@@ -98,7 +100,7 @@ class Restarter:
             raise
         except (ConfigError, CannotRestart) as error:
             attempt.failure = error
-        except CannotStart as error:
+        except (CannotStart, CannotSave) as error:
             attempt.failure = CannotRestart(str(error))
         except Exception as error:
             attempt.failure = CannotRestart(describe(error))
@@ -116,6 +118,9 @@ class Restarter:
             raise Busy(TOO_MANY_FORMER)
         logs.log("info", "restarting")
         plan = await trial.run(self._command)
+        self._require_free_name(plan)
+        if plan.state_dir != str(self._reloader.settings.state_dir):
+            await asyncio.to_thread(require_writable, Path(plan.state_dir))
         self._ports.open(plan.ports)
         self._resolver.want("restart", plan.hosts)
         await self._resolver.tried()
@@ -124,8 +129,17 @@ class Restarter:
             for rest in self.rests:
                 await resting.enter_async_context(rest())
             self._ports.open(plan.ports)  # a snapshot may have closed the new ones meanwhile
+            trial.require_same_code(plan)
             self._replace_process(plan, attempt.caller)
         raise AssertionError("unreachable")
+
+    def _require_free_name(self, plan: Plan) -> None:
+        """Of two balancers with one name, the younger ends."""
+        if (cluster := self._reloader.settings.cluster) is None:
+            return
+        for peer in self._driver.node.store.members.values():
+            if peer.live and peer.node != cluster.node and (cluster.name, peer.node) == plan.member:
+                raise CannotRestart(name_is_taken(peer))
 
     def _replace_process(self, plan: Plan, caller: int | None) -> NoReturn:
         """Nothing here awaits, so nothing changes between the handover and the exec."""

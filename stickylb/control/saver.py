@@ -40,6 +40,7 @@ class Saver:
         self._cursor = 0
         self._saved_pools = SavedPools({})
         self._complaints = logs.Throttle(3600)
+        self.trouble = ""  # why the last save failed
 
     async def _blocking(self, function: Callable[..., _T], *arguments: object) -> _T:
         return await asyncio.get_running_loop().run_in_executor(self._thread, function, *arguments)
@@ -92,7 +93,9 @@ class Saver:
             await asyncio.sleep(SAVE_EVERY)
             try:
                 await self._save()
+                self.trouble = ""
             except CannotSave as error:
+                self.trouble = str(error)
                 self._complaints.log("error", "holds are not saved", reason=str(error))
                 await asyncio.sleep(_RETRY)
 

@@ -77,8 +77,14 @@ class Ports:
             for port in ports:
                 if port not in self._open:
                     self._open[port] = [_numbered(_bind(port, self._make_room_for(port)))]
-        except CannotStart:
+        except CannotStart as error:
             self.close_all_but(before)
+            for ours in self._open.keys() - ports:
+                if ours.key != port.key and ours._replace(key=port.key) == port:
+                    raise CannotStart(
+                        f"port {port.number} is still this balancer's `{ours.key}`; "
+                        f"move that first, and then give the port to `{port.key}`"
+                    ) from error
             raise
 
     def _make_room_for(self, new: Port) -> bool:

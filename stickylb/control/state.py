@@ -6,6 +6,7 @@ beside its place, and then renamed into it. One that cannot be read is set aside
 
 import fcntl
 import os
+import tempfile
 import threading
 import time
 from contextlib import ExitStack, suppress
@@ -187,8 +188,20 @@ class State:
         return descriptor
 
     def cannot(self, reason: str, directory: Path | None = None) -> CannotSave:
-        where = directory or self.directory
-        return CannotSave(f"cannot keep state in {where}: {reason}; change `state_dir`")
+        return _cannot(reason, directory or self.directory)
+
+
+def require_writable(state_dir: Path) -> None:
+    """Raises CannotSave."""
+    try:
+        state_dir.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=state_dir).close()
+    except OSError as error:
+        raise _cannot(dialling.describe(error), state_dir) from None
+
+
+def _cannot(reason: str, directory: Path) -> CannotSave:
+    return CannotSave(f"cannot keep state in {directory}: {reason}; change `state_dir`")
 
 
 def _check_version(file: _Versioned) -> None:

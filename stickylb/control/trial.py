@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -54,6 +55,8 @@ async def run(command: Command) -> Plan:
         raise CannotRestart(f"the installed release cannot restart in place; {_START_AFRESH}")
     if status or not written:
         last_words = said.strip().rpartition("\n")[2].strip() or describe_exit(status)
+        if places := re.findall(r'File "(.+)", line (\d+)', said):
+            last_words += " (at {}:{})".format(*places[-1])
         raise CannotRestart(f"the installed code does not start: {last_words}")
     versions = msgspec.msgpack.decode(written, type=handover.Versions)
     if handover.VERSION not in versions.handovers or versions.contract != CONTRACT:
@@ -63,6 +66,13 @@ async def run(command: Command) -> Plan:
     if plan.faults:
         raise ConfigError(plan.faults)
     return plan
+
+
+def require_same_code(plan: Plan) -> None:
+    """An install that is under way could leave the exec with code that was never tried."""
+    for path, stamp in plan.code.items():
+        if handover.stamp(path) != stamp:
+            raise CannotRestart(f"{path} has changed since its trial; let the install finish")
 
 
 async def _run(command: Command, answer: Memory, errors: Memory) -> int:

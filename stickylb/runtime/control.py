@@ -21,6 +21,7 @@ from stickylb.control import restarting
 from stickylb.control.balancer import Balancer
 from stickylb.control.handover import Handover
 from stickylb.control.reloading import File
+from stickylb.control.report import RestartReport
 from stickylb.control.sockets import CannotStart
 from stickylb.ipc.messages import SIGNALS
 from stickylb.runtime import systemd
@@ -77,6 +78,9 @@ class _Control:
         done, _ = await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
         living.cancel()
         self._stop.set()
+        fatal = self._balancer.tasks.fatal
+        why = f": {fatal.exception()}" if fatal.done() else ""
+        self._answer_caller(RestartReport("failed", f"the balancer is stopping{why}"))
         systemd.stopping()
         is_saved = await self._balancer.stop()
         for end in done:
@@ -129,10 +133,14 @@ class _Control:
         gc.freeze()
         if self._former_release is not None:
             self._unready = None
-            outcome = await self._restarter.conclude(self._former_release)
-            if self._caller is not None:
-                restart.answer(self._caller, outcome)
+            self._answer_caller(await self._restarter.conclude(self._former_release))
         await asyncio.gather(tasks.keep("signals", self._obey), tasks.keep("notices", self._tell))
+
+    def _answer_caller(self, outcome: RestartReport) -> None:
+        """Whoever asked the process before this one for the restart."""
+        caller, self._caller = self._caller, None
+        if caller is not None:
+            restart.answer(caller, outcome)
 
     async def _obey(self) -> None:
         while True:

@@ -5,6 +5,7 @@ It loads all that a balancer would, reads the file, starts a worker, and writes 
 
 import asyncio
 import os
+import sys
 from pathlib import Path
 
 import msgspec
@@ -39,6 +40,10 @@ def run(path: Path, answer: int) -> None:
         plan.ports, plan.hosts = sockets.wanted_by(file.settings), Driver.hosts(file.settings)
         plan.identity, plan.settings = handover.identity(file.settings), file.encode()
         File.decode(plan.settings)
+        cluster, plan.state_dir = file.settings.cluster, str(file.settings.state_dir)
+        plan.member = (cluster.name, cluster.node) if cluster else None
+        loaded = (getattr(module, "__file__", None) for module in list(sys.modules.values()))
+        plan.code = {each: handover.stamp(each) for each in loaded if each}
     with os.fdopen(answer, "wb") as out:
         out.write(msgspec.msgpack.encode(plan))
 

@@ -208,6 +208,22 @@ async def test_a_stop_that_cannot_save_the_holds_is_exit_1(small_disk, rig):
     assert "no space left on device" in line["reason"]
 
 
+async def test_the_status_says_so_while_holds_are_not_saved(small_disk, rig):
+    with pytest.raises(OSError, match="No space"):
+        (small_disk / "ballast").write_bytes(bytes(1 << 20))
+    balancer = await rig.balancer(await rig.apps("AB"), sticky=HOLD, state_dir=str(small_disk))
+    await until(lambda: balancer.logged("holds are not saved"))
+    (failing,) = (await balancer.status())["failing"]
+    assert failing["task"] == "saver"
+    assert "no space left on device" in failing["reason"]
+
+    async def is_saved():
+        return not (await balancer.status())["failing"]
+
+    (small_disk / "ballast").unlink()
+    await until(is_saved)
+
+
 async def test_a_down_verdict_does_not_wait_for_a_ring(rig, installed, tmp_path):
     gate, reached = releases.gate_rings(installed, tmp_path)
     a, b = await rig.apps("AB")

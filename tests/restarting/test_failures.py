@@ -11,9 +11,10 @@ import sys
 import pytest
 
 from tests.harness import releases
-from tests.harness.balancers import command
+from tests.harness.balancers import agreed, command
 from tests.harness.clients import addresses, echoed_by, fetch, websocket
 from tests.harness.load import Load
+from tests.harness.ports import free_port
 from tests.harness.waiting import until
 
 
@@ -61,6 +62,51 @@ async def test_a_port_that_is_taken(balancer):
         status, said = await refused(balancer)
     assert status == 1
     assert f"cannot listen on {address}: address already in use" in said
+
+
+async def test_a_port_that_the_balancer_has_for_another_purpose(balancer):
+    admin = balancer.config["admin"]
+    balancer.write(
+        listen=[balancer.config["listen"], admin["listen"]],
+        admin=admin | {"listen": f"127.0.0.1:{free_port()}"},
+    )
+    status, said = await refused(balancer)
+    assert status == 1
+    assert "is still this balancer's `admin.listen`; move that first" in said
+
+
+async def test_a_state_directory_that_cannot_be_made(balancer):
+    balancer.write(state_dir=str(balancer.file / "state"))
+    status, said = await refused(balancer)
+    assert status == 1
+    assert "not a directory; change `state_dir`" in said
+
+
+async def test_a_node_name_that_a_peer_has(rig):
+    one, two = cluster = rig.prepare_cluster(2, await rig.apps("A"))
+    await asyncio.gather(*(each.start() for each in cluster))
+    await agreed(cluster)
+    one.write(cluster=one.config["cluster"] | {"node": two.config["cluster"]["node"]})
+    status, said = await refused(one)
+    assert status == 1
+    assert "already has the node name" in said
+
+
+async def test_a_syntax_error_is_given_with_its_place(balancer, installed):
+    prepend(installed / "stickylb/control/saver.py", "def (")
+    status, said = await refused(balancer)
+    assert status == 1
+    assert "SyntaxError" in said
+    assert "control/saver.py:1)" in said
+
+
+async def test_an_install_that_changes_after_its_trial(balancer, installed):
+    source = installed / "stickylb/control/saver.py"
+    removing = f"import atexit, os\natexit.register(os.remove, {str(source)!r})"
+    prepend(installed / "stickylb/runtime/trial.py", removing)
+    status, said = await refused(balancer)
+    assert status == 1
+    assert "saver.py has changed since its trial" in said
 
 
 @pytest.mark.parametrize("module", ["cli/main", "control/saver", "admin/metrics", "proxy/server"])
@@ -162,13 +208,14 @@ async def test_a_stop_that_comes_while_the_new_code_loads_is_an_orderly_one(
         f"    while os.path.exists({str(marker)!r}): time.sleep(0.01)"
     )
     prepend(installed / "stickylb/runtime/control.py", code)
-    balancer.process.send_signal(signal.SIGUSR2)
+    restarting = asyncio.create_task(command("restart", "--admin", balancer.admin))
     await until(marker.exists)
     assert (await fetch(balancer.url)).status == 200
     balancer.process.terminate()
     marker.unlink()
     assert await balancer.exited() == 0
     assert balancer.logged("stopped")
+    assert "the balancer is stopping" in (await restarting).err
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs prlimit")
