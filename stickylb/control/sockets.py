@@ -80,7 +80,7 @@ class Ports:
         except CannotStart as error:
             self.close_all_but(before)
             for ours in self._open.keys() - ports:
-                if ours.key != port.key and ours._replace(key=port.key) == port:
+                if ours._replace(key=port.key) == port:
                     raise CannotStart(
                         f"port {port.number} is still this balancer's `{ours.key}`; "
                         f"move that first, and then give the port to `{port.key}`"

@@ -190,6 +190,13 @@ class Balancer:
         reply = await fetch(f"{self.admin}/readyz")
         return reply.status, reply.body.decode().strip()
 
+    async def until_readyz(self, status, words=""):
+        async def answers_so():
+            got, reason = await self.readyz()
+            return got == status and words in reason and reason
+
+        return await until(answers_so)
+
     async def metric(self, name, **labels):
         """The sum of the samples that have these labels, or None if there is none."""
         text = (await fetch(f"{self.admin}/metrics")).body.decode()

@@ -36,14 +36,6 @@ async def add_c_behind_holds(balancer, c, count):
     return homes
 
 
-async def until_readyz(balancer, status, words=""):
-    async def answers_so():
-        got, reason = await balancer.readyz()
-        return got == status and words in reason and reason
-
-    return await until(answers_so)
-
-
 @contextmanager
 def limited(pid, what, soft):
     before = resource.prlimit(pid, what)
@@ -135,7 +127,7 @@ async def test_a_worker_that_dies_after_an_upgrade_on_disk_leaves_it_unready_unt
     releases.edit(source, "CONTRACT = 1", "CONTRACT = 20" if harm == "contract" else "import no")
     os.kill(balancer.workers()[0], signal.SIGKILL)
 
-    reason = await until_readyz(balancer, 503, "`stickylb restart`")
+    reason = await balancer.until_readyz(503, "`stickylb restart`")
     assert reason.startswith("no worker is serving: ")
     assert await balancer.metric("ready") == 0
     await until(lambda: balancer.logged("cannot serve requests"))
@@ -151,9 +143,9 @@ async def test_it_is_unready_while_its_only_worker_is_frozen(rig):
     balancer = await rig.balancer(await rig.apps("A"))
     (worker,) = balancer.workers()
     os.kill(worker, signal.SIGSTOP)
-    await until_readyz(balancer, 503, f"worker {worker} has stopped running")
+    await balancer.until_readyz(503, f"worker {worker} has stopped running")
     os.kill(worker, signal.SIGCONT)
-    await until_readyz(balancer, 200)
+    await balancer.until_readyz(200)
 
 
 async def test_another_worker_takes_the_new_connections_of_one_that_is_frozen(rig):

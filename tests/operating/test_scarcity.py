@@ -142,20 +142,12 @@ async def test_running_out_of_ports_is_503_and_moves_no_session(network, rig):
     assert not await balancer.metric("backend_errors_total")
 
 
-async def until_readyz(balancer, status):
-    async def answers():
-        reply = await balancer.readyz()
-        return reply[0] == status and reply[1]
-
-    return await until(answers)
-
-
 async def test_a_balancer_with_no_room_for_a_client_is_unready(rig):
     balancer = await rig.balancer(await rig.apps("A"), limits={"connections": 1})
     async with websocket(f"{balancer.url}/ws"):
-        assert "limits.connections" in await until_readyz(balancer, 503)
+        assert "limits.connections" in await balancer.until_readyz(503)
         assert (await fetch(balancer.url)).status == 503
-    await until_readyz(balancer, 200)
+    await balancer.until_readyz(200)
     assert (await fetch(balancer.url)).status == 200
 
 
@@ -165,6 +157,6 @@ async def test_a_balancer_is_unready_once_all_its_workers_are_out_of_descriptors
     limits = resource.prlimit(first, resource.RLIMIT_NOFILE)
     for pid in first, second:
         resource.prlimit(pid, resource.RLIMIT_NOFILE, (3, limits[1]))
-    assert await until_readyz(balancer, 503) == "every worker is out of descriptors"
+    assert await balancer.until_readyz(503) == "every worker is out of descriptors"
     resource.prlimit(first, resource.RLIMIT_NOFILE, limits)
-    await until_readyz(balancer, 200)
+    await balancer.until_readyz(200)
