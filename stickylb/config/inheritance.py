@@ -8,6 +8,8 @@ from stickylb.config.reach import TCP_STICKY_BY
 from stickylb.config.sections import V
 from stickylb.settings import Pool
 
+_OF_A_REQUEST = ("host", "status", "method", "expect")  # the keys of `health` that need its `path`
+
 
 def top_level(file: schema.File) -> Pool:
     return file.over(Pool(sticky=sticky.as_written(file.sticky)))
@@ -29,7 +31,12 @@ def inherit(top: Pool, root: Node, own: schema.Pool, at: Node, serves: bool) -> 
         at["health"]["status"].fault("no status would pass; give one, such as 2xx")
     if health.path is None and at["health"].intact and root["health"].intact:
         why = "needs health.path; without it a probe only connects"
-        health = rule_out(health, "health", ("host", "status"), why)
+        health = rule_out(health, "health", _OF_A_REQUEST, why)
+    if health.method == "HEAD" and health.expect is not None:
+        if own.given("health").get("expect") is None:
+            health = _without(health, "expect")
+        else:
+            at["health"]["expect"].fault("the answer to a HEAD has no body; remove one of the two")
     if ring.layout == "nginx" and at["ring"]["layout"].intact:
         why = "layout nginx has 160 points per weight; remove it"
         ring = rule_out(ring, "ring", ("vnodes",), why)
@@ -44,7 +51,8 @@ def for_tcp(top: Pool) -> Pool:
     stickiness = _without(top.sticky, "cookie", "learn")
     if stickiness.by not in TCP_STICKY_BY:
         stickiness = _without(stickiness, "by", "place")
-    return replace(top, sticky=stickiness, health=_without(top.health, "path", "host", "status"))
+    health = _without(top.health, "path", "port", *_OF_A_REQUEST)
+    return replace(top, sticky=stickiness, health=health)
 
 
 def _without(value: V, *keys: str) -> V:

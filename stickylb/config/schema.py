@@ -127,7 +127,7 @@ class File(Pool):
 
     shares = (settings.Pool, settings.Settings)
     order = (
-        *("backends", "ring", "sticky", "health", "listen", "workers", "trusted_proxies"),
+        *("backends", "ring", "sticky", "health", "queue", "listen", "workers", "trusted_proxies"),
         *("timeouts", "limits", "headers", "cluster", "admin", "log", "state_dir", "pools", ...),
     )
 
@@ -143,5 +143,5 @@ class File(Pool):
     admin: Admin = key({}, Admin, "The listener for operators.")
     state_dir: str | None = key(None, FILE_PATH, "Where overrides and held sessions are saved.")
     pools: dict[str, Pool | None] = key(
-        {}, Pairs(POOL_NAME, Pool), "More pools. Each inherits ring, sticky, health."
+        {}, Pairs(POOL_NAME, Pool), "More pools. Each inherits ring, sticky, health, queue."
     )

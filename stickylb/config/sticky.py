@@ -38,6 +38,12 @@ def settle(merged: Sticky, own: schema.Sticky, root: Node, at: Node, serves: boo
     elif sticky.learn and not sticky.hold and serves and at.intact and root.intact:
         where = at["learn"] if "learn" in own.given() else at["hold"]
         where.fault("`learn` needs sticky.hold; add one, such as `hold: 30m`")
+    if sticky.max_load and sticky.by in ("cookie", "none"):
+        rule_out("max_load", f"counts held sessions, and `by: {sticky.by}` has none; remove it")
+        sticky = replace(sticky, max_load=None)
+    elif sticky.max_load and not sticky.hold:
+        rule_out("max_load", "needs sticky.hold; add one, such as `hold: 30m`")
+        sticky = replace(sticky, max_load=None)
     if place is None:
         return sticky
     if not sticky.chooses:

@@ -3,8 +3,9 @@
 from collections.abc import Iterator
 from itertools import combinations
 
+from stickylb import address
 from stickylb.config import reach
-from stickylb.settings import Cookie, Route, Settings
+from stickylb.settings import Backend, Cookie, Discovery, Route, Settings
 
 
 def about(settings: Settings) -> Iterator[str]:
@@ -15,6 +16,7 @@ def about(settings: Settings) -> Iterator[str]:
         )
     yield from _proxy_headers(settings)
     yield from _learning_apart(settings)
+    yield from _without_effect(settings)
     cookies = {
         name: pool.sticky.cookie
         for name, pool in settings.pools.items()
@@ -65,6 +67,31 @@ def _proxy_headers(settings: Settings) -> Iterator[str]:
                 f"pool {name}: {expecting[0]} has send_proxy, but HTTP requests reach the pool "
                 "too, and get no PROXY header; give the tcp listener a pool of its own"
             )
+
+
+def _without_effect(settings: Settings) -> Iterator[str]:
+    tcp_only = reach.only_by_tcp(settings.listeners, settings.routes)
+    for name, pool in settings.pools.items():
+        entries: list[Backend | Discovery] = [*pool.backends, *pool.discoveries]
+        capped = any(each.max_requests for each in entries)
+        if capped and name in tcp_only:
+            yield (
+                f"pool {name}: max_requests does not count TCP connections, and no request reaches "
+                "the pool; remove it"
+            )
+        if all(each.backup for each in entries):
+            yield f"pool {name}: every backend is a backup, so none is held back; remove `backup`"
+        if pool.health.port and any(address.parse(each.address).path for each in pool.backends):
+            yield (
+                f"pool {name}: a unix socket has no port, so health.port does not apply to it, and "
+                "it is probed at its own address"
+            )
+    limits = settings.limits
+    if limits.client_connections and limits.client_connections >= limits.connections:
+        yield (
+            "limits.client_connections is not below limits.connections, so one client can still "
+            "take every connection; lower it"
+        )
 
 
 def _learning_apart(settings: Settings) -> Iterator[str]:

@@ -1,21 +1,25 @@
 """Making one probe.
 
-With a path, a probe is a GET. Without one it is a TCP connection, which we half-close at once.
+With a path, a probe is a request. Without one it is a TCP connection, which we half-close at once.
 The kernel accepts connections for a frozen process too, but only a running one closes its side.
 """
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
+
+from msgspec.structs import replace
 
 from stickylb import __version__, dialling, endpoints, proxy_protocol, shortages
 from stickylb.address import Address, join, parse
 from stickylb.health.opinion import CLOSED, UNCLOSED, Result
-from stickylb.http1.response import ResponseParser
-from stickylb.http1.syntax import Malformed
+from stickylb.http1.chunks import ChunkReader
+from stickylb.http1.response import Response, ResponseParser
+from stickylb.http1.syntax import CHUNKED, Malformed
 from stickylb.settings import Backend, Health
 
 _MOST_BYTES = 65536
+_MOST_SEARCHED = 16384  # bytes of a body, for `health.expect`
 _BODY_WITHIN = 0.02
 _parser = ResponseParser(_MOST_BYTES)
 
@@ -24,14 +28,15 @@ async def probe(backend: Backend, ips: Sequence[str], health: Health) -> Result 
     """None if this host could not make the attempt."""
     address, loop = parse(backend.address), asyncio.get_running_loop()
     result: asyncio.Future[Result] = loop.create_future()
-    factory = (
-        partial(_Connect, result)
-        if health.path is None
-        else partial(_Get, result, _request(backend, address, health), health)
-    )
+    factory: Callable[[], _Connect] = partial(_Connect, result)
+    if health.path is not None:
+        kind = _Request if health.expect is None else _Search
+        factory = partial(kind, result, _request(backend, address, health), health)
+    elsewhere = not address.path and health.port not in (None, address.port)
     connection = None
     try:
         endpoint = endpoints.endpoint_of(backend, ips)
+        endpoint = replace(endpoint, port=health.port) if elsewhere else endpoint
         ca = endpoints.trusted(backend) if endpoint.authorities else None
         tls = dialling.tls_context(ca, bool(health.path)) if endpoint.server_name else None
         preamble = proxy_protocol.LOCAL if backend.send_proxy else b""
@@ -44,19 +49,20 @@ async def probe(backend: Backend, ips: Sequence[str], health: Health) -> Result 
             return None
         assert isinstance(error, OSError)
         if connection is None:
-            return Result(False, dialling.describe(error), isinstance(error, TimeoutError), False)
-        if health.path is None:
-            return UNCLOSED
-        return Result(False, f"no answer in {health.timeout:g}s", silent=True)
+            # That another port refuses shows that the host can be reached.
+            reached = elsewhere and isinstance(error, ConnectionRefusedError)
+            return Result(False, dialling.describe(error), isinstance(error, TimeoutError), reached)
+        return connection.timed_out()
     finally:
         if connection is not None:
             connection.transport.abort()
 
 
 def _request(backend: Backend, address: Address, health: Health) -> bytes:
-    authority = "localhost" if address.path else join(address.host, address.port)
+    authority = "localhost" if address.path else join(address.host, health.port or address.port)
     return (
-        f"GET {health.path} HTTP/1.1\r\nHost: {health.host or backend.server_name or authority}\r\n"
+        f"{health.method} {health.path} HTTP/1.1\r\n"
+        f"Host: {health.host or backend.server_name or authority}\r\n"
         f"User-Agent: stickylb/{__version__}\r\nAccept: */*\r\nConnection: close\r\n\r\n"
     ).encode()
 
@@ -83,17 +89,20 @@ class _Connect(asyncio.Protocol):
     def connection_lost(self, exc: Exception | None) -> None:
         self._conclude(CLOSED)
 
+    def timed_out(self) -> Result:
+        return UNCLOSED
+
     def _conclude(self, result: Result) -> None:
         if not self._result.done():
             self._result.set_result(result)
 
 
-class _Get(_Connect):
+class _Request(_Connect):
     """Judges by the status, and reads a short body so that the backend sees no reset."""
 
     def __init__(self, result: asyncio.Future[Result], request: bytes, health: Health) -> None:
         super().__init__(result)
-        self._request, self._passing = request, health.status
+        self._request, self._health = request, health
         self._found = Result(False, "closed the connection with no answer")
         self._unread: bytes | None = b""  # None once the final status has come
         self._received = 0
@@ -104,7 +113,7 @@ class _Get(_Connect):
     def data_received(self, data: bytes) -> None:
         self._received += len(data)
         try:
-            self._read_heads(data)
+            self._read(data)
             if self._received <= _MOST_BYTES:
                 return
         except Malformed:
@@ -112,20 +121,61 @@ class _Get(_Connect):
         answered = self._unread is None
         self._conclude(self._found if answered else Result(False, "answered, but not in HTTP"))
 
-    def _read_heads(self, data: bytes) -> None:
+    def _read(self, data: bytes) -> None:
         if self._unread is None:
-            return
+            return self._body_continued(data)
         self._unread += data
-        while response := _parser.parse(self._unread, to_head=False):
+        while response := _parser.parse(self._unread, to_head=self._health.method == "HEAD"):
             self._unread = self._unread[response.size :]
             if response.status >= 200:
-                passed = any(low <= response.status <= high for low, high in self._passing)
+                passed = any(low <= response.status <= high for low, high in self._health.status)
                 self._found = Result(passed, f"status {response.status}")
-                # A body that never ends must not turn a timely answer into a timeout.
-                wait = 0 if 0 <= response.length <= len(self._unread) else _BODY_WITHIN
-                self._result.get_loop().call_later(wait, self._conclude, self._found)
-                self._unread = None
-                return
+                body, self._unread = self._unread, None
+                return self._body_began(response, body)
+        return None
+
+    def _body_began(self, response: Response, data: bytes) -> None:
+        # A body that never ends must not turn a timely answer into a timeout.
+        wait = 0 if 0 <= response.length <= len(data) else _BODY_WITHIN
+        self._result.get_loop().call_later(wait, self._conclude, self._found)
+
+    def _body_continued(self, data: bytes) -> None:
+        pass
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._conclude(self._found)
+
+    def timed_out(self) -> Result:
+        if self._unread is None:
+            return self._found
+        return Result(False, f"no answer in {self._health.timeout:g}s", silent=True)
+
+
+class _Search(_Request):
+    """Also needs `health.expect` in the start of the body."""
+
+    _passed: Result | None = None  # what the status alone would give, while the search goes on
+
+    def _body_began(self, response: Response, data: bytes) -> None:
+        if not self._found.passed:
+            return super()._body_began(response, data)
+        self._passed, self._response, self._body = self._found, response, b""
+        self._found = Result(False, f"status {response.status}, but the body lacks health.expect")
+        chunked = response.length == CHUNKED
+        self._chunks = ChunkReader(_MOST_BYTES, bare_lf=True) if chunked else None
+        return self._body_continued(data)
+
+    def _body_continued(self, data: bytes) -> None:
+        if self._passed is None:
+            return
+        chunks, length = self._chunks, self._response.length
+        self._body += data if chunks is None else chunks.read(data)
+        while chunks is not None and chunks.trailers is None and chunks.rest:
+            self._body += chunks.read(chunks.rest)
+        most = _MOST_SEARCHED if length < 0 else min(length, _MOST_SEARCHED)
+        if (self._health.expect or "").encode() in self._body[:most]:
+            self._found = self._passed
+        elif len(self._body) < most and (chunks is None or chunks.trailers is None):
+            return
+        self._passed = None
+        super()._body_began(self._response, self._body)

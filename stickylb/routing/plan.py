@@ -83,11 +83,11 @@ def future(present: Present, new: Pool) -> View:
 
 def _listed(view: View, new: Pool) -> dict[str, Backend]:
     """The new file's backends, and those that are known for its `dns` entries."""
-    weights = {entry.dns: entry.weight for entry in new.discoveries}
+    entries = {entry.dns: entry for entry in new.discoveries}
     found = {
-        each.name: replace(each, weight=weights[each.source], draining=False)
+        each.name: replace(each, weight=entry.weight, draining=False, backup=entry.backup)
         for each in view.on_ring
-        if each.source is not None and each.source in weights
+        if (entry := entries.get(each.source or ""))
     }
     return found | {each.name: each for each in new.backends}
 
@@ -96,7 +96,7 @@ def changes(present: Present, new: Pool) -> bool:
     """Whether the new file changes anything that routing depends on."""
 
     def facts(view: View) -> object:
-        backends = {each.name: (each.address, each.weight, each.draining) for each in view.on_ring}
+        backends = {b.name: (b.address, b.weight, b.draining, b.backup) for b in view.on_ring}
         return view.ring, view.sticky, backends
 
     return facts(present.view) != facts(future(present, new))

@@ -27,11 +27,12 @@ from stickylb.settings.forms import (
     OneOrMore,
     Pairs,
     Scalar,
+    above,
+    choice,
     duration,
     matching,
     or_auto,
     or_off,
-    positive,
     size,
     text_only,
     whole,
@@ -72,7 +73,7 @@ class Authorities(Value, frozen=True):
 class Backend(Value, frozen=True):
     name: str
     address: str  # as it was typed, which the nginx layout hashes
-    weight: Annotated[float, positive(MAX_WEIGHT), "Its share, relative to the others."] = _WEIGHT
+    weight: Annotated[float, above(0, MAX_WEIGHT), "Its share, relative to the others."] = _WEIGHT
     draining: Annotated[bool, "Take no new sessions."] = False
     ca: Annotated[
         str | None, FILE_PATH, "For https: the authorities to trust, not the system's."
@@ -88,6 +89,12 @@ class Backend(Value, frozen=True):
     ] = False
     # Control fills this in. It stands for `ca` or, with no `ca`, adds to the system's authorities.
     authorities: Authorities | None = None
+    max_requests: Annotated[
+        int | None,
+        or_off(whole(1, 1_000_000)),
+        "Requests at once from this balancer, over all its workers. More wait in the queue.",
+    ] = None
+    backup: Annotated[bool, "Gets new clients only while no other backend is usable."] = False
 
 
 class Discovery(Value, frozen=True):
@@ -102,6 +109,8 @@ class Discovery(Value, frozen=True):
     ca: str | None = None
     server_name: str | None = None
     send_proxy: bool = False
+    max_requests: int | None = None
+    backup: bool = False
 
 
 class Placement(Value, frozen=True):
@@ -170,6 +179,16 @@ class Sticky(Value, frozen=True):
     learn: Annotated[bool, "Backends issue the key, in that header or cookie. Needs hold."] = False
     # least_requests or least_sessions. The others are in `cookie.place`, where every release looks.
     place: str | None = None
+    max_load: Annotated[
+        float | None,
+        or_off(above(1, 100)),
+        "With hold: a backend above this times its share of the sessions takes no newcomers.",
+    ] = None
+    slow_start: Annotated[
+        float | None,
+        or_off(duration("1s", "1d")),
+        "A backend that joins or recovers reaches its share of newcomers over this time.",
+    ] = None
 
     @property
     def placement(self) -> str:
@@ -191,7 +210,7 @@ class Health(Value, frozen=True):
     path: Annotated[
         str | None,
         matching(r"/[!-~]*", "must begin with / and be ASCII with no spaces"),
-        "What a probe GETs. Without it, a probe only connects.",
+        "What a probe asks for. Without it, a probe only connects.",
     ] = None
     host: Annotated[
         str | None,
@@ -208,6 +227,27 @@ class Health(Value, frozen=True):
     fall: Annotated[int, _COUNT, "Failed probes in a row before an observer votes down."] = 2
     rise: Annotated[int, _COUNT, "Passed probes in a row before it votes up again."] = 3
     observers: Annotated[int, _COUNT, "How many balancers probe each backend."] = 3
+    port: Annotated[
+        int | None, or_off(whole(1, 65535)), "Probe this port of the backend's host."
+    ] = None
+    method: Annotated[str, choice("GET", "HEAD"), "The probe's method."] = "GET"
+    expect: Annotated[
+        str | None,
+        Scalar(values.expected_text, strip=False),
+        "Text that the first 16 KiB of the body must hold.",
+    ] = None
+    on_down: Annotated[
+        str,
+        choice("keep", "close"),
+        "Whether to close a backend's tunnels once it has been down for sticky.grace.",
+    ] = "keep"
+
+
+class Queue(Value, frozen=True):
+    size: Annotated[int, whole(0, 1_000_000), "The most requests that wait, over all workers."] = (
+        1000
+    )
+    timeout: Annotated[float, _TIMEOUT, "The longest that one waits."] = 30.0
 
 
 class Pool(Value, frozen=True):
@@ -216,6 +256,7 @@ class Pool(Value, frozen=True):
     ring: Annotated[Placement, "How backends are placed on the ring."] = Placement()
     sticky: Sticky = Sticky()
     health: Annotated[Health, "How backends are probed."] = Health()
+    queue: Annotated[Queue, "Where requests wait for a backend with max_requests."] = Queue()
 
 
 class Route(Value, frozen=True):
@@ -283,6 +324,19 @@ class Limits(Value, frozen=True):
     connections: Annotated[int, whole(1, 10_000_000), "Open client connections."] = 20_000
     head: Annotated[int, size("1KiB", "1MiB"), "A request's or response's head."] = 65_536
     body: Annotated[int | None, or_off(size("1B", "1024TiB")), "A request's body."] = None
+    client_connections: Annotated[
+        int | None,
+        or_off(whole(1, 10_000_000)),
+        "Open connections from one client. Trusted proxies are exempt.",
+    ] = None
+    client_rate: Annotated[
+        tuple[int, float] | None,  # so many requests in so many seconds
+        or_off(text_only(values.rate)),
+        "Requests from one client, such as 100/s or 600/m, with a burst of that many.",
+    ] = None
+    ipv6_prefix: Annotated[
+        int, whole(0, 128), "Bits of an IPv6 address that make one client, for these limits."
+    ] = 64
 
 
 class Headers(Value, frozen=True):

@@ -16,7 +16,7 @@ def _strings(pattern: str) -> Json:
 
 def _words(*words: str) -> list[Json]:
     """Words to offer as completions, which are also good in any letter case."""
-    any_case = re.sub("[a-z]", lambda m: f"[{m[0]}{m[0].upper()}]", "|".join(words))
+    any_case = re.sub("[a-z]", lambda m: f"[{m[0]}{m[0].upper()}]", "|".join(words).lower())
     return [{"enum": list(words)}, _strings(any_case)]
 
 
@@ -100,13 +100,13 @@ def whole(low: int, high: int) -> Scalar:
     return Scalar(read, lambda: [shape, _strings(values.NUMBER)])
 
 
-def positive(high: int) -> Scalar:
+def above(low: int, high: int) -> Scalar:
     def read(text: str) -> float:
-        if not re.fullmatch(values.NUMBER, text) or not 0 < float(text) <= high:
-            raise ValueError(f"must be a number above 0 and at most {high}")
+        if not re.fullmatch(values.NUMBER, text) or not low < float(text) <= high:
+            raise ValueError(f"must be a number above {low} and at most {high}")
         return float(text)
 
-    shape = {"type": "number", "exclusiveMinimum": 0, "maximum": high}
+    shape = {"type": "number", "exclusiveMinimum": low, "maximum": high}
     return Scalar(read, lambda: [shape, _strings(values.NUMBER)], write=values.write_number)
 
 
@@ -132,10 +132,12 @@ def text_only(parse: Callable[[str], Any]) -> Scalar:
 
 
 def choice(*words: str) -> Scalar:
+    spellings = {word.lower(): word for word in words}
+
     def read(text: str) -> str:
-        if text.lower() not in words:
+        if text.lower() not in spellings:
             raise ValueError(f"unknown value; {suggest(text, words)}")
-        return text.lower()
+        return spellings[text.lower()]
 
     return Scalar(read, lambda: _words(*words))
 

@@ -77,6 +77,20 @@ def write_size(count: int) -> str:
     return f"{count // _BYTES[unit.lower()]}{unit}"
 
 
+def rate(text: str) -> tuple[int, float]:
+    """A count and its period in seconds, from `100/s`, `600/m` or nginx's `10r/s`."""
+    match = re.fullmatch(r"([0-9]+(?:_[0-9]+)*) ?r? ?/ ?(s|m|h|sec|min|hour)", text.lower())
+    if match is None or not 1 <= int(match[1]) <= 10_000_000:
+        raise ValueError("not a rate; write 1 to 10000000 with /s, /m or /h, such as 100/s")
+    return int(match[1]), _MILLISECONDS[match[2][0]] / 1000
+
+
+def expected_text(text: str) -> str:
+    if len(text.encode()) > 1024:
+        raise ValueError("is over 1 KiB; give a short part of the body")
+    return text
+
+
 def name(text: str) -> str:
     """The name of a backend, a balancer or a cluster."""
     if not 0 < len(text) <= 253 or text != text.strip():
