@@ -36,6 +36,9 @@ class Throttle:
         self._period = period
         self._seen: dict[str, tuple[float, int]] = {}
 
+    def is_due(self, message: str) -> bool:
+        return monotonic() >= self._seen.get(message, (0.0, 0))[0]
+
     def log(self, level: str, message: str, /, **fields: object) -> None:
         quiet_until, skipped = self._seen.get(message, (0.0, 0))
         if monotonic() < quiet_until:

@@ -2,7 +2,7 @@
 
 import platform
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import accumulate
 
 from stickylb import __version__
@@ -27,6 +27,7 @@ def families(report: Report) -> list[Family]:
             totals[key], backends[key] = each.counters, each
     return [
         *_traffic(totals),
+        *_overload(report, backends),
         *_routing(report, backends),
         *_learning(report),
         *_cluster(report),
@@ -45,6 +46,14 @@ def _single(name: str, text: str, number: float) -> Family:
     return _family(name, text, (), [((), number)])
 
 
+def _histogram(name: str, text: str, labels: Labels, rows: Mapping[Labels, list[int]]) -> Family:
+    numbers: list[float] = []
+    for words in rows.values():
+        numbers += accumulate(words[counters.BUCKETS :])
+        numbers += numbers[-1], words[counters.MICROSECONDS] / 1e6
+    return Family(f"stickylb_{name}", text, labels, list(rows), numbers, _BOUNDS)
+
+
 def _traffic(totals: dict[tuple[str, str], Total]) -> Iterator[Family]:
     yield _family(
         "requests_total",
@@ -56,18 +65,14 @@ def _traffic(totals: dict[tuple[str, str], Total]) -> Iterator[Family]:
             for code, count in sorted(total.codes.items())
         ),
     )
-    backends = {key: total.words for key, total in totals.items() if key[1]}
-    durations: list[float] = []
-    for words in backends.values():
-        durations += accumulate(words[counters.BUCKETS :])
-        durations += durations[-1], words[counters.MICROSECONDS] / 1e6
-    yield Family(
-        "stickylb_request_duration_seconds",
+    backends: dict[Labels, list[int]] = {
+        key: total.words for key, total in totals.items() if key[1]
+    }
+    yield _histogram(
+        "request_duration_seconds",
         "From a request's head to the end of its response. Tunnels are left out.",
         _BACKEND,
-        list(backends),
-        durations,
-        _BOUNDS,
+        backends,
     )
     for name, text, word in (
         ("requests_in_flight", "Requests whose response has not ended.", counters.IN_FLIGHT),
@@ -85,6 +90,31 @@ def _traffic(totals: dict[tuple[str, str], Total]) -> Iterator[Family]:
             for key, words in backends.items()
             for word, kind in enumerate(counters.ERROR_KINDS, counters.ERRORS)
         ),
+    )
+
+
+def _overload(report: Report, backends: dict[tuple[str, str], BackendReport]) -> Iterator[Family]:
+    queues = {pool: each.queue.words for pool, each in report.pools.items()}
+    yield _family(
+        "queue_length",
+        "Requests that wait for a slot. The backend is empty for those that any may serve.",
+        _BACKEND,
+        (
+            *(((pool, ""), words[counters.QUEUED]) for pool, words in queues.items()),
+            *((key, each.queued) for key, each in backends.items() if each.max_requests),
+        ),
+    )
+    yield _histogram(
+        "queue_seconds",
+        "How long requests waited for a slot, of those that waited.",
+        ("pool",),
+        {(pool,): words for pool, words in queues.items()},
+    )
+    yield _family(
+        "requests_refused_total",
+        "Requests and connections that were turned away by a limit or a shortage.",
+        ("reason",),
+        (((cause,), count) for cause, count in report.refusals.items()),
     )
 
 

@@ -87,7 +87,7 @@ class AdminServer:
             oldest.cancel()
         return True
 
-    def _connection(self, _: Listener, ends: Ends | None) -> Connection:
+    def _connection(self, _: Listener, ends: Ends | None, __: object) -> Connection:
         assert self._runner.server is not None
         connection = Connection(
             self._runner.server,

@@ -74,6 +74,7 @@ def _pool(name: str, pool: PoolReport, table: TableReport | None) -> dict[str, o
         "sticky": msgspec.structs.asdict(sticky)
         | {"cookie": msgspec.structs.asdict(sticky.cookie), "place": sticky.placement},
         "sessions": None if table is None else table.held,
+        "queued": pool.queue.words[counters.IN_POOL],
         "backends": [_backend((name, b), pool.backends[b]) for b in sorted(pool.backends)],
         "absent": _absent(pool.absent),
     }
@@ -109,6 +110,8 @@ def _backend(key: BackendId, backend: BackendReport) -> dict[str, object]:
         **_sources(backend.sources),
         # The rest are this balancer's own.
         "in_flight": words[counters.IN_FLIGHT],
+        "max_requests": backend.max_requests,
+        "queued": backend.queued,
         "tunnels": words[counters.TUNNELS],
         "requests": codes.total(),
         "responses_5xx": sum(count for code, count in codes.items() if code >= 500),

@@ -145,7 +145,7 @@ class Driver:
             backends = {backend.name: backend for backend in found} | backends
             sources[fresh].append(discovery.dns)
         return ListedPool(
-            tuple(_with_authorities(backends[name]) for name in sorted(backends)),
+            tuple(_as_listed(backends[name]) for name in sorted(backends)),
             pool.ring,
             pool.sticky,
             pool.health,
@@ -270,7 +270,9 @@ class Driver:
             self.transport.close()
 
 
-def _with_authorities(backend: Backend) -> Backend:
+def _as_listed(backend: Backend) -> Backend:
+    if backend.max_requests:  # each balancer has its own, and peers may differ
+        backend = replace(backend, max_requests=None)
     if backend.ca is not None:
         # If the file cannot be read now, whoever dials the backend tries again and says why.
         with suppress(OSError):

@@ -56,10 +56,13 @@ class Loads:
 
     def _of_each(self, backends: list[BackendId]) -> dict[BackendId, Load]:
         series = {backend: self._publisher.series.get(backend, 0) for backend in backends}
-        totals = self._supervisor.tally.totals(set(series.values()))
+        totals = self._supervisor.tally.totals(
+            {*series.values(), *(counters.QUEUE + n for n in series.values())}
+        )
         return {
             backend: Load(
-                requests=totals[number].words[counters.IN_FLIGHT],
+                requests=totals[number].words[counters.IN_FLIGHT]
+                + totals[counters.QUEUE + number].words[counters.QUEUED],
                 tunnels=totals[number].words[counters.TUNNELS],
                 sessions=self.held(backend),
                 served=totals[number].codes.total(),

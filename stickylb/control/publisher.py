@@ -28,6 +28,7 @@ from stickylb.ipc.messages import Snapshot
 from stickylb.ipc.snapshot import Pool, Setup
 from stickylb.routing.router import Router
 from stickylb.routing.view import BackendView, View
+from stickylb.settings import Pool as OwnPool
 from stickylb.settings import Settings
 
 # Backends that arrive together are published together, if their first votes come this soon.
@@ -60,6 +61,7 @@ class Publisher:
         self.routers: dict[str, Router] = {}
         # By pool and backend, or pool and "".
         self.series = {(pool, name): number for pool, name, number in past.series}
+        self.caps: dict[tuple[str, str], int] = {}  # max_requests, as workers were last told
         self.serving = False  # until then rings are built, but workers are told nothing
         self.is_building = False
         self.prepare: Callable[[], None] = lambda: None  # raises if a snapshot would lack something
@@ -224,6 +226,12 @@ class Publisher:
         self._serial += 1
         self._last = published._replace(snapshot=replace(published.snapshot, serial=self._serial))
         self._supervisor.publish(*self._last)
+        self.caps = {
+            (name, backend.name): backend.max_requests
+            for name, pool in published.snapshot.pools.items()
+            for backend in pool.backends
+            if backend.max_requests
+        }
         self._history.record(self.routers, self._reason)
 
     def _reason(self, pool: str, name: str) -> str:
@@ -244,6 +252,7 @@ class Publisher:
             ring=ring,
             table=table,
             connect_timeout=self._settings.timeouts.connect,
+            own=self._settings.pools.get(pool, OwnPool()),
         )
         return compile_pool(router, local)
 

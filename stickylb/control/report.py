@@ -62,6 +62,8 @@ class BackendReport(Struct, frozen=True, gc=False):
     probes_failed: int
     probes_passed: int
     counters: Total
+    queued: int
+    max_requests: int | None
 
 
 class PoolReport(NamedTuple):
@@ -70,6 +72,7 @@ class PoolReport(NamedTuple):
     backends: Mapping[str, BackendReport]
     absent: Mapping[str, BackendSources]  # not in the pool, but with overrides: removed, mostly
     counters: Total  # of what belongs to no backend
+    queue: Total  # of its queue rows
 
 
 class TableReport(NamedTuple):
@@ -110,6 +113,7 @@ class Report(NamedTuple):
     gossip_bytes: Mapping[str, int]  # by direction
     gossip_rejected: Mapping[str, int]  # by reason
     counters: Total  # of what belongs to no pool
+    refusals: Mapping[str, int]  # by cause
     shortages: Mapping[str, int]  # control's own, by resource; the workers' are in `counters`
     worker_deaths: int
     former_workers: Sequence[FormerWorker]

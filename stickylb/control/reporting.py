@@ -33,7 +33,8 @@ from stickylb.control.tasks import Tasks
 from stickylb.control.warnings import Warnings
 from stickylb.control.worker_process import WorkerProcess
 from stickylb.holds.store import HoldStore
-from stickylb.ipc.counters import BALANCER, CONNECTIONS, IN_FLIGHT, TUNNELS, Total
+from stickylb.ipc import counters
+from stickylb.ipc.counters import BALANCER, CONNECTIONS, IN_FLIGHT, QUEUE, QUEUED, TUNNELS, Total
 from stickylb.routing.view import BackendView
 
 
@@ -57,6 +58,7 @@ class Reporter:
         traffic = transport.traffic if transport else Counter()
         rejected = transport.rejected if transport else Counter()
         totals, absent = self._supervisor.tally.totals(), self._absent()
+        refusals = totals[QUEUE + BALANCER].words[counters.REFUSALS :]
         known = node.derived.pools.keys() | self._publisher.routers.keys()
         return Report(
             node=node.author.me.node,
@@ -73,6 +75,7 @@ class Reporter:
             gossip_bytes={way: traffic[way] for way in ("sent", "received")},
             gossip_rejected={reason: rejected[reason] for reason in Rejected.REASONS},
             counters=totals[BALANCER],
+            refusals=dict(zip(counters.REFUSAL_CAUSES, refusals, strict=False)),
             shortages=shortages.counts(),
             worker_deaths=self._supervisor.replaced,
             former_workers=[self._former(each) for each in self._supervisor.having("former")],
@@ -105,8 +108,8 @@ class Reporter:
         if router is None or key[1] not in router.view.backends:
             return None
         series = self._publisher.series[key]
-        total = self._supervisor.tally.totals({series})[series]
-        return self._backend(key, router.view.backends[key[1]], total)
+        totals = self._supervisor.tally.totals({series, QUEUE + series})
+        return self._backend(key, router.view.backends[key[1]], totals)
 
     def _members(self) -> list[MemberReport]:
         node = self._driver.node
@@ -125,17 +128,21 @@ class Reporter:
                 view=router.view,
                 points=len(router.ring),
                 backends={
-                    name: self._backend((pool, name), view, totals[series[pool, name]])
+                    name: self._backend((pool, name), view, totals)
                     for name, view in router.view.backends.items()
                 },
                 absent=absent.get(pool, {}),
                 counters=totals[series[pool, ""]],
+                queue=totals[QUEUE + series[pool, ""]],
             )
             for pool, router in self._publisher.routers.items()
         }
 
-    def _backend(self, key: BackendId, view: BackendView, total: Total) -> BackendReport:
-        node = self._driver.node
+    def _backend(
+        self, key: BackendId, view: BackendView, totals: Mapping[int, Total]
+    ) -> BackendReport:
+        node, series = self._driver.node, self._publisher.series[key]
+        cap = self._publisher.caps.get(key)
         failed, passed = self._driver.probes.get(key, (0, 0))
         return BackendReport(
             view=view,
@@ -146,7 +153,9 @@ class Reporter:
             relayed=key in node.paths.relayed,
             probes_failed=failed,
             probes_passed=passed,
-            counters=total,
+            counters=totals[series],
+            queued=totals[QUEUE + series].words[QUEUED] if cap else 0,
+            max_requests=cap,
         )
 
     def _absent(self) -> dict[str, dict[str, BackendSources]]:

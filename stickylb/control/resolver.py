@@ -130,7 +130,6 @@ class Resolver:
                 server_name=(discovery.server_name or entry.host) if entry.tls else None,
                 source=discovery.dns,
                 send_proxy=discovery.send_proxy,
-                max_requests=discovery.max_requests,
                 backup=discovery.backup,
             )
             for ip in self.all(entry.host)

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Container, Iterable, Set
 from itertools import count
+from secrets import randbits
 
 from stickylb.control import handover
 from stickylb.control.worker_process import Seat
@@ -24,6 +25,7 @@ class Tally:
         ran = self.rows.control_ran
         counters.clear(counters.region(self._mapped, 0))
         self.rows.control_ran = ran
+        self.rows.control[counters.SALT] = self.rows.control[counters.SALT] or randbits(32)
 
     def of_the_dead(self) -> dict[int, tuple[list[int], dict[int, int]]]:
         return {series: (t.words, dict(t.codes)) for series, t in self._of_the_dead.items()}
@@ -47,10 +49,12 @@ class Tally:
             self._of_the_dead[series].add_row(row)
             self._of_the_dead[series].zero_gauges()
         counters.clear(seat.counters)
+        self.rows.change_roster()
         del self._seats[seat.number]
 
     def forget_all_but(self, series: Set[int]) -> None:
-        for gone in self._of_the_dead.keys() - series - {counters.BALANCER}:
+        kept = {counters.BALANCER, *series}
+        for gone in [each for each in self._of_the_dead if each % counters.QUEUE not in kept]:
             del self._of_the_dead[gone]
 
     def totals(self, only: Container[int] | None = None) -> defaultdict[int, Total]:
@@ -66,5 +70,5 @@ class Tally:
 
 
 def carried_by(seat: Seat, gauges: Iterable[int]) -> list[int]:
-    rows = [row for _, row in counters.read(seat.counters)]
+    rows = [row for series, row in counters.read(seat.counters) if series < counters.QUEUE]
     return [sum(row[gauge] for row in rows) for gauge in gauges]

@@ -2,7 +2,8 @@
 
 So they are exact even if a worker dies, and a worker can weigh the load that all put on a backend.
 Control writes the first region, and each worker that of its seat. A region is rows of 64-bit words.
-Each row but the first belongs to a series, which is a backend, a pool, or the whole balancer.
+Each row but the first belongs to a series, which is a backend, a pool, or the whole balancer. The
+end of each region is a table of clients, which client_tables.py lays out.
 """
 
 from bisect import bisect_left
@@ -12,12 +13,17 @@ from contextlib import suppress
 from enum import IntEnum
 from mmap import mmap
 from operator import add
+from time import monotonic_ns
 
 from stickylb.shortages import RESOURCES
 
 ERROR_KINDS = ("connect", "tls", "timeout", "reset", "malformed")
 MOVE_CAUSES = ("removed", "down", "drain", "failover")
 DURATIONS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
+REFUSAL_CAUSES = (
+    *("queue_full", "queue_timeout", "backend_backlog", "client_connections", "client_rate"),
+    *("connections", "shortage", "no_backend"),
+)
 BALANCER = 1  # the series of what belongs to no pool
 TCP = 1  # in place of a status code, for a TCP connection that has reached its backend
 
@@ -26,6 +32,12 @@ TCP = 1  # in place of a status code, for a TCP connection that has reached its 
 # and it alone writes how many regions there are. Last comes what a worker lacks, if it can serve no
 # new client.
 _USED, _PULSE, _EDITION, _REGIONS, _LACK = range(5)
+# A worker also says there how to wake it, when it last ran in microseconds, and whether it has used
+# its table of clients.
+PID, RAN, HAS_CLIENTS = range(5, 8)
+# These are in control's region. Any process changes the roster, after it has changed which queue
+# rows or tables of clients there are. The salt is for hashing clients.
+ROSTER, SALT = range(8, 10)
 # Where each count is in the other rows. The gauges come first.
 _SERIES, IN_FLIGHT, TUNNELS, CONNECTIONS = range(4)
 PLACED = 4  # requests that may begin a session, and have yet to be answered
@@ -39,8 +51,17 @@ _CODES = BUCKETS + len(DURATIONS) + 1  # each a status code in 16 bits, over its
 # The last slot has code 0, and takes all those that there is no room for.
 _ROW = _CODES + 63
 _COUNT_BITS = 48
-_MOST_ROWS = 65536  # backends past this go uncounted
-SIZE = _MOST_ROWS * _ROW * 8  # of a region
+_MOST_ROWS = 60_000  # backends past this go uncounted
+SIZE = 65536 * _ROW * 8  # of a region
+TABLE_WORDS = 1 << 19  # at the end of a region
+
+# A series plus QUEUE has a queue row, in which the first words have other meanings.
+QUEUE = 1 << 32
+SLOTS = 1  # a backend's requests that count against max_requests
+QUEUED = 2  # requests that wait for this backend or, in a pool's row, for any
+TURN = 3  # since when the next of those has waited for its turn, in microseconds; zero for none
+IN_POOL = 4  # in a pool's row, all that wait
+REFUSALS = ERRORS  # in the balancer's row, by cause. A pool's has the waits, in BUCKETS.
 
 
 class Lack(IntEnum):
@@ -65,6 +86,10 @@ class Row:
         if seconds is not None:
             words[BUCKETS + bisect_left(DURATIONS, seconds)] += 1
             words[MICROSECONDS] += int(seconds * 1e6)
+
+    def count_wait(self, seconds: float) -> None:
+        self.words[BUCKETS + bisect_left(DURATIONS, seconds)] += 1
+        self.words[MICROSECONDS] += int(seconds * 1e6)
 
     def _new_slot(self, code: int) -> int:
         slot = _CODES + len(self._slots)
@@ -91,16 +116,16 @@ class Rows:
         self, memory: mmap, seat: int = 0, map_again: Callable[[], mmap] | None = None
     ) -> None:
         self._memory, self._map_again = memory, map_again
-        self._words, self._control = (region(memory, each).cast("Q") for each in (seat, 0))
+        self.words, self.control = (region(memory, each).cast("Q") for each in (seat, 0))
         self._free: list[int] = []
         self._seat, self._regions = seat, dict[int, memoryview]()  # those that are in use
         # For each region: its edition when we last looked, and where each series' row began then.
         self._indexes: dict[int, tuple[int, dict[int, int]]] = {}
         self.follow_seats()
 
-    def follow_seats(self) -> None:
-        """Workers come and go, and the memory grows with their number."""
-        if self._map_again and self._control[_REGIONS] * SIZE > len(self._memory):
+    def follow_seats(self) -> bool:
+        """Workers come and go, and the memory grows with their number. False if some are missed."""
+        if self._map_again and self.control[_REGIONS] * SIZE > len(self._memory):
             with suppress(OSError):  # then their load is missed until the next attempt
                 self._memory = self._map_again()
         words = memoryview(self._memory).cast("Q")
@@ -109,50 +134,67 @@ class Rows:
         if used != list(self._regions):
             self._regions = {seat: region(self._memory, seat).cast("Q") for seat in used}
             self._indexes = {seat: self._indexes.get(seat, (0, {})) for seat in used}
+        return self.control[_REGIONS] * SIZE <= len(self._memory)
+
+    @property
+    def others(self) -> dict[int, memoryview]:
+        """The other workers' regions, by seat, as of `follow_seats`."""
+        return {seat: words for seat, words in self._regions.items() if seat not in (0, self._seat)}
+
+    def start_of(self, series: int, seat: int) -> int | None:
+        """Where a series' row begins in a region."""
+        words, (edition, starts) = self._regions[seat], self._indexes[seat]
+        if edition != words[_EDITION]:
+            edition, rows = words[_EDITION], range(_ROW, words[_USED] * _ROW + 1, _ROW)
+            starts = {words[start]: start for start in rows}
+            self._indexes[seat] = edition, starts
+        start = starts.get(series)
+        return start if start and words[start] == series else None
 
     def total(self, series: int, counts: Sequence[int]) -> int:
         """The sum of these counts of a series, over every region."""
         total = 0
         for seat, words in self._regions.items():
-            edition, starts = self._indexes[seat]
-            if edition != words[_EDITION]:
-                edition, rows = words[_EDITION], range(_ROW, words[_USED] * _ROW + 1, _ROW)
-                starts = {words[start]: start for start in rows}
-                self._indexes[seat] = edition, starts
-            if (start := starts.get(series)) and words[start] == series:
+            if start := self.start_of(series, seat):
                 for count in counts:
                     total += words[start + count]
         return total
 
     def take(self, series: int) -> Row:
-        if not self._free and self._words[_USED] + 1 < _MOST_ROWS:
-            self._words[_USED] += 1
-            self._free.append(self._words[_USED])
+        if not self._free and self.words[_USED] + 1 < _MOST_ROWS:
+            self.words[_USED] += 1
+            self._free.append(self.words[_USED])
         if not self._free:
             return Row(memoryview(bytearray(_ROW * 8)).cast("Q"), 0)
         index = self._free.pop()
-        words = self._words[index * _ROW : (index + 1) * _ROW]
+        words = self.words[index * _ROW : (index + 1) * _ROW]
         words[_SERIES] = series
-        self._words[_EDITION] += 1
+        self.words[_EDITION] += 1
+        if series >= QUEUE:
+            self.change_roster()
         return Row(words, index)
 
+    def change_roster(self) -> None:
+        self.control[ROSTER] = monotonic_ns()  # several write it, so a count could repeat
+
     def beat(self, lack: Lack) -> None:
-        self._words[_LACK] = lack
-        self._words[_PULSE] += 1
+        self.words[_LACK] = lack
+        self.words[_PULSE] += 1
 
     @property
     def control_ran(self) -> float:
         """When control last ran, on the monotonic clock. Zero if it has never said."""
-        return self._control[_PULSE] / 1e6
+        return self.control[_PULSE] / 1e6
 
     @control_ran.setter
     def control_ran(self, now: float) -> None:
-        self._control[_PULSE] = int(now * 1e6)
+        self.control[_PULSE] = int(now * 1e6)
 
     def give_back(self, row: Row) -> None:
         if row.index:
             row.words[:] = memoryview(bytes(_ROW * 8)).cast("Q")
             self._free.append(row.index)
+            self.change_roster()
 
 
 class Total:
@@ -191,6 +233,9 @@ def clear(memory: memoryview) -> None:
     words = memory.cast("Q")
     used, words[_USED], words[_PULSE], words[_LACK] = words[_USED] * _ROW * 8, 0, 0, 0
     memory[_ROW * 8 : _ROW * 8 + used] = bytes(used)
+    if words[HAS_CLIENTS]:
+        memory[-TABLE_WORDS * 8 :] = bytes(TABLE_WORDS * 8)
+    words[PID] = words[RAN] = words[HAS_CLIENTS] = 0
 
 
 def pulse(memory: memoryview) -> int:

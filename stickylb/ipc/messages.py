@@ -137,6 +137,29 @@ class Troubled(_Message, frozen=True, tag="troubled"):
     trouble: Trouble
 
 
+class Failure(Struct, frozen=True, gc=False):
+    """A request that a backend did not answer."""
+
+    client: int  # a hash of its session or its address
+    sent: float  # on the monotonic clock, as the times below are
+    proven: bool  # if not, the client only gave up after a long wait
+
+
+class Activity(Struct, frozen=True, gc=False):
+    pool: str
+    backend: str
+    heard: float  # it sent something at this time or later
+    answered: float  # when it last began a response, whatever the status
+    failures: tuple[Failure, ...]  # since the last report
+
+
+class Traffic(_Message, frozen=True, tag="traffic"):
+    """What has become of the requests to each backend of which there is news."""
+
+    backends: list[Activity]
+
+
 _ToWorker = Snapshot | RelayOpened | ServeRelay | Waited | Stop | Retire | Pause | Resume
-Message = _ToWorker | Hello | Applied | Failed | OpenRelay | Visits | Confirm | CatchUp | Troubled
+_ToControl = Hello | Applied | Failed | OpenRelay | Visits | Confirm | CatchUp | Troubled | Traffic
+Message = _ToWorker | _ToControl
 KINDS = frozenset(each.__struct_config__.tag for each in get_args(Message))

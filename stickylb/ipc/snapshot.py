@@ -64,6 +64,7 @@ class Policy(_Part, frozen=True):
     acknowledgement_timeout: float  # after which a host that acknowledges nothing has vanished
     tunnel_timeout: float
     body_limit: int | None
+    client_rate: tuple[int, float] | None  # so many requests in so many seconds, over all workers
     claims: Claims
     request_headers: HeaderEdits
     response_headers: HeaderEdits
@@ -87,6 +88,8 @@ class Setup(_Part, frozen=True):
     depth: int  # the most segments in any prefix
     connections: int  # that this worker may have open
     total_connections: int  # over all workers, for the log
+    client_connections: int | None  # from one client, over all workers
+    client_prefix: int  # the bits of an IPv6 address that make one client
     head_limit: int
     head_timeout: float
     idle_timeout: float
@@ -116,6 +119,7 @@ class Backend(_Part, frozen=True):
     weight: float
     endpoint: Endpoint
     send_proxy: bool
+    max_requests: int | None  # over all workers
     down: bool
     relayed: bool  # it is up, but only a peer can reach it
     keeps_sessions: bool  # holds and cookies still reach it
@@ -149,11 +153,21 @@ class Cookie(_Part, frozen=True):
     may_be_an_apps: bool  # the name is not our default, so an app may use it too
 
 
+class Gate(_Part, frozen=True):
+    """It is open to a position if `(position + offset) % 100 < percent`."""
+
+    offset: int
+    percent: int
+
+
 class Pool(_Part, frozen=True):
     series: int
     backends: tuple[Backend, ...]
     ring: int | None  # the number of a descriptor
     tiers: tuple[tuple[str, ...], ...]  # the backends on the ring, those to try first coming first
+    # Of the first tier, those that take newcomers from only some of the ring's positions.
+    gates: dict[str, Gate]
+    overflow: tuple[str, ...]  # of later tiers, those that may give a slot to an unbound request
     layout: Literal["stickylb", "nginx"]  # which says how a key is hashed
     ipv4_prefix: int
     ipv6_prefix: int
@@ -167,3 +181,5 @@ class Pool(_Part, frozen=True):
     sets_cookie: bool  # if not, clients may only still have it
     pins: bool  # sessions are tied to backends, by holds or by our cookie
     connect_timeout: float
+    queue_size: int  # over all workers
+    queue_timeout: float

@@ -7,11 +7,12 @@ from dataclasses import dataclass
 
 from stickylb.ipc.snapshot import Listener
 from stickylb.proxy.admission import Admission
+from stickylb.proxy.client_limits import Claim, ClientLimits
 from stickylb.proxy.listener import Acceptor
 from stickylb.proxy.routes import Routes
 from stickylb.proxy_protocol import Ends
 
-Serve = Callable[[Listener, Routes, Ends | None], asyncio.Protocol]
+Serve = Callable[[Listener, Routes, Ends | None, Claim | None], asyncio.Protocol]
 
 
 def kind(listener: Listener) -> tuple[object, ...]:
@@ -29,15 +30,20 @@ class _Binding:
     routes: Routes
     _serve: Serve
 
-    def serve(self, listener: Listener, ends: Ends | None) -> asyncio.Protocol:
-        return self._serve(listener, self.routes, ends)
+    def serve(self, listener: Listener, ends: Ends | None, claim: Claim | None) -> asyncio.Protocol:
+        return self._serve(listener, self.routes, ends, claim)
 
 
 class Acceptors:
     def __init__(
-        self, admission: Admission, serve: Serve, free_descriptors: Callable[[], None]
+        self,
+        admission: Admission,
+        limits: ClientLimits,
+        serve: Serve,
+        free_descriptors: Callable[[], None],
     ) -> None:
         self._admission, self._serve, self._free_descriptors = admission, serve, free_descriptors
+        self._limits = limits
         self._open: dict[int, tuple[Acceptor, _Binding]] = {}  # by the numbers of their sockets
         self._closed: list[Acceptor] = []  # until their last handshakes end
         self._starting: set[asyncio.Task[None]] = set()
@@ -73,7 +79,14 @@ class Acceptors:
 
     def _add(self, number: int, sock: socket.socket, listener: Listener, routes: Routes) -> None:
         binding = _Binding(listener, routes, self._serve)
-        acceptor = Acceptor(listener, sock, binding.serve, self._has_room, self._free_descriptors)
+        acceptor = Acceptor(
+            listener,
+            sock,
+            binding.serve,
+            self._has_room,
+            self._free_descriptors,
+            self._limits.claim,
+        )
         self._open[number] = acceptor, binding
         self._starting.add(task := asyncio.create_task(acceptor.start()))
         task.add_done_callback(self._starting.discard)

@@ -1,25 +1,40 @@
-"""Counting a worker's connections against its share of limits.connections."""
+"""Counting a worker's connections against its share of limits.connections, and its refusals."""
+
+from collections.abc import Callable
 
 from stickylb import logs
-from stickylb.ipc.counters import CONNECTIONS, REFUSED, Row
+from stickylb.ipc.counters import CONNECTIONS, REFUSAL_CAUSES, REFUSALS, REFUSED, Row
 from stickylb.ipc.snapshot import Setup
+
+MOST_BEING_REFUSED = 256  # connections that are told why; further ones are just closed
+# Requests that wait may take so many times the connections that they leave free.
+_FOR_A_BACKEND = 3
+_FOR_A_POOL = 7
 
 
 class Admission:
-    def __init__(self, row: Row) -> None:
-        self._words = row.words
+    def __init__(self, row: Row, refusals: Row, busiest: Callable[[], dict[str, object]]) -> None:
+        """`busiest` names the client that has the most connections, for the log."""
+        self._words, self._refusals, self._busiest = row.words, refusals.words, busiest
         self.being_refused = 0  # of those that are open
+        self.crowded = False  # so few are free that some backend may have more than its share
 
     def configure(self, setup: Setup) -> None:
         self._most, self._limit = setup.connections, setup.total_connections
+        self._crowd = self._most * _FOR_A_BACKEND // (_FOR_A_BACKEND + 1)
+        self.crowded = self.open > self._crowd
         self._complaints = logs.Throttle(10)
 
     @property
     def open(self) -> int:
         return self._words[CONNECTIONS]
 
+    @property
+    def _free(self) -> int:
+        return self._most - self.open + self.being_refused
+
     def has_room(self, ahead: int) -> bool:
-        return self.open - self.being_refused + ahead < self._most
+        return ahead < self._free
 
     def admits(self, ahead: int = 0) -> bool:
         """Whether there is room for one more, behind so many others that have yet to open.
@@ -29,12 +44,34 @@ class Admission:
         if self.has_room(ahead):
             return True
         self._words[REFUSED] += 1
+        self.count_refusal("connections")
         message = "refusing connections past limits.connections"
-        self._complaints.log("warning", message, limit=self._limit)
+        busiest = self._busiest() if self._complaints.is_due(message) else {}
+        self._complaints.log("warning", message, limit=self._limit, **busiest)
         return False
 
+    def may_explain(self) -> bool:
+        """Whether a refused connection may stay to be told why. It is then `being_refused`."""
+        allowed = self.being_refused < MOST_BEING_REFUSED
+        self.being_refused += allowed
+        return allowed
+
+    def is_backlog(self, at_backend: int, in_pool: int) -> bool:
+        """Whether so many waiting requests have taken all the connections that they may.
+
+        A backend with few is never refused, as it is not the reason that connections are scarce.
+        """
+        if at_backend < max(4, self._most // 20):
+            return False
+        return at_backend > _FOR_A_BACKEND * self._free or in_pool > _FOR_A_POOL * self._free
+
+    def count_refusal(self, cause: str) -> None:
+        self._refusals[REFUSALS + REFUSAL_CAUSES.index(cause)] += 1
+
     def opened(self) -> None:
-        self._words[CONNECTIONS] += 1
+        self._words[CONNECTIONS] = count = self._words[CONNECTIONS] + 1
+        self.crowded = count > self._crowd
 
     def closed(self) -> None:
-        self._words[CONNECTIONS] -= 1
+        self._words[CONNECTIONS] = count = self._words[CONNECTIONS] - 1
+        self.crowded = count > self._crowd

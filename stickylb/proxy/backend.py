@@ -1,17 +1,41 @@
 """A backend as one worker knows it: what control last said, its counters and idle connections."""
 
-from stickylb.ipc.counters import Row
+from stickylb.ipc.counters import IN_FLIGHT, SLOTS, Row
+from stickylb.ipc.messages import Activity, Failure
+from stickylb.ipc.sharing import QueueRow
 from stickylb.ipc.snapshot import Backend
 from stickylb.proxy.http.backend import IdleConnections
 
+_MOST_FAILURES = 8  # in one report, each of another client
+
 
 class LiveBackend:
-    __slots__ = ("heard", "idle", "name", "pool", "row", "spec")
+    __slots__ = (
+        "_failures", "_reported", "answered", "heard", "idle", "name", "pool", "row", "slots",
+        "spec", "spoke", "streams",
+    )  # fmt: skip
 
     def __init__(self, pool: str, spec: Backend, row: Row) -> None:
         self.pool, self.name, self.spec, self.row = pool, spec.name, spec, row
         self.idle = IdleConnections()
-        self.heard = 0.0  # when it last sent this worker anything
+        self.slots: QueueRow | None = None  # while it has max_requests
+        self.streams = 0  # of the requests in flight, those that have become event streams
+        # A tunnel's bytes are noticed some time after they come, so there are two bounds on when it
+        # last sent this worker anything.
+        self.heard = 0.0  # no later than this,
+        self.spoke = 0.0  # and no earlier than this or `answered`
+        self.answered = 0.0  # when it last began a response
+        self._failures: dict[int, Failure] = {}
+        self._reported = 0.0, 0.0
+
+    @property
+    def working_on(self) -> int:
+        """This worker's requests that count against max_requests."""
+        return self.row.words[IN_FLIGHT] - self.streams
+
+    def publish_slots(self) -> None:
+        if self.slots is not None:
+            self.slots.words[SLOTS] = self.working_on
 
     def is_frozen(self, now: float) -> bool:
         return self.spec.frozen_after is not None and now - self.heard >= self.spec.frozen_after
@@ -20,3 +44,18 @@ class LiveBackend:
         old, self.spec = self.spec, spec
         if (old.endpoint, old.relayed) != (spec.endpoint, spec.relayed) or spec.down > old.down:
             self.idle.disconnect()
+
+    def note_failure(self, failure: Failure) -> None:
+        if failure.sent <= self.answered:  # it has answered another since, so it is not failing
+            return
+        if failure.proven or failure.client not in self._failures:
+            self._failures[failure.client] = failure
+        if len(self._failures) > _MOST_FAILURES:
+            del self._failures[next(iter(self._failures))]
+
+    def take_news(self) -> Activity | None:
+        times = self.spoke, self.answered
+        if times == self._reported and not self._failures:
+            return None
+        failures, self._failures, self._reported = tuple(self._failures.values()), {}, times
+        return Activity(self.pool, self.name, max(times), self.answered, failures)

@@ -2,6 +2,7 @@
 
 import asyncio
 import socket
+from collections.abc import Iterable
 from functools import partial
 from itertools import count
 from time import monotonic
@@ -11,11 +12,13 @@ from stickylb.holds.clock import HoldClock
 from stickylb.holds.visits import Seen
 from stickylb.ipc.channel import Channel
 from stickylb.ipc.messages import (
+    Activity,
     CatchUp,
     Confirm,
     Failed,
     Message,
     OpenRelay,
+    Traffic,
     Trouble,
     Troubled,
     Visits,
@@ -132,6 +135,11 @@ class ControlLink:
     def connection_failed(self, pool: str, backend: str) -> None:
         if self._failures.is_new(message := Failed(pool, backend)):
             self._channel.send(message)
+
+    def report(self, news: Iterable[Activity | None]) -> None:
+        """While control is stalled the news is left unread, and so does not pile up."""
+        if not self.hold_clock.control_is_stalled and (backends := list(filter(None, news))):
+            self._channel.send(Traffic(backends))
 
     async def open_relay(self, pool: str, backend: str) -> socket.socket:
         """A socket to a peer that has been asked to join it to the backend."""

@@ -21,7 +21,7 @@ from stickylb.proxy.backend import LiveBackend
 from stickylb.proxy.control import CATCH_UP, ControlLink
 from stickylb.proxy.dialler import Dialler
 from stickylb.proxy.pool import LivePool
-from stickylb.proxy.refusal import Refusal
+from stickylb.proxy.refusal import Overload, Refusal
 from stickylb.proxy.sticky.session import Session
 
 MOST_DIALLED = 32  # backends, within three connect timeouts
@@ -68,6 +68,9 @@ class Dispatch(ABC):
         """For a request that could go anywhere, and for which `backend` has been chosen."""
         return backend
 
+    def _note_failure(self, backend: LiveBackend, sent: float, proven: bool) -> None:  # noqa: B027
+        """The backend gave no answer, which may be evidence against it."""
+
     # Choosing.
 
     def dispatch(self) -> None:
@@ -100,7 +103,7 @@ class Dispatch(ABC):
             if session.unbound and backend is not None:
                 backend = self._choose_again(backend)
         if backend is None:
-            return self.fail(Refusal(503, "there is no backend"))
+            return self.fail(Overload("no_backend"))
         return self._try(backend, now)
 
     # Dialling.
@@ -115,6 +118,7 @@ class Dispatch(ABC):
         self._task = asyncio.get_running_loop().create_task(step)
 
     async def _dial(self, backend: LiveBackend) -> None:
+        began = monotonic()
         try:
             await self._connect(backend)
         except (OSError, MemoryError) as error:
@@ -122,11 +126,12 @@ class Dispatch(ABC):
             if shortages.note(error):
                 self._dialler.shed(error)
                 self._release()
-                return self.fail(Refusal(503, "the balancer is overloaded"))
+                return self.fail(Overload("shortage"))
             assert isinstance(error, OSError)
             kind = "tls" if isinstance(error, ssl.SSLError) else "connect"
             reason = dialling.describe(error)
             self._dialler.blame(backend, kind, "cannot connect to a backend", reason)
+            self._note_failure(backend, began, proven=True)
             self._dialled += 1
             # One backend that has gone silent can use up all the time by itself.
             in_time = self._dialled == 1 or self._age() < 3 * self.pool.spec.connect_timeout
@@ -152,7 +157,7 @@ class Dispatch(ABC):
         if failed.spec.relayed and session is not None and (session.key or session.pin):
             self.session = session.unpinnable(failed.name)
         failed.row.words[FAILOVERS] += 1
-        failed.row.words[IN_FLIGHT] -= 1
+        self._release()
         self._try(backend, monotonic())
         return True
 

@@ -3,8 +3,8 @@
     start -> dispatch -> _send -> body_received ... response_began ... -> _finish
 
 Each step is called by one of the two connections, and runs to its end at once. The framing is
-theirs, and the choice of a backend is `Dispatch`'s. A response that issues a key waits until the
-peers have its hold.
+theirs, the choice of a backend is `Dispatch`'s, and the wait for a slot there is `Queued`'s. A
+response that issues a key waits until the peers have its hold.
 
 What may be tried again:
 - If nothing was sent, any request moves to the next backend on its preference list.
@@ -15,16 +15,20 @@ What may be tried again:
 - Nothing is tried again after a timeout.
 """
 
+import re
 from collections.abc import Sequence
 from functools import partial
 from time import monotonic
+
+import mmh3
 
 from stickylb import dialling, logs
 from stickylb.http1 import chunks, syntax
 from stickylb.http1.request import Request
 from stickylb.http1.response import Response
 from stickylb.http1.syntax import CHUNKED, Field
-from stickylb.ipc.counters import IN_FLIGHT, UNCONFIRMED
+from stickylb.ipc.counters import UNCONFIRMED
+from stickylb.ipc.messages import Failure
 from stickylb.proxy import sockets
 from stickylb.proxy.backend import LiveBackend
 from stickylb.proxy.control import ControlLink
@@ -33,7 +37,8 @@ from stickylb.proxy.dispatch import Dispatch
 from stickylb.proxy.http.backend import BackendConnection, PrivateConnections
 from stickylb.proxy.http.client import ClientConnection
 from stickylb.proxy.http.own_responses import require_https
-from stickylb.proxy.refusal import Refusal
+from stickylb.proxy.queued import Queued
+from stickylb.proxy.refusal import Overload, Refusal
 from stickylb.proxy.routes import Route
 from stickylb.proxy.tunnel import Side, Tunnels
 from stickylb.routing.clients import format_ip
@@ -44,6 +49,8 @@ MOST_SENT = 3  # backends, so that a request which kills them does not kill them
 # Were a relay used for ever, a peer that stops would have to cut it under a request.
 RELAY_USED_FOR = 3.0
 HUNG_UP = 499  # the status that is counted when the client left before any response
+LONG_WAIT = 5.0  # a client that hangs up after this long with no answer casts doubt on the backend
+_EVENT_STREAM = re.compile(rb"\ncontent-type:[ \t]*text/event-stream(?![^ \t;\r])", re.IGNORECASE)
 _NEVER = float("inf")
 _BODY_TOO_LARGE = "the request's body is too large"
 _FAILURES = {
@@ -53,12 +60,12 @@ _FAILURES = {
 }
 
 
-class Exchange(Dispatch):
+class Exchange(Queued):
     __slots__ = (
-        "_awaiting_continue", "_awaits_upload", "_body", "_client", "_connection", "_downloaded",
+        "_awaiting_continue", "_awaits_upload", "_body", "_connection", "_downloaded",
         "_failed_after_sending", "_has_learned", "_head", "_heard", "_policy", "_private",
-        "_replayable", "_route", "_status", "_tunnels", "_uploaded", "asks_for_head", "may_wait",
-        "parser",
+        "_replayable", "_route", "_sent", "_status", "_tunnels", "_uploaded", "asks_for_head",
+        "may_wait", "parser",
     )  # fmt: skip
     request: Request
 
@@ -79,7 +86,8 @@ class Exchange(Dispatch):
         self._status = 0  # once the response has begun
         self._failed_after_sending = self._uploaded = self._downloaded = 0
         self._awaiting_continue = self._awaits_upload = False
-        self._has_learned = self.may_wait = False
+        self._has_learned = self.may_wait = self._is_stream = False
+        self._waiting_since = 0.0
         self.asks_for_head = request.method == "HEAD"
         self._replayable = request.method in IDEMPOTENT
 
@@ -97,6 +105,8 @@ class Exchange(Dispatch):
         self._address, self._https = forwarded.address, forwarded.https
         self._head, self._private = forwarded.head, forwarded.logs_connection_in
         try:
+            if rate := self._policy.client_rate:
+                client.clients.limits.check_rate(self._address, rate, self._started)
             if client.listener.redirect and not self._https:
                 require_https(request, client.listener.https_port)
             if route.pool is None:
@@ -116,6 +126,9 @@ class Exchange(Dispatch):
             expects = self.request.header("Expect") or ""
             self._awaiting_continue = expects.lower() == "100-continue"
         self.body_received(body)
+
+    def _size(self) -> int:
+        return 2 * len(self._head) + len(self._body)
 
     def _choose_again(self, backend: LiveBackend) -> LiveBackend:
         """A login that belongs to a connection takes several requests, which must follow it."""
@@ -147,7 +160,7 @@ class Exchange(Dispatch):
         self._send(connection, monotonic())
 
     def _send(self, connection: BackendConnection, now: float) -> None:
-        self._connection, connection.asking = connection, self
+        self._connection, connection.asking, self._sent = connection, self, now
         if (session := self.session) is not None:
             self.may_wait = self.pool.issues is not None
             if session.has_second_cookie and self.pool.cookie is not None:
@@ -170,7 +183,9 @@ class Exchange(Dispatch):
         if connection is None or self._replayable:
             self._body += data
         if connection is None:
-            return client.pause_upload(self._uploaded > MOST_REPLAYED)
+            client.pause_upload(self._uploaded > MOST_REPLAYED)
+            is_queued = self._waiting_since and self in self.pool.queue.tickets
+            return self.pool.queue.grow(self, len(data)) if is_queued else None
         if not connection.ended_while_deferred:
             connection.transport.write(data)
         return self._uploading_went_on(connection)
@@ -239,7 +254,14 @@ class Exchange(Dispatch):
         if response.upgrade and self._status == 426:  # which must say to what (RFC 9110 15.5.22)
             head += b"\r\nConnection: Upgrade\r\nUpgrade: " + response.upgrade
         self._client.respond(self.request, head, response.length, body, trailers)
-        return self._backend_spoke() if trailers is None else self._finish()
+        return self._stream_began(response) if trailers is None else self._finish()
+
+    def _stream_began(self, response: Response) -> None:
+        self._backend_spoke()
+        if (backend := self.backend) is not None:
+            backend.answered = self._heard
+            if _EVENT_STREAM.search(response.head):
+                self._became_stream(backend)
 
     def response_continued(self, body: bytes, trailers: bytes | None) -> None:
         self._downloaded += len(body)
@@ -271,17 +293,18 @@ class Exchange(Dispatch):
         far = Side.taking(connection.transport, head + rest, connection.congested)
         far.lost = connection.ended_while_deferred
         behind = client.writing_paused
-        near = Side.taking(*client.hand_over(), behind)
+        claim, near = client.take_claim(), Side.taking(*client.hand_over(), behind)
         tunnel = self._tunnels.join(near, far, backend, self._policy.tunnel_timeout, raw=False)
-        tunnel.attribute(self.pool, backend, self.session)
-        now = backend.heard = monotonic()
+        tunnel.attribute(self.pool, backend, self.session, claim)
+        now = backend.heard = backend.answered = monotonic()
         self._account(now)
         return tunnel.begin()
 
     def _finish(self) -> None:
         client, connection, backend, now = self._client, self._connection, self.backend, monotonic()
         assert connection is not None and backend is not None
-        self._connection, backend.heard = None, now
+        self._connection = None
+        backend.heard = backend.answered = now
         # A backend that has declined an upgrade may no longer be reading HTTP.
         if client.uploading or (self.request.upgrade and not self._private):
             connection.close()
@@ -316,7 +339,7 @@ class Exchange(Dispatch):
     def _backend_spoke(self) -> None:
         self._progressed()
         if self.backend is not None:
-            self.backend.heard = self._heard
+            self.backend.heard = self.backend.spoke = self._heard
 
     def _is_owed(self) -> bool:
         """Whether it is the client that we wait for, to send more of its body."""
@@ -327,7 +350,9 @@ class Exchange(Dispatch):
 
     def expire(self, now: float) -> None:
         policy, connection = self._policy, self._connection
-        if connection is None:  # it is being dialled again
+        if self._waiting_since:
+            self._wait_expired(now)
+        elif connection is None:  # it is being dialled again
             self._client.deadline = _NEVER
         elif self._is_owed():
             self.fail(Refusal(408, "the request's body stalled"))
@@ -340,9 +365,17 @@ class Exchange(Dispatch):
             self._client.deadline = min(next_look, self._heard + policy.response_timeout)
 
     def keep_session(self, now: float) -> None:
-        """A backend that is only being dialled may never serve the session, so it gets no hold."""
-        if self._connection and self.session and self.backend and self._age() > 0.25:
-            self.pool.keep_alive(self.session, self.backend, now)
+        """A backend that is being dialled, or that answers nobody, may never serve the session. So
+        it keeps a hold that it has, and gets none."""
+        session, backend = self.session, self.backend
+        if session is None or self._age() <= 0.25:
+            return
+        if self._waiting_since:
+            backend = self.pool.backends.get(session.pinned)
+        elif backend is None or self._connection is None:
+            return
+        if backend and (session.pinned == backend.name or backend.answered >= self._sent):
+            self.pool.keep_alive(session, backend, now)
 
     # Failing.
 
@@ -372,11 +405,23 @@ class Exchange(Dispatch):
         if unanswered and self._replayable and connection.idle_since:
             return self._spawn(self._dial(backend))
         self._dialler.blame(backend, kind, "a backend failed a request", reason)
+        if kind != "malformed":
+            self._note_failure(backend, self._sent, proven=True)
         if unanswered:
             self._control.connection_failed(backend.pool, backend.name)
             if self._replay():
                 return None
         return self.fail(Refusal(*_FAILURES[kind]))
+
+    def _note_failure(self, backend: LiveBackend, sent: float, proven: bool) -> None:
+        """A request that has failed elsewhere may be at fault itself, and so may a relay."""
+        if self._order is None and not backend.spec.relayed:
+            session = self.session
+            client = session.key if session and session.key and session.pinned else 0
+            client = client or mmh3.hash(
+                self._client.clients.limits.client_of(self._address), 0, False
+            )
+            backend.note_failure(Failure(client, sent, proven))
 
     def _replay(self) -> bool:
         """Send an unanswered request to the next backend, if that is allowed and there is one."""
@@ -392,6 +437,8 @@ class Exchange(Dispatch):
         """Answer for ourselves or, if a response has begun, make it look cut short."""
         begun = self._status
         self._status = begun or refusal.status
+        if isinstance(refusal, Overload):
+            self._client.clients.admission.count_refusal(refusal.cause)
         self.abandon()
         if begun:
             self._client.cut()
@@ -399,17 +446,21 @@ class Exchange(Dispatch):
             self._client.refuse(refusal, self._policy.response_headers, not self.asks_for_head)
 
     def abandon(self) -> None:
+        now = monotonic()
         self._give_up()
+        self._leave_queue(now)
         if self._connection is not None:
+            is_waiting = not (self._status or self._connection.answered or self._client.uploading)
+            if is_waiting and self.backend is not None and now - self._heard >= LONG_WAIT:
+                self._note_failure(self.backend, self._sent, proven=False)
             self._connection.close()
             self._connection = None
-        self._account(monotonic())
+        self._account(now)
 
     def _account(self, now: float) -> None:
         self._client.serving = None
         backend, pool, status = self.backend, self._route.pool, self._status or HUNG_UP
-        if backend is not None:
-            backend.row.words[IN_FLIGHT] -= 1
+        self._release()
         row = (backend or pool or self._route).row
         row.count_request(status, None if status == 101 else now - self._started)
         if self._policy.access_log:

@@ -9,6 +9,7 @@ from typing import Any
 from stickylb import dialling, logs, proxy_protocol, shortages
 from stickylb.ipc.snapshot import Certificate, Listener
 from stickylb.proxy import tls
+from stickylb.proxy.client_limits import Claim
 from stickylb.proxy_protocol import Ends
 from stickylb.routing.clients import Networks, parse_ip
 
@@ -23,12 +24,16 @@ class Acceptor:
         self,
         listener: Listener,
         sock: socket.socket,
-        serve: Callable[[Listener, Ends | None], asyncio.Protocol],
+        serve: Callable[[Listener, Ends | None, Claim | None], asyncio.Protocol],
         has_room: Callable[[], bool],
         free_descriptors: Callable[[], None] = lambda: None,
+        claim: Callable[[bytes], Claim | None] = lambda _: None,
     ) -> None:
-        """`serve` makes a connection's protocol, given what its PROXY header said."""
-        self._free_descriptors = free_descriptors
+        """`serve` makes a connection's protocol, given what its PROXY header said.
+
+        A handshake takes up a connection too, so its client's `claim` is made before it.
+        """
+        self._free_descriptors, self._claim = free_descriptors, claim
         self._socket, self._serve, self._has_room = sock, serve, has_room
         self._loop = asyncio.get_running_loop()
         self._server: asyncio.Server | None = None
@@ -57,7 +62,7 @@ class Acceptor:
             try:
                 # The event loop's own way is much the faster.
                 self._server = await self._loop.create_server(
-                    lambda: self._serve(self._listener, None),
+                    lambda: self._serve(self._listener, None, None),
                     sock=self._socket.dup(),
                     backlog=BACKLOG,
                 )
@@ -144,9 +149,7 @@ class Acceptor:
             sock.setblocking(False)
             proxied = self._listener.proxies is not None
             ends = await self._read_proxy_header(sock, peer) if proxied else None
-            await self._loop.connect_accepted_socket(
-                lambda: self._serve(self._listener, ends), sock, **self._secure()
-            )
+            await self._shake_hands(sock, ends, ends.source[0] if ends else peer)
         except ValueError as error:
             sock.close()
             self._complaints.log("warning", "refused a connection", sender=peer, reason=str(error))
@@ -154,6 +157,20 @@ class Acceptor:
             sock.close()
             if not shortages.note(error) and isinstance(error, OSError):
                 logs.log("debug", "no handshake", sender=peer, reason=dialling.describe(error))
+
+    async def _shake_hands(self, sock: socket.socket, ends: Ends | None, client: str) -> None:
+        claim = self._claim(parse_ip(client) or bytes(4))
+        if claim is not None and not (claim.granted or claim.explains):
+            return sock.close()
+        try:
+            await self._loop.connect_accepted_socket(
+                lambda: self._serve(self._listener, ends, claim), sock, **self._secure()
+            )
+        except BaseException:
+            if claim is not None:
+                claim.release()
+            raise
+        return None
 
     def _secure(self) -> dict[str, Any]:
         if not self._listener.certificates:

@@ -11,6 +11,7 @@ from stickylb.ipc.messages import Trouble
 from stickylb.ipc.snapshot import Pool
 from stickylb.proxy.backend import LiveBackend
 from stickylb.proxy.control import ControlLink
+from stickylb.proxy.queueing import Queue
 from stickylb.proxy.sticky import keys, placing
 from stickylb.proxy.sticky.cookies import MANGLED, OwnCookie, token_in
 from stickylb.proxy.sticky.holding import Holding
@@ -38,6 +39,7 @@ class LivePool:
         self.name, self.spec, self.row = name, spec, rows.take(spec.series)
         self._rows, self._control, self._secure_hosts = rows, control, secure_hosts
         self.backends: dict[str | None, LiveBackend] = {}
+        self.queue = Queue(rows, spec.series)
         self._keys, self.issues = keys.reader(spec.key), keys.issues(spec.key)
         self._ours = OwnCookie(spec.cookie, secure_hosts, self._warn)
         self._period_ends = 0.0
@@ -71,14 +73,22 @@ class LivePool:
         if spec.placement in placing.LOADS and self.tiers.eligible:
             eligible = [self.backends[name].spec for name in self.tiers.eligible]
             self._least = placing.LeastLoaded(spec.placement, eligible, self._rows)
-        return _disconnected(list(old.values()))
+        for_any = (self.backends[name] for name in (*self.tiers.eligible, *spec.overflow))
+        self.queue.configure(spec, self.backends.values(), for_any)
+        return self._disconnected(list(old.values()))
 
     def retire(self, row: Row) -> list[LiveBackend]:
         """Returns its backends. What is still on its way to one is counted in `row`."""
         gone, self.backends = list(self.backends.values()), {}
         self._rows.give_back(self.row)
         self.row, self._least = row, None
-        return _disconnected(gone)
+        return self._disconnected(gone)
+
+    def _disconnected(self, backends: list[LiveBackend]) -> list[LiveBackend]:
+        for backend in backends:
+            backend.idle.retire()
+            self.queue.forget(backend)
+        return backends
 
     def _warn(self, trouble: Trouble) -> None:
         self._control.warn(self.name, trouble)
@@ -205,9 +215,3 @@ class LivePool:
     def keep_alive(self, session: Session, backend: LiveBackend, now: float) -> None:
         if self.holding is not None:
             self.holding.keep_alive(session, backend.spec, now)
-
-
-def _disconnected(backends: list[LiveBackend]) -> list[LiveBackend]:
-    for backend in backends:
-        backend.idle.retire()
-    return backends

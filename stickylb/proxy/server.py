@@ -6,6 +6,7 @@ Timeouts are deadlines, which one periodic sweep checks. No other part refers ba
 import asyncio
 import logging
 import socket
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from mmap import mmap
 from time import monotonic
@@ -14,7 +15,7 @@ from stickylb import logs, shortages
 from stickylb.holds.slots import HoldReader
 from stickylb.http1.request import Request
 from stickylb.http1.syntax import Field
-from stickylb.ipc import counters
+from stickylb.ipc import counters, sharing
 from stickylb.ipc.counters import Lack
 from stickylb.ipc.messages import Snapshot
 from stickylb.ipc.snapshot import Listener, Setup
@@ -22,6 +23,7 @@ from stickylb.proxy import tls
 from stickylb.proxy.acceptors import Acceptors, kind
 from stickylb.proxy.admission import Admission
 from stickylb.proxy.backend import LiveBackend
+from stickylb.proxy.client_limits import Claim, ClientLimits
 from stickylb.proxy.control import ControlLink
 from stickylb.proxy.dialler import Dialler
 from stickylb.proxy.exchange import Exchange
@@ -34,10 +36,11 @@ from stickylb.proxy.sticky.withholding import SecureHosts
 from stickylb.proxy.tcp import TcpConnection
 from stickylb.proxy.tunnel import Tunnels
 from stickylb.proxy_protocol import Ends
-from stickylb.routing.clients import Networks
+from stickylb.routing.clients import Networks, format_ip
 from stickylb.routing.ring import Ring, from_buffer
 
 SWEEP = 0.1
+SWEEPS_PER_REPORT = 2  # of traffic, to control
 SWEEPS_PER_CHORE = 4  # sessions and idle backend connections need less care than deadlines
 # At a stop, a client that was heard from this recently may have a request on the way.
 STOPPING_IDLE = 0.5
@@ -54,19 +57,22 @@ class Server:
         self._rows, self._control = rows, control
         self._row = rows.take(counters.BALANCER)
         shortages.count_in(self._row.words[counters.SHORTAGES : counters.BUCKETS])
-        self._admission = Admission(self._row)
-        self._clients = Clients(self._admission, self._row, self._serve_request)
+        refusals = rows.take(counters.QUEUE + counters.BALANCER)
+        self._admission = Admission(self._row, refusals, self._busiest_client)
+        self._limits = ClientLimits(rows, self._admission)
+        self._clients = Clients(self._admission, self._limits, self._row, self._serve_request)
         self._tunnels = Tunnels(self._admission)
         self._relays = Relays(control, self._admission, self._tunnels)
         self._freezes = Freezes(self._clients, self._tunnels)
         self._dialler = Dialler(control, self._backends)
         self._secure_hosts = SecureHosts()
         self._pools: dict[str, LivePool] = {}
-        self._acceptors = Acceptors(self._admission, self._serve, self._close_idle)
+        self._acceptors = Acceptors(self._admission, self._limits, self._serve, self._close_idle)
         self._kinds: set[tuple[object, ...]] = set()  # of the listeners
         self._retired: list[LiveBackend] = []  # until their last requests end
         self._sweeps, self._last_able = 0, monotonic()
         logging.getLogger("asyncio").addFilter(tls.is_worth_logging)
+        self._loop.add_signal_handler(sharing.WAKE, self._look_at_queues)
 
     # Snapshots.
 
@@ -96,7 +102,11 @@ class Server:
             self._pools[name] = pool
         for pool in old.values():
             self._retired += pool.retire(self._row)
+            pool.queue.retire(monotonic())
         self._routes.bind(self._pools)
+        self._clients.pools = len(self._pools)
+        for pool in self._pools.values():
+            pool.queue.review(monotonic())
         self._freezes.watch((*self._backends(), *self._retired))
 
         pools = snapshot.pools.values()
@@ -113,6 +123,7 @@ class Server:
         trusted = Networks((each.address, each.length) for each in setup.trusted)
         self._routes = Routes(setup, trusted, self._row)
         self._admission.configure(setup)
+        self._limits.configure(setup, trusted)
         self._clients.configure(setup, trusted)
         self._tunnels.configure(setup)
         self._dialler.reconfigure()
@@ -126,14 +137,16 @@ class Server:
 
     # Serving.
 
-    def _serve(self, listener: Listener, routes: Routes, ends: Ends | None) -> asyncio.Protocol:
+    def _serve(
+        self, listener: Listener, routes: Routes, ends: Ends | None, claim: Claim | None
+    ) -> asyncio.Protocol:
         if listener.tcp is None:
-            client = ClientConnection(self._clients, listener, ends)
+            client = ClientConnection(self._clients, listener, ends, claim)
             client.moving |= kind(listener) not in self._kinds  # it changed during a handshake
             return client
         route = routes.numbered[listener.tcp]
-        parts = self._control, self._dialler, self._tunnels, self._admission
-        return TcpConnection(*parts, route, ends, proxied=listener.proxies is not None)
+        parts = self._control, self._dialler, self._tunnels, self._admission, self._limits
+        return TcpConnection(*parts, route, ends, claim, proxied=listener.proxies is not None)
 
     def _serve_request(
         self, client: ClientConnection, request: Request, fields: Sequence[Field], body: bytes
@@ -149,6 +162,17 @@ class Server:
         longest = max(policy.tunnel_timeout for policy in self._setup.policies)
         return self._relays.serve(peer, live.backends[name], live.spec.connect_timeout, longest)
 
+    def _look_at_queues(self) -> None:
+        for pool in self._pools.values():
+            pool.queue.look()
+
+    def _busiest_client(self) -> dict[str, object]:
+        senders = (each.sender for each in self._clients.open)
+        counts = Counter(self._limits.client_of(s.address) for s in senders if not s.trusted)
+        for client, count in counts.most_common(1):
+            return {"busiest_client": format_ip(client), "its_connections": count}
+        return {}
+
     # Deadlines.
 
     def _sweep(self) -> None:
@@ -163,7 +187,10 @@ class Server:
                 logging.getLogger("stickylb").exception("closing a connection on an internal error")
                 client.abort(reset=True)
         self._tunnels.sweep(now, SWEEP)
+        self._look_at_queues()
         self._sweeps += 1
+        if self._sweeps % SWEEPS_PER_REPORT == 0:
+            self._control.report(map(LiveBackend.take_news, self._backends()))
         if self._sweeps % SWEEPS_PER_CHORE == 0:
             self._freezes.sweep(now)
             self._keep_sessions(now)
@@ -173,6 +200,7 @@ class Server:
                 self._rows.give_back(backend.row)
 
     def _beat(self, now: float) -> None:
+        sharing.say_running(self._rows, now)
         lack = self._lack()
         if lack is Lack.NOTHING:
             self._last_able = now

@@ -3,12 +3,14 @@
 import asyncio
 import fcntl
 import os
+import select
 import socket
 import struct
 import termios
 from contextlib import suppress
 
 _SALVAGE = 65536
+_PEER_CLOSED = getattr(select, "POLLRDHUP", select.POLLHUP)  # only Linux has the first
 
 
 def reset_on_close(transport: asyncio.BaseTransport, reset: bool = True) -> None:
@@ -37,6 +39,15 @@ def unsent(transport: asyncio.Transport) -> int:
         descriptor = transport.get_extra_info("socket").fileno()
         backlog += struct.unpack("i", fcntl.ioctl(descriptor, termios.TIOCOUTQ, bytes(4)))[0]
     return backlog
+
+
+def has_hung_up(transport: asyncio.BaseTransport) -> bool:
+    """Whether the other end has closed, though we have yet to read all that it sent."""
+    with suppress(OSError, AttributeError, ValueError):  # it has just closed
+        watch = select.poll()
+        watch.register(transport.get_extra_info("socket").fileno(), _PEER_CLOSED)
+        return bool(watch.poll(0))
+    return False
 
 
 def salvage(transport: asyncio.BaseTransport) -> bytes:

@@ -6,10 +6,11 @@ from stickylb import logs, proxy_protocol
 from stickylb.ipc.counters import TCP
 from stickylb.proxy.admission import Admission
 from stickylb.proxy.backend import LiveBackend
+from stickylb.proxy.client_limits import Claim, ClientLimits
 from stickylb.proxy.control import ControlLink
 from stickylb.proxy.dialler import Dialler
 from stickylb.proxy.dispatch import Dispatch
-from stickylb.proxy.refusal import Refusal
+from stickylb.proxy.refusal import Overload, Refusal
 from stickylb.proxy.routes import Route
 from stickylb.proxy.tunnel import Side, Tunnels
 from stickylb.proxy_protocol import Ends
@@ -26,30 +27,41 @@ class TcpConnection(Dispatch, asyncio.Protocol):
         dialler: Dialler,
         tunnels: Tunnels,
         admission: Admission,
+        limits: ClientLimits,
         route: Route,
         ends: Ends | None,
+        claim: Claim | None,
         proxied: bool,
     ) -> None:
         """`ends` is what a PROXY header said, if the connection is `proxied` for some client."""
         super().__init__(control, dialler, None)
         self._tunnels, self._admission, self._route = tunnels, admission, route
         self._claimed, self._near, self._https = ends, Side(), False
+        self._limits, self._claim = limits, claim
         self._is_health_check = proxied and ends is None
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         peer, local = transport.get_extra_info("peername"), transport.get_extra_info("sockname")
         if not (peer and local):  # it has been reset already, as a health check's often is
+            self._release_claim()
             return transport.close()
         self._ends = self._claimed or Ends(peer[:2], local[:2])
         self._address = parse_ip(self._ends.source[0]) or bytes(4)
         self._near.connection_made(transport)
         transport.set_protocol(self._near)
-        admitted = self._admission.admits()
+        claim = self._claim = self._claim or self._limits.claim(self._address)
+        is_greedy = claim is not None and not claim.granted
+        admitted = not is_greedy and self._admission.admits()
         self._admission.opened()
-        if not admitted:
-            return self.fail(Refusal(503, "the balancer has too many connections"))
-        if self._route.pool is None:
-            return self.fail(Refusal(503, "there is no backend"))
+        if not admitted:  # which has been counted
+            return self._close(Overload("client_connections" if is_greedy else "connections"))
+        try:
+            if rate := self._route.policy.client_rate:
+                self._limits.check_rate(self._address, rate, self._started)
+            if self._route.pool is None:
+                raise Overload("no_backend")
+        except Overload as refusal:
+            return self.fail(refusal)
         self.pool = self._route.pool
         return self.dispatch()
 
@@ -64,14 +76,24 @@ class TcpConnection(Dispatch, asyncio.Protocol):
             self.pool.served(self.session, backend, tunnel=True)
         idle_for = self._route.policy.tunnel_timeout
         tunnel = self._tunnels.join(self._near, far, backend, idle_for, raw=True)
-        tunnel.attribute(self.pool, backend, self.session)
+        tunnel.attribute(self.pool, backend, self.session, self._claim)
         self._account(TCP, backend=backend.name)
         tunnel.begin()
         self._admission.closed()  # the tunnel counts in its place
 
     def fail(self, refusal: Refusal) -> None:
+        if isinstance(refusal, Overload):
+            self._admission.count_refusal(refusal.cause)
+        self._close(refusal)
+
+    def _release_claim(self) -> None:
+        if self._claim is not None:
+            self._claim.release()
+
+    def _close(self, refusal: Refusal) -> None:
         """There is no way to tell the client why."""
         self._give_up()
+        self._release_claim()
         self._account(refusal.status, backend="", reason=refusal.reason)
         self._admission.closed()
         self._near.transport.abort()

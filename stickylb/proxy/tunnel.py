@@ -18,6 +18,7 @@ from stickylb.ipc.snapshot import Setup
 from stickylb.proxy import sockets
 from stickylb.proxy.admission import Admission
 from stickylb.proxy.backend import LiveBackend
+from stickylb.proxy.client_limits import Claim
 from stickylb.proxy.pool import LivePool
 from stickylb.proxy.sticky.session import Session
 
@@ -128,8 +129,8 @@ class Side(asyncio.Protocol):
 
 class Tunnel:
     __slots__ = (
-        "_closing", "_cut", "_raw", "_sides", "_tunnels", "backend", "deadline", "pool", "session",
-        "target", "timeout",
+        "_closing", "_cut", "_raw", "_sides", "_swept", "_tunnels", "backend", "claim", "deadline",
+        "pool", "session", "target", "timeout",
     )  # fmt: skip
 
     def __init__(
@@ -145,14 +146,18 @@ class Tunnel:
         self.target: LiveBackend | None = target
         self._tunnels, self._sides, self.timeout, self._raw = tunnels, (near, far), timeout, raw
         self._closing = self._cut = False
-        self.deadline = monotonic() + timeout
+        self._swept = monotonic()
+        self.deadline = self._swept + timeout
+        self.claim: Claim | None = None
         self.pool: LivePool | None = None
         self.backend: LiveBackend | None = None
         self.session: Session | None = None
 
-    def attribute(self, pool: LivePool, backend: LiveBackend, session: Session | None) -> None:
-        """Count this tunnel as one of a backend's."""
-        self.pool, self.backend, self.session = pool, backend, session
+    def attribute(
+        self, pool: LivePool, backend: LiveBackend, session: Session | None, claim: Claim | None
+    ) -> None:
+        """Count this tunnel as one of a backend's, and one of a client's."""
+        self.pool, self.backend, self.session, self.claim = pool, backend, session, claim
         backend.row.words[TUNNELS] += 1
 
     def begin(self) -> None:
@@ -177,7 +182,8 @@ class Tunnel:
 
     def sweep(self, now: float) -> None:
         if self.target is not None and self._sides[1].heard:
-            self.target.heard = now
+            self.target.heard, self.target.spoke = now, max(self.target.spoke, self._swept)
+        self._swept = now
         for side in self._sides:
             if side.heard and not self._closing:
                 side.heard = False
@@ -283,6 +289,8 @@ class Tunnels:
 
     def remove(self, tunnel: Tunnel) -> None:
         self.open.remove(tunnel)
+        if tunnel.claim is not None:
+            tunnel.claim.release()
         self._admission.closed()
 
     def sweep(self, now: float, period: float) -> None:

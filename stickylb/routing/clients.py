@@ -47,10 +47,12 @@ def ip_key(address: bytes, ipv4_prefix: int, ipv6_prefix: int) -> str:
     """The text that is hashed for a client: its address, masked to its prefix."""
     if ipv4_prefix == 32 and len(address) == 4:
         return inet_ntop(AF_INET, address)
-    spare = 32 - ipv4_prefix if len(address) == 4 else 128 - ipv6_prefix
-    if spare:
-        address = (int.from_bytes(address) >> spare << spare).to_bytes(len(address))
-    return format_ip(address)
+    return format_ip(masked(address, ipv4_prefix if len(address) == 4 else ipv6_prefix))
+
+
+def masked(address: bytes, prefix: int) -> bytes:
+    spare = len(address) * 8 - prefix
+    return (int.from_bytes(address) >> spare << spare).to_bytes(len(address))
 
 
 def parse_network(text: str) -> tuple[bytes, int]:

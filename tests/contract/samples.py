@@ -97,6 +97,9 @@ def _frames():
         messages.Confirm(4),
         messages.CatchUp(6),
         messages.Troubled("default", "unlearned"),
+        messages.Traffic(
+            [messages.Activity("default", "A", 20.5, 18.0, (messages.Failure(7, 19.25, True),))]
+        ),
     ):
         yield message, 0, 0
 

@@ -8,7 +8,7 @@ from stickylb.ipc import snapshot
 from stickylb.ipc.snapshot import KeySource, Placement
 from stickylb.routing.router import Router, token
 from stickylb.routing.sources import PATH_KEY, path_segments
-from stickylb.settings import Cookie
+from stickylb.settings import Backend, Cookie, Discovery, Pool
 
 _PLACEMENTS: dict[str, Placement] = {each: each for each in get_args(Placement)}
 _LEAST_SILENCE = 1.0  # however short `grace` is, a gap between two reads is no freeze
@@ -23,17 +23,21 @@ class LocalFacts(NamedTuple):
     ring: int | None  # the number of a descriptor
     table: int | None
     connect_timeout: float
+    own: Pool = Pool()  # as this balancer's file has it
 
 
 def compile_pool(router: Router, local: LocalFacts) -> snapshot.Pool:
     view, sticky = router.view, router.view.sticky
     # A later release's peer may name a way that no worker of this one knows.
     placement = _PLACEMENTS.get(sticky.placement, "random") if sticky.chooses else None
+    caps = _Caps(local.own)
     return snapshot.Pool(
         series=local.series[""],
-        backends=tuple(_backend(router, name, local) for name in view.backends),
+        backends=tuple(_backend(router, name, local, caps) for name in view.backends),
         ring=local.ring,
         tiers=tuple(tuple(sorted(tier)) for tier in router.tiers),
+        gates={},
+        overflow=(),
         layout=view.ring.layout,
         ipv4_prefix=sticky.ipv4_prefix,
         ipv6_prefix=sticky.ipv6_prefix,
@@ -47,10 +51,27 @@ def compile_pool(router: Router, local: LocalFacts) -> snapshot.Pool:
         sets_cookie=sticky.by == "cookie",
         pins=view.pins,
         connect_timeout=local.connect_timeout,
+        queue_size=local.own.queue.size,
+        queue_timeout=local.own.queue.timeout,
     )
 
 
-def _backend(router: Router, name: str, local: LocalFacts) -> snapshot.Backend:
+class _Caps:
+    """Each balancer has its own `max_requests`, so only its own file counts."""
+
+    def __init__(self, own: Pool) -> None:
+        self._by_name = {each.name: each.max_requests for each in own.backends}
+        self._by_source = {each.dns: each.max_requests for each in own.discoveries}
+        entries: list[Backend | Discovery] = [*own.backends, *own.discoveries]
+        # One that is leaving, or that an operator or a peer has added, is probably like the rest.
+        self._otherwise = min((each.max_requests or 0 for each in entries), default=0) or None
+
+    def of(self, backend: Backend) -> int | None:
+        by_source = self._by_source.get(backend.source or "", self._otherwise)
+        return self._by_name.get(backend.name, by_source)
+
+
+def _backend(router: Router, name: str, local: LocalFacts, caps: _Caps) -> snapshot.Backend:
     backend_view, its_token = router.view.backends[name], token(router.pool, name)
     backend = backend_view.backend
     return snapshot.Backend(
@@ -60,6 +81,7 @@ def _backend(router: Router, name: str, local: LocalFacts) -> snapshot.Backend:
         weight=backend.weight,
         endpoint=endpoints.endpoint_of(backend, local.ips(address.parse(backend.address).host)),
         send_proxy=backend.send_proxy,
+        max_requests=caps.of(backend),
         down=backend_view.state == "down",
         relayed=name in local.relayed,
         keeps_sessions=its_token in router.pinned,

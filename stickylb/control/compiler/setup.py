@@ -63,6 +63,8 @@ def compile_setup(
         depth=max(path.count("/") for paths in index.values() for path in paths),
         connections=-(-settings.limits.connections // settings.workers),
         total_connections=settings.limits.connections,
+        client_connections=settings.limits.client_connections,
+        client_prefix=settings.limits.ipv6_prefix,
         head_limit=settings.limits.head,
         head_timeout=settings.timeouts.request_head,
         idle_timeout=settings.timeouts.idle,
@@ -106,6 +108,7 @@ def _policy(settings: Settings, key_header: str | None) -> Policy:
         acknowledgement_timeout=2 * timeouts.connect,
         tunnel_timeout=timeouts.tunnel,
         body_limit=settings.limits.body,
+        client_rate=settings.limits.client_rate,
         claims=Claims(
             names=tuple((_CLAIMS + _CLAIMS_OF_CDNS * names_proxies).encode().split()),
             prefixes=(b"x-forwarded-",) * names_proxies,

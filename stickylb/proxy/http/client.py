@@ -21,11 +21,12 @@ from stickylb.ipc.counters import Row
 from stickylb.ipc.snapshot import HeaderEdits, Listener, Setup
 from stickylb.proxy import sockets
 from stickylb.proxy.admission import Admission
+from stickylb.proxy.client_limits import Claim, ClientLimits
 from stickylb.proxy.http import own_responses
 from stickylb.proxy.http.backend import PrivateConnections
 from stickylb.proxy.http.forwarding import Sender
 from stickylb.proxy.http.heads import HeadParser
-from stickylb.proxy.refusal import Refusal
+from stickylb.proxy.refusal import Overload, Refusal
 from stickylb.proxy_protocol import Ends
 from stickylb.routing.clients import Networks, format_ip
 
@@ -34,7 +35,6 @@ from stickylb.routing.clients import Networks, format_ip
 LINGER_QUIET = 2.0
 LINGER_LONGEST = 30.0
 MOST_AHEAD = 16_384  # bytes of pipelined requests, past which no more is read
-MOST_BEING_REFUSED = 256  # over the limit, with a 503; further connections are just closed
 _POLL = 0.25  # how often to look whether a client that is behind has read anything
 
 
@@ -56,9 +56,10 @@ Serve = Callable[["ClientConnection", Request, Sequence[Field], bytes], None]
 class Clients:
     """A worker's HTTP connections, and the settings that apply to them between requests."""
 
-    def __init__(self, admission: Admission, row: Row, serve: Serve) -> None:
+    def __init__(self, admission: Admission, limits: ClientLimits, row: Row, serve: Serve) -> None:
         """`serve` is given each request, with its headers and the start of its body."""
-        self.admission, self.row, self.serve = admission, row, serve
+        self.admission, self.limits, self.row, self.serve = admission, limits, row, serve
+        self.pools = 0  # how many share these connections
         self.server = web.Server(None)  # type: ignore[arg-type]  # it calls no handler
         self.heads = HeadParser()
         self.open: set[ClientConnection] = set()
@@ -76,17 +77,19 @@ class Clients:
 class ClientConnection(web.RequestHandler):
     __slots__ = (
         "_backlog", "_backlog_since", "_being_refused", "_blank_bytes", "_body_left", "_chunking",
-        "_chunks", "_clients", "_closing", "_ends", "_keep_alive", "_lingering_until",
-        "_not_reading", "_searched", "_unread", "_upload_paused", "_whole_once_sent", "deadline",
-        "idle_since", "listener", "moving", "private", "sender", "serving", "until_close",
-        "uploading", "write",
+        "_chunks", "_claim", "_closing", "_ends", "_keep_alive", "_lingering_until",
+        "_not_reading", "_searched", "_unread", "_upload_paused", "_whole_once_sent", "clients",
+        "deadline", "idle_since", "listener", "moving", "private", "sender", "serving",
+        "until_close", "uploading", "write",
     )  # fmt: skip
     transport: asyncio.Transport
 
-    def __init__(self, clients: Clients, listener: Listener, ends: Ends | None) -> None:
-        """`ends` is what a PROXY header said, if there was one."""
+    def __init__(
+        self, clients: Clients, listener: Listener, ends: Ends | None, claim: Claim | None
+    ) -> None:
+        """`ends` is what a PROXY header said, and `claim` was made before a handshake, if any."""
         super().__init__(clients.server, loop=asyncio.get_running_loop())
-        self._clients, self.listener, self._ends = clients, listener, ends
+        self.clients, self.listener, self._ends, self._claim = clients, listener, ends, claim
         self.serving: Serving | None = None
         self.private: PrivateConnections | None = None
         # Reading.
@@ -105,7 +108,7 @@ class ClientConnection(web.RequestHandler):
         self.moving = clients.retiring  # its next response asks the client to connect afresh
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        clients, info, ends = self._clients, transport.get_extra_info, self._ends
+        clients, info, ends = self.clients, transport.get_extra_info, self._ends
         self.transport = transport  # type: ignore[assignment]
         self.write = self.transport.write
         ip = (ends.source if ends else info("peername") or ("",))[0]
@@ -114,16 +117,19 @@ class ClientConnection(web.RequestHandler):
         self.sender = Sender(ip, https, local, clients.trusted)
         self.idle_since = monotonic()
         self.deadline = self.idle_since + clients.idle_timeout
-        admitted = clients.admission.admits()
+        claim = self._claim = self._claim or clients.limits.claim(self.sender.address)
+        if claim is not None and not claim.granted:
+            cause, explains = "client_connections", claim.explains
+        elif not clients.admission.admits():
+            cause = "connections"
+            explains = self._being_refused = clients.admission.may_explain()
+        else:
+            cause, explains = "", False
         clients.open.add(self)
         clients.admission.opened()
-        if admitted:
-            return
-        if clients.admission.being_refused < MOST_BEING_REFUSED:
-            clients.admission.being_refused += 1
-            self._being_refused = True
-            self.reject(Refusal(503, "the balancer has too many connections"))
-        else:
+        if explains:
+            self.reject(Overload(cause))
+        elif cause:
             self.abort()
 
     # Taking requests.
@@ -159,27 +165,27 @@ class ClientConnection(web.RequestHandler):
                 return self._await_head(data)
             size = blank.end()
             head, self._unread, self._searched = data[:size], data[size:], 0
-            if size > self._clients.surely_small:
-                request.check_size(head, self._clients.head_limit)
-            parsed, fields = self._clients.heads.parse(head)
+            if size > self.clients.surely_small:
+                request.check_size(head, self.clients.head_limit)
+            parsed, fields = self.clients.heads.parse(head)
             body = self._begin_body(parsed.length) if parsed.length else b""
         except Malformed as error:
             return self.reject(Refusal(error.status, error.reason))
-        self._clients.serve(self, parsed, fields, body)
+        self.clients.serve(self, parsed, fields, body)
         return self._pace() if self._unread or self._not_reading else None
 
     def _skip_blank_lines(self, data: bytes) -> bytes:
         rest = data.lstrip(b"\r\n")  # RFC 9112 2.2
         self._blank_bytes = 0 if rest else self._blank_bytes + len(data)
-        if self._blank_bytes > self._clients.head_limit:
+        if self._blank_bytes > self.clients.head_limit:
             raise Malformed(TOO_LARGE, 431)
         return rest
 
     def _await_head(self, data: bytes) -> None:
-        if len(data) > self._clients.head_limit:
+        if len(data) > self.clients.head_limit:
             raise Malformed(TOO_LARGE, 431)
         if data and not self._searched:
-            self.deadline = monotonic() + self._clients.head_timeout
+            self.deadline = monotonic() + self.clients.head_timeout
         # The first line is looked at when it begins, and again when it ends.
         if data and (not self._searched or data.find(b"\n") >= self._searched):
             request.check_start(data)
@@ -187,7 +193,7 @@ class ClientConnection(web.RequestHandler):
         self._pace()
 
     def _begin_body(self, length: int) -> bytes:
-        limit = self._clients.head_limit
+        limit = self.clients.head_limit
         # A proxy in front that reads a bare LF otherwise would see the body end elsewhere.
         self._chunks = chunks.ChunkReader(limit, bare_lf=False) if length == CHUNKED else None
         self._body_left, self.uploading = length, True
@@ -226,7 +232,7 @@ class ClientConnection(web.RequestHandler):
         self, asked: Request, head: bytes, length: int, body: bytes, trailers: bytes | None
     ) -> None:
         """Begin a response, in framing that the client can read. See `send` for the rest."""
-        keep = asked.keep_alive and not self.uploading and not self._clients.stopping
+        keep = asked.keep_alive and not self.uploading and not self.clients.stopping
         if keep and self.moving:
             # A close would lose the requests that are pipelined, or a login that is tied to this
             # connection, which begins with a 401.
@@ -255,8 +261,12 @@ class ClientConnection(web.RequestHandler):
             sockets.reset_on_close(self.transport, self._whole_once_sent)
         if not self._keep_alive:
             return self._linger() if self.uploading or self._unread else self.hang_up()
-        self.idle_since, self.deadline = now, now + self._clients.idle_timeout
+        self.idle_since, self.deadline = now, now + self.clients.idle_timeout
         return self._begin(self._unread) if self._unread and not self.writing_paused else None
+
+    def take_claim(self) -> Claim | None:
+        claim, self._claim = self._claim, None
+        return claim
 
     def hand_over(self) -> tuple[asyncio.Transport, bytes]:
         """Give up the transport, and whatever came after the request."""
@@ -273,7 +283,7 @@ class ClientConnection(web.RequestHandler):
         if self.serving is not None:
             self.serving.client_caught_up()
         elif not (self._closing or self._lingering_until):
-            self.deadline, self._searched = monotonic() + self._clients.idle_timeout, 0
+            self.deadline, self._searched = monotonic() + self.clients.idle_timeout, 0
             if self._unread:
                 self._begin(self._unread)
 
@@ -300,10 +310,14 @@ class ClientConnection(web.RequestHandler):
             self.await_reading()
         elif self._closing and not backlog:
             self.abort()  # TLS awaits a goodbye. It hides a buffer, so one look is not enough.
-        elif now - self._backlog_since >= self._clients.idle_timeout:
+        elif now - self._backlog_since >= self.clients.idle_timeout:
             self.abort(reset=True)
         else:
             self.await_reading()
+
+    def has_hung_up(self) -> bool:
+        """While we are reading, a hang-up shows itself."""
+        return self._not_reading and sockets.has_hung_up(self.transport)
 
     @property
     def is_idle(self) -> bool:
@@ -313,11 +327,11 @@ class ClientConnection(web.RequestHandler):
 
     def reject(self, refusal: Refusal) -> None:
         """Refuse what never became a request."""
-        self._clients.row.count_request(refusal.status, None)
-        if self._clients.policy.access_log:
+        self.clients.row.count_request(refusal.status, None)
+        if self.clients.policy.access_log:
             client = format_ip(self.sender.address)
             logs.access("request", client=client, status=refusal.status, reason=refusal.reason)
-        self.refuse(refusal, self._clients.policy.response_headers)
+        self.refuse(refusal, self.clients.policy.response_headers)
 
     def refuse(self, refusal: Refusal, edits: HeaderEdits, with_body: bool = True) -> None:
         self.write(own_responses.render(refusal, edits, with_body))
@@ -368,9 +382,11 @@ class ClientConnection(web.RequestHandler):
             self.serving.abandon()
         if self.private is not None:
             self.private.close()
-        if self in self._clients.open:
-            self._clients.open.remove(self)
-            self._clients.admission.closed()
-            self._clients.admission.being_refused -= self._being_refused
+        if self._claim is not None:
+            self._claim.release()
+        if self in self.clients.open:
+            self.clients.open.remove(self)
+            self.clients.admission.closed()
+            self.clients.admission.being_refused -= self._being_refused
         self._closing, self._unread = True, b""
         super().connection_lost(exc)

@@ -6,7 +6,7 @@ from http import HTTPStatus
 
 from stickylb.http1.request import AUTHORITY, Request
 from stickylb.ipc.snapshot import HeaderEdits
-from stickylb.proxy.refusal import Refusal
+from stickylb.proxy.refusal import Overload, Refusal
 
 _ACME_CHALLENGE = re.compile(r"/\.well-known/acme-challenge/(?![^?]*(\.\.|%|\\))")
 
@@ -19,6 +19,8 @@ def render(refusal: Refusal, edits: HeaderEdits, with_body: bool) -> bytes:
         (b"Content-Length", b"%d" % len(body)),
         (b"Connection", b"close"),
     ]
+    if isinstance(refusal, Overload):
+        headers.append((b"Retry-After", b"%d" % refusal.retry_after))
     if refusal.location:
         headers.append((b"Location", refusal.location.encode("utf-8", "surrogateescape")))
     headers = [each for each in headers if each[0].lower() not in edits.remove] + list(edits.add)

@@ -32,6 +32,11 @@ class Session:
         self._placed_on = row
         row.words[PLACED] += 1
 
+    def move_placement(self, row: Row) -> None:
+        if self._placed_on is not None:
+            self.end_placement()
+            self.place_on(row)
+
     def end_placement(self) -> None:
         if self._placed_on is not None:
             self._placed_on.words[PLACED] -= 1

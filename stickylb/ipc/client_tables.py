@@ -1,0 +1,104 @@
+"""What each client has used of its limits, in tables that all workers share.
+
+Each table takes the last 4 MiB of a region of the counters, as 65,536 buckets of eight words. A
+client's salted hash chooses the bucket, and other bits of it stand for the client there.
+"""
+
+from mmh3 import hash64
+
+from stickylb.ipc.counters import HAS_CLIENTS, ROSTER, SALT, TABLE_WORDS, Rows
+from stickylb.ipc.sharing import fence
+
+_BUCKET = 8
+_START = TABLE_WORDS - _BUCKET  # as a mask, it takes the start of a bucket from a hash
+_COUNT_BITS = 24
+_COUNT = (1 << _COUNT_BITS) - 1
+
+
+class Connections:
+    """Each worker has its own table, so that what it counted dies with it.
+
+    A word is a client's tag over its count. If a bucket is full, only this worker counts the client.
+    """
+
+    def __init__(self, rows: Rows) -> None:
+        self._rows, self._table = rows, rows.words[-TABLE_WORDS:]
+        self._open: dict[bytes, int] = {}
+        self._roster, self._others = -1, list[memoryview]()
+
+    def add(self, client: bytes, most: int) -> bool:
+        """False, with nothing added, if the client has that many over all workers."""
+        rows, count = self._rows, self._open.get(client, 0) + 1
+        if count > most:
+            return False
+        if not rows.words[HAS_CLIENTS]:
+            rows.words[HAS_CLIENTS] = 1
+            rows.change_roster()
+        start, tag = self._set(client, count)
+        fence()
+        for table in self._of_others():
+            words = table[start : start + _BUCKET]
+            count += sum(word & _COUNT for word in words if word >> _COUNT_BITS == tag)
+        if count > most:
+            self.remove(client)
+        return count <= most
+
+    def remove(self, client: bytes) -> None:
+        self._set(client, self._open[client] - 1)
+
+    def _set(self, client: bytes, count: int) -> tuple[int, int]:
+        """Returns where the client's bucket starts, and its tag."""
+        self._open[client] = count
+        if not count:
+            del self._open[client]
+        low, high = hash64(client, self._rows.control[SALT], signed=False)
+        start, tag = low & _START, high >> _COUNT_BITS or 1
+        tags = [word >> _COUNT_BITS for word in self._table[start : start + _BUCKET]]
+        if tag in tags or 0 in tags:
+            at = start + tags.index(tag if tag in tags else 0)
+            self._table[at] = tag << _COUNT_BITS | count if count else 0
+        return start, tag
+
+    def _of_others(self) -> list[memoryview]:
+        rows = self._rows
+        if (roster := rows.control[ROSTER]) != self._roster:
+            self._roster = roster if rows.follow_seats() else -1
+            regions = rows.others.values()
+            self._others = [each[-TABLE_WORDS:] for each in regions if each[HAS_CLIENTS]]
+        return self._others
+
+
+class Rates:
+    """The generic cell rate algorithm, in one table that every worker writes.
+
+    A bucket has four pairs of a tag and the time, in nanoseconds, at which that client will have its
+    whole burst again. In a full bucket the earliest gives way, so the heaviest users stay counted.
+    Two workers that admit one client in the same microsecond may count one request for both.
+    """
+
+    def __init__(self, rows: Rows) -> None:
+        self._table, self._salt = rows.control[-TABLE_WORDS:], rows.control[SALT]
+
+    def charge(self, client: bytes, count: int, seconds: float, now: float) -> float:
+        """Zero if a request is within the rate. If not, the seconds until one would be."""
+        table, time, period = self._table, int(now * 1e9), int(seconds * 1e9)
+        low, tag = hash64(client, self._salt, signed=False)
+        at = low & _START
+        if table[at] != tag:
+            at = self._find(at, tag)
+        # A reload may have shortened the period.
+        rested = table[at + 1] = min(max(table[at + 1], time), time + period)
+        rested += period // count
+        if rested > time + period:
+            return (rested - time - period) / 1e9
+        table[at + 1] = rested
+        return 0.0
+
+    def _find(self, start: int, tag: int) -> int:
+        table, pairs = self._table, range(start, start + _BUCKET, 2)
+        for at in pairs:
+            if table[at] == tag:
+                return at
+        at = min(pairs, key=lambda each: table[each + 1])
+        table[at], table[at + 1] = tag, 0
+        return at

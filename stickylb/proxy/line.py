@@ -1,0 +1,67 @@
+"""Requests that wait for the same thing, with their clients taking turns."""
+
+from collections import OrderedDict
+from collections.abc import Iterator
+from typing import Generic, TypeVar
+
+W = TypeVar("W")
+
+
+class Line(Generic[W]):
+    """A client's requests keep their order, and after each the client goes to the back.
+
+    So a request waits for at most one of each other client's, however many those have sent.
+    """
+
+    def __init__(self) -> None:
+        # The next client comes first. Each has its requests, and when its wait for a turn began.
+        self._clients: OrderedDict[bytes, tuple[OrderedDict[W, None], float]] = OrderedDict()
+        self._by_count: list[dict[bytes, None]] = []  # the clients that have one request, two, ...
+        self._length = 0
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __iter__(self) -> Iterator[W]:
+        return (each for requests, _ in self._clients.values() for each in requests)
+
+    @property
+    def turn(self) -> float:
+        """Since when the next client has waited for its turn. Zero if the line is empty."""
+        return next(iter(self._clients.values()))[1] if self._clients else 0.0
+
+    def add(self, client: bytes, request: W, now: float) -> None:
+        if client not in self._clients:
+            self._clients[client] = OrderedDict(), now
+        requests = self._clients[client][0]
+        requests[request] = None
+        self._recount(client, len(requests) - 1, len(requests))
+
+    def remove(self, client: bytes, request: W) -> None:
+        requests = self._clients[client][0]
+        del requests[request]
+        if not requests:
+            del self._clients[client]
+        self._recount(client, len(requests) + 1, len(requests))
+
+    def take_turn(self, now: float) -> W:
+        """The next request, which the caller is to remove."""
+        client, (requests, _) = self._clients.popitem(last=False)
+        self._clients[client] = requests, now
+        return next(iter(requests))
+
+    def last_of_the_greediest(self) -> W:
+        """The latest request of the client that has the most."""
+        return next(reversed(self._clients[next(reversed(self._by_count[-1]))][0]))
+
+    def _recount(self, client: bytes, was: int, count: int) -> None:
+        by_count = self._by_count
+        self._length += count - was
+        if was:
+            del by_count[was - 1][client]
+        if count > len(by_count):
+            by_count.append({})
+        if count:
+            by_count[count - 1][client] = None
+        if not by_count[-1]:
+            by_count.pop()

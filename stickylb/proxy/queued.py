@@ -1,0 +1,133 @@
+"""The step between choosing a backend and dialling it: a request may have to wait for a slot.
+
+It is refused instead if waiting requests would take the connections that other backends need.
+"""
+
+from abc import abstractmethod
+
+from stickylb.ipc.counters import IN_FLIGHT
+from stickylb.proxy.backend import LiveBackend
+from stickylb.proxy.dispatch import Dispatch
+from stickylb.proxy.http.client import ClientConnection
+from stickylb.proxy.queueing import Ticket
+from stickylb.proxy.refusal import Overload
+
+_LOOKS_APART = 0.5  # for a hang-up that is hidden behind a body which we are not reading
+
+
+class Queued(Dispatch):
+    """A subclass sets `_client`, and makes `_is_stream` and `_waiting_since` zero."""
+
+    __slots__ = ("_client", "_is_stream", "_waiting_since")
+    _client: ClientConnection
+    _is_stream: bool
+    _waiting_since: float  # zero unless it is in the queue
+
+    @abstractmethod
+    def _size(self) -> int:
+        """The bytes that it holds."""
+
+    def _try(self, backend: LiveBackend, now: float) -> None:
+        if self._client.clients.admission.crowded and self._is_backlog(backend):
+            return self.fail(Overload("backend_backlog"))
+        if backend.slots is not None and not self.pool.queue.takes_at_once(backend):
+            return self._wait(backend, now)
+        # As in Dispatch, but a call would cost every request.
+        self.backend, self._waiting_since = backend, 0.0
+        backend.row.words[IN_FLIGHT] += 1
+        return None if self._reuse(backend, now) else self._spawn(self._dial(backend))
+
+    def _is_backlog(self, backend: LiveBackend) -> bool:
+        pool, clients = self.pool, self._client.clients
+        if self._waiting_since or (clients.pools == 1 and len(pool.backends) == 1):
+            return False
+        at_backend = backend.working_on + pool.queue.waiting_for(backend)
+        if self._is_free():
+            at_backend += pool.queue.waiting_for(None)
+        in_pool = len(pool.queue.tickets) + sum(b.working_on for b in pool.backends.values())
+        return clients.admission.is_backlog(at_backend, in_pool if clients.pools > 1 else 0)
+
+    def _is_free(self) -> bool:
+        """Whether any backend will do. A login that belongs to a connection must stay with it."""
+        unbound = self.session is not None and self.session.unbound
+        return unbound and self.pool.spec.placement != "ip" and self._client.private is None
+
+    def _wait(self, backend: LiveBackend, now: float) -> None:
+        pool, queue = self.pool, self.pool.queue
+        since = self._waiting_since = self._waiting_since or now
+        client = self._client.clients.limits.client_of(self._address)
+        self._set_deadline(now)
+        # After a failover it keeps to its preference list, which has the failed backend behind it.
+        if self._order is None and self._is_free() and queue.serves_any(backend):
+            in_order = map(
+                pool.backends.__getitem__, pool.tiers.order(self._position, backend.name)
+            )
+            choices = filter(queue.serves_any, in_order)
+            queue.enter(self, Ticket(None, client, since, self._size()), choices, now)
+        else:
+            queue.enter(self, Ticket(backend, client, since, self._size()), [backend], now)
+
+    def _set_deadline(self, now: float) -> None:
+        client, timeout = self._client, self._waiting_since + self.pool.queue.timeout
+        client.deadline = min(timeout, now + _LOOKS_APART)
+
+    def _wait_expired(self, now: float) -> None:
+        queue = self.pool.queue
+        if now >= self._waiting_since + queue.timeout:
+            self.fail(queue.refusal("queue_timeout"))
+        elif self._client.has_hung_up():
+            self._client.abort()
+        else:
+            self._set_deadline(now)
+
+    # What the queue says.
+
+    def admit(self, backend: LiveBackend, now: float) -> None:
+        self._waiting_since = 0.0
+        if self.session is not None:
+            self.session.move_placement(backend.row)
+        Dispatch._try(self, backend, now)
+
+    def reconsider(self, awaited: LiveBackend | None, now: float) -> None:
+        pool = self.pool
+        if awaited is None:
+            if pool.backends:
+                return
+        elif pool.backends.get(awaited.name) is awaited:
+            if self._order is not None or self._still_belongs_at(awaited, now):
+                return
+        pool.queue.leave(self, None)
+        if self.session is not None:
+            self.session.end_placement()
+        self._order = self.session = None
+        self._place(now)
+
+    def _still_belongs_at(self, backend: LiveBackend, now: float) -> bool:
+        _, name, session = self.pool.place(self.request, self._address, self._https, now)
+        if session is not None and session.unbound:
+            session.end_placement()
+            return self.pool.queue.serves_any(backend)
+        return name == backend.name
+
+    # Ending.
+
+    def _became_stream(self, backend: LiveBackend) -> None:
+        """An event stream may stay open for hours, so it gives its slot back."""
+        self._is_stream = True
+        backend.streams += 1
+        if backend.slots is not None:
+            self.pool.queue.slot_freed(backend)
+
+    def _release(self) -> None:
+        if (backend := self.backend) is not None:
+            self.backend = None
+            backend.row.words[IN_FLIGHT] -= 1
+            if self._is_stream:
+                backend.streams -= 1
+            elif backend.slots is not None:
+                self.pool.queue.slot_freed(backend)
+
+    def _leave_queue(self, now: float) -> None:
+        if self._waiting_since and self in self.pool.queue.tickets:
+            self.pool.queue.leave(self, now)
+        self._waiting_since = 0.0

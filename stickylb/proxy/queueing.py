@@ -1,0 +1,245 @@
+"""A pool's queue: where requests wait for a slot at a backend that has max_requests.
+
+Each such backend has a line, for the requests that must go there. The pool has one more, for those
+that could go anywhere. A free slot goes to whichever request, in either line and in any worker, has
+waited longest for its turn. A worker that finds a slot to be another's wakes that worker.
+"""
+
+import asyncio
+import os
+from collections.abc import Iterable
+from time import monotonic
+from typing import NamedTuple, Protocol
+
+from stickylb.ipc.counters import IN_POOL, QUEUED, SLOTS, TURN, Rows
+from stickylb.ipc.sharing import Other, QueueRow, fence
+from stickylb.ipc.snapshot import Pool
+from stickylb.proxy.backend import LiveBackend
+from stickylb.proxy.line import Line
+from stickylb.proxy.refusal import Overload, Refusal
+
+MOST_BYTES = 128 << 20  # of heads and bodies, in one worker's part of one pool's queue
+
+
+class Waiter(Protocol):
+    def admit(self, backend: LiveBackend, now: float) -> None:
+        """It has a slot, and must count as in flight there before it returns."""
+
+    def reconsider(self, awaited: LiveBackend | None, now: float) -> None:
+        """The pool has changed, so it may belong elsewhere."""
+
+    def fail(self, refusal: Refusal) -> None: ...
+
+
+class Ticket(NamedTuple):
+    backend: LiveBackend | None  # None if any will do
+    client: bytes
+    since: float
+    size: int  # in bytes
+
+
+class Queue:
+    def __init__(self, rows: Rows, series: int) -> None:
+        self._rows, self._shared = rows, QueueRow(rows, series)
+        self.tickets: dict[Waiter, Ticket] = {}
+        self._lines: dict[LiveBackend | None, Line[Waiter]] = {}  # those that are not empty
+        self._for_any: dict[LiveBackend, None] = {}  # the backends that serve the pool's own line
+        self._freed: dict[LiveBackend, None] = {}  # until the event loop's next turn
+        self._bytes = 0
+        self._last_wait = 0.0
+
+    # Snapshots.
+
+    def configure(
+        self, spec: Pool, backends: Iterable[LiveBackend], for_any: Iterable[LiveBackend]
+    ) -> None:
+        self._size, self.timeout = spec.queue_size, spec.queue_timeout
+        self._for_any = dict.fromkeys(for_any)
+        for backend in backends:
+            if backend.spec.max_requests is None:
+                self.forget(backend)
+            elif backend.slots is None:
+                backend.slots = QueueRow(self._rows, backend.spec.series)
+                backend.publish_slots()
+
+    def forget(self, backend: LiveBackend) -> None:
+        """It has no cap any more. Whoever waits for it goes on at the next `review`."""
+        if backend.slots is not None:
+            backend.slots.give_back()
+            backend.slots = None
+
+    def review(self, now: float) -> None:
+        for waiter, ticket in list(self.tickets.items()):
+            if waiter in self.tickets:
+                waiter.reconsider(ticket.backend, now)
+        self.look()
+
+    def retire(self, now: float) -> None:
+        self._for_any = {}
+        self.review(now)
+        self._shared.give_back()
+
+    # Coming and going.
+
+    def takes_at_once(self, backend: LiveBackend) -> bool:
+        """Take a slot, if one is free and nobody waits in the pool."""
+        if self.tickets:
+            return False
+        for other in self._shared.others():
+            if other.words[IN_POOL]:
+                return False
+        return self._take_slot(backend)
+
+    def enter(
+        self, waiter: Waiter, ticket: Ticket, choices: Iterable[LiveBackend], now: float
+    ) -> None:
+        """It may be admitted, to one of its `choices`, or refused before this returns."""
+        if (line := self._lines.get(ticket.backend)) is None:
+            line = self._lines[ticket.backend] = Line()
+        line.add(ticket.client, waiter, now)
+        self.tickets[waiter] = ticket
+        self._bytes += ticket.size
+        self._publish(ticket.backend)
+        fence()
+        # With others ahead of it, every slot that it could have is known to be taken.
+        for backend in choices if len(line) == 1 else list(self._freed):
+            self._fill_slots(backend, now)
+            if waiter not in self.tickets:
+                return
+        self._shed(now)
+
+    def grow(self, waiter: Waiter, size: int) -> None:
+        """More of its body has come."""
+        ticket = self.tickets[waiter]
+        self.tickets[waiter] = ticket._replace(size=ticket.size + size)
+        self._bytes += size
+        self._shed(monotonic())
+
+    def leave(self, waiter: Waiter, now: float | None) -> Ticket:
+        """Without `now`, its wait goes on in another line."""
+        ticket = self.tickets.pop(waiter)
+        line = self._lines[ticket.backend]
+        line.remove(ticket.client, waiter)
+        if not line:
+            del self._lines[ticket.backend]
+        self._bytes -= ticket.size
+        self._publish(ticket.backend)
+        if now is not None and now > ticket.since:
+            self._shared.row.count_wait(now - ticket.since)
+        return ticket
+
+    def refusal(self, cause: str) -> Overload:
+        return Overload(cause, self._last_wait)
+
+    def waiting_for(self, backend: LiveBackend | None) -> int:
+        return len(self._lines.get(backend, ()))
+
+    def serves_any(self, backend: LiveBackend) -> bool:
+        return backend in self._for_any
+
+    def _publish(self, backend: LiveBackend | None) -> None:
+        self._shared.words[IN_POOL] = len(self.tickets)
+        line = self._lines.get(backend)
+        if shared := self._shared if backend is None else backend.slots:
+            shared.words[QUEUED] = len(line or ())
+            shared.words[TURN] = int(line.turn * 1e6) if line else 0
+
+    # Handing out slots.
+
+    def slot_freed(self, backend: LiveBackend) -> None:
+        """It is filled a moment later, so that no request's steps run within another's."""
+        backend.publish_slots()
+        if not self.tickets:
+            for other in self._shared.others():
+                if other.words[IN_POOL]:
+                    break
+            else:
+                return
+        if not self._freed:
+            asyncio.get_running_loop().call_soon(self._fill_freed)
+        self._freed[backend] = None
+
+    def _fill_freed(self) -> None:
+        freed, self._freed, now = self._freed, {}, monotonic()
+        for backend in freed:
+            self._fill_slots(backend, now)
+
+    def look(self) -> None:
+        """For slots and room that other workers have freed or taken, and for those of the dead."""
+        if not self.tickets:
+            return
+        now = monotonic()
+        for backend in [
+            *filter(None, self._lines),
+            *(self._for_any if None in self._lines else ()),
+        ]:
+            self._fill_slots(backend, now)
+        self._shed(now)
+
+    def _fill_slots(self, backend: LiveBackend, now: float) -> None:
+        keys = (backend, None) if backend in self._for_any else (backend,)
+        while self._has_free_slot(backend):
+            lines = [self._lines[key] for key in keys if key in self._lines]
+            line = min(lines, key=lambda each: each.turn, default=None)
+            if other := self._ahead_of(line, backend, now):
+                return other.wake()
+            if line is None:
+                break
+            if self._take_slot(backend):
+                waiter = line.take_turn(now)
+                self._last_wait = now - self.leave(waiter, now).since
+                waiter.admit(backend, now)
+        return None
+
+    def _ahead_of(
+        self, line: Line[Waiter] | None, backend: LiveBackend, now: float
+    ) -> Other | None:
+        """The worker whose turn at a backend it is, unless that is this one or none."""
+        if backend.slots is None:
+            return None
+        rivals = backend.slots.others() + self._shared.others() * (backend in self._for_any)
+        first, ahead = (int(line.turn * 1e6) if line else float("inf"), os.getpid()), None
+        for other in rivals:
+            turn = other.words[TURN], other.pid
+            if turn[0] and turn < first and other.is_running(now):
+                first, ahead = turn, other
+        return ahead
+
+    def _has_free_slot(self, backend: LiveBackend) -> bool:
+        if backend.slots is None:
+            return True
+        taken = backend.working_on + sum(other.words[SLOTS] for other in backend.slots.others())
+        return taken < (backend.spec.max_requests or 0)
+
+    def _take_slot(self, backend: LiveBackend) -> bool:
+        if (slots := backend.slots) is None:
+            return True
+        taken = slots.words[SLOTS] = backend.working_on + 1
+        fence()
+        for other in slots.others():
+            taken += other.words[SLOTS]
+        if taken <= (backend.spec.max_requests or 0):
+            return True
+        backend.publish_slots()
+        return False
+
+    # Refusing.
+
+    def _shed(self, now: float) -> None:
+        """The worker with the most waiting refuses, and there the greediest in the longest line.
+
+        So neither one client nor one backend can keep the others out of the queue.
+        """
+        while own := len(self.tickets):
+            if own <= self._size and self._bytes <= MOST_BYTES:
+                running = (each for each in self._shared.others() if each.is_running(now))
+                counts = [(each.words[IN_POOL], each.pid, each) for each in running]
+                if own + sum(each[0] for each in counts) <= self._size:
+                    break
+                count, pid, fullest = max(counts, key=lambda each: each[:2])
+                if (count, pid) > (own, os.getpid()):
+                    return fullest.wake()
+            waiter = max(self._lines.values(), key=len).last_of_the_greediest()
+            self.leave(waiter, None)
+            waiter.fail(self.refusal("queue_full"))
+        return None
