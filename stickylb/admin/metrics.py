@@ -126,6 +126,16 @@ def _routing(report: Report, backends: dict[tuple[str, str], BackendReport]) -> 
         ((key, int(each.view.state == "up")) for key, each in backends.items()),
     )
     yield _family(
+        "backend_condition",
+        "1 while a backend that is up is failing, busy, full or warming.",
+        (*_BACKEND, "condition"),
+        (
+            ((*key, condition), 1)
+            for key, each in backends.items()
+            for condition in (each.verdict.conditions.names if each.verdict else ())
+        ),
+    )
+    yield _family(
         "backend_draining",
         "1 if the backend gets no new clients by an operator's wish, or is leaving.",
         _BACKEND,

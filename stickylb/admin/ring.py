@@ -66,7 +66,7 @@ def owners(router: Router, samples: int) -> dict[str, object]:
     for position in positions:
         while end < position:
             end, name = next(usable)
-        serving.append(index[name])
+        serving.append(index[(router.gates and router.first(position)) or name])
     return {
         "backends": ring.backends,
         "owners": [index[ring.owner(position)] for position in positions],
@@ -86,11 +86,12 @@ def stretch(router: Router, position: int) -> dict[str, object]:
 
     behind: deque[tuple[int, str]] = deque(maxlen=MARGIN)
     skipped: list[tuple[int, str]] = []
+    takers = router.first_tier(position)
     omitted, onward = 0, chain(lap(0), lap(1))
     for point in onward:
         if point[0] < 0:
             behind.append(point)
-        elif point[1] in router.eligible:
+        elif point[1] in takers:
             break
         elif len(skipped) < MOST_SKIPPED:
             skipped.append(point)
@@ -106,7 +107,7 @@ def stretch(router: Router, position: int) -> dict[str, object]:
     }
     return {
         "points": [
-            {"offset": offset, "backend": name, "part": part, "usable": name in router.eligible}
+            {"offset": offset, "backend": name, "part": part, "usable": name in takers}
             for part, points in parts.items()
             for offset, name in points
         ],

@@ -99,6 +99,9 @@ def _backend(key: BackendId, backend: BackendReport) -> dict[str, object]:
             for vote in (verdict.votes if verdict else ())
         ],
         "damped": bool(verdict and verdict.damped),
+        "conditions": verdict.conditions.names if verdict else [],
+        "avoided": view.avoided and {"cause": view.avoided.cause, "percent": view.avoided.percent},
+        "backup": view.backend.backup,
         "usable": view.usable,
         "draining": view.draining,
         "leaving": view.leaving,

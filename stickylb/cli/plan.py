@@ -72,7 +72,14 @@ def _live(url: str) -> dict[str, Present]:
 def _present(pool: replies.Pool) -> Present:
     backend_views = {
         each.name: BackendView(
-            Backend(each.name, each.address, each.weight, each.draining, source=each.source),
+            Backend(
+                each.name,
+                each.address,
+                each.weight,
+                each.draining,
+                source=each.source,
+                backup=each.backup,
+            ),
             each.state,
             each.leaving,
         )

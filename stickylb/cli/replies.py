@@ -43,6 +43,12 @@ class Backend(Struct):
     sessions: int
     overrides: Overrides
     file: Written | None
+    # The first release does not say these.
+    conditions: tuple[str, ...] = ()
+    backup: bool = False
+    max_requests: int | None = None
+    in_flight: int = 0
+    queued: int = 0
 
 
 class Absent(Struct):
@@ -57,6 +63,7 @@ class Pool(Struct):
     sessions: int | None
     backends: list[Backend]
     absent: list[Absent]
+    queued: int = 0
 
 
 class Member(Struct):

@@ -113,6 +113,13 @@ def _pool(name: str, pool: replies.Pool) -> None:
     for backend in pool.backends:
         if backend.through_peer:
             tables.paragraph(f"this balancer cannot reach {backend.name}, and dials through a peer")
+    if pool.queued:
+        each = (
+            f"{backend.queued:,} for {backend.name}" for backend in pool.backends if backend.queued
+        )
+        for_any = pool.queued - sum(backend.queued for backend in pool.backends)
+        parts = ", ".join([*each, *[f"{for_any:,} for any backend"] * (for_any > 0)])
+        tables.paragraph(styled("Requests in this balancer's queue", "bold yellow"), f": {parts}")
 
 
 def _absent_pool(name: str, backends: Sequence[replies.Absent]) -> None:
@@ -129,7 +136,7 @@ def _row(backend: replies.Backend) -> list[Cell]:
     return [
         backend.name,
         backend.address,
-        _state(backend.state, *wish),
+        _state(backend.state, *backend.conditions, *["backup"] * backend.backup, *wish),
         f"{backend.weight:g}",
         text.percent(backend.share),
         f"{backend.sessions:,}",

@@ -71,7 +71,7 @@ class Author:
         elif target.opinion.confirmed:
             found = target.findings._asdict()
             if old is None or any(getattr(old, field) != found[field] for field in found):
-                reason = target.opinion.reason[:200]
+                reason = target.reason[:200]
                 self._publish(Vote(*self._signature(), *backend, reason=reason, **found))
 
     def override(

@@ -18,7 +18,12 @@ DAMPING = "damped votes"
 SEND_PROXY = "send_proxy"
 _BY = {"cookie:": "by: cookie:NAME", "path:": "by: path", "none": "by: none"}
 _LEARN, _PLACE = "learn", "place"
-OURS = (ANY_FILE_HOLDS, DAMPING, _LEARN, _PLACE, *_BY.values(), SEND_PROXY)
+CONDITIONS = "busy and failing"
+BACKUP, _MAX_LOAD, _SLOW_START = "backup", "max_load", "slow_start"
+OURS = (
+    *(ANY_FILE_HOLDS, DAMPING, _LEARN, _PLACE, *_BY.values(), SEND_PROXY),
+    *(CONDITIONS, BACKUP, _MAX_LOAD, _SLOW_START),
+)
 
 Members = Mapping[str, Collection[str]]  # the capabilities of each live member, by its name
 
@@ -31,7 +36,8 @@ class Ruling(NamedTuple):
 
 def needs(sticky: Sticky) -> tuple[str, ...]:
     found = [name for prefix, name in _BY.items() if sticky.by.startswith(prefix)]
-    return (*found, *[_LEARN] * sticky.learn, *[_PLACE] * bool(sticky.place))
+    keys = _LEARN, _PLACE, _MAX_LOAD, _SLOW_START
+    return (*found, *(key for key in keys if getattr(sticky, key)))
 
 
 def lacking(members: Members, needed: Iterable[str]) -> list[str]:
@@ -51,7 +57,8 @@ def for_all_releases(
         return own
     theirs = (listings[node].sticky for node in lacking(members, needed) if node in listings)
     by = "ip" if own.sticky.by.startswith(tuple(_BY)) else own.sticky.by
-    sticky = next(theirs, replace(own.sticky, by=by, learn=False, place=None))
+    plain = replace(own.sticky, by=by, learn=False, place=None, max_load=None, slow_start=None)
+    sticky = next(theirs, plain)
     return replace(own, sticky=sticky, wanted=own.sticky, needs=needed)
 
 

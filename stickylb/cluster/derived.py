@@ -11,41 +11,16 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from stickylb.cluster import capabilities, union
-from stickylb.cluster.records import BackendId, Member, Record, Vote
+from stickylb.cluster import avoidance, capabilities, union
+from stickylb.cluster.records import NO_CONDITIONS, BackendId, Member, Record, Vote
 from stickylb.cluster.store import Store
 from stickylb.cluster.union import UnitedPool
+from stickylb.cluster.verdict import Verdict, agreed_conditions
 from stickylb.health.verdict import decide, rank
-from stickylb.routing.view import BackendView, State, View
+from stickylb.routing.view import BackendView, View
 from stickylb.settings import Health
 
-
-class Verdict(NamedTuple):
-    state: State
-    seats: int
-    votes: list[Vote]  # those that fill the seats
-    damped: bool = False  # it is down only for having flapped, and so keeps its sessions
-
-    @property
-    def unreachable(self) -> bool:
-        """Whether a request that is sent there would go on to the next backend."""
-        return self.state == "down" and all(v.unreachable for v in self.votes if not v.passing)
-
-    @property
-    def silent(self) -> bool:
-        """Whether no observer gets any answer. The first release's votes never say so."""
-        return self.state == "down" and bool(self.votes) and all(v.silent for v in self.votes)
-
-    @property
-    def reason(self) -> str:
-        """Such as "by 3 of 3 observers: connection refused"."""
-        agreeing = [vote for vote in self.votes if vote.passing == (self.state == "up")]
-        if not agreeing:
-            return "no observer has voted yet"
-        reasons = "; ".join(dict.fromkeys(vote.reason for vote in agreeing))
-        if self.damped:
-            reasons += "; it passes again, and is held down for flapping"
-        return f"by {len(agreeing)} of {self.seats} observer{'s' * (self.seats != 1)}: {reasons}"
+_CLOSING_FOR = 1.0  # long enough for a snapshot to say so
 
 
 class Update(NamedTuple):
@@ -66,9 +41,11 @@ class DerivedState:
         self.unattended: set[BackendId] = set()  # in a pool, with no vote that counts
         self._live: list[str] = []
         self._all_damp = False  # every live member reads `Vote.damped`
+        self.has_conditions = False  # and acts on Busy, Failing, Full and Warming
         self._health: dict[tuple[str, str], Health] = {}  # by pool and member
         self._down_since: dict[BackendId, float] = {}
         self._silent_since: dict[BackendId, float] = {}
+        self._failing_since: dict[BackendId, float] = {}
         self._serving_since: dict[str, float] = {}  # since when a pool has had a usable backend
         self._next_release = math.inf
 
@@ -81,10 +58,10 @@ class DerivedState:
             else:
                 reshaped, new_members = True, new_members or isinstance(record, Member)
         if reshaped:
-            rules, old = (self._all_damp, self._health), self.pools
+            rules, old = (self._all_damp, self.has_conditions, self._health), self.pools
             self._unite()
             # Most changes of a file concern few of the backends, and a pool can have thousands.
-            everything = new_members or rules != (self._all_damp, self._health)
+            everything = new_members or rules != (self._all_damp, self.has_conditions, self._health)
             for name in old.keys() | self.pools.keys():
                 had, has = (x[name].backends if name in x else {} for x in (old, self.pools))
                 touched.update(
@@ -101,15 +78,24 @@ class DerivedState:
                 self.views, new_views = views, True
         return Update(touched, reshaped, new_views)
 
-    def timers(self) -> tuple[dict[BackendId, float], dict[str, float]]:
+    def timers(self) -> tuple[dict[BackendId, float], dict[BackendId, float], dict[str, float]]:
         """What `grace` is counted from, which is all that the records do not say.
 
         Silence is left out, as the next process's own probes must establish it afresh.
         """
-        return self._down_since, self._serving_since
+        return self._down_since, self._failing_since, self._serving_since
 
-    def resume(self, down_since: dict[BackendId, float], serving_since: dict[str, float]) -> None:
-        self._down_since, self._serving_since = down_since, serving_since
+    def resume(
+        self,
+        down_since: dict[BackendId, float],
+        failing_since: dict[BackendId, float],
+        serving_since: dict[str, float],
+    ) -> None:
+        self._down_since, self._failing_since = down_since, failing_since
+        self._serving_since = serving_since
+
+    def serving_since(self, pool: str) -> float:
+        return self._serving_since.get(pool, math.inf)
 
     def _unite(self) -> None:
         self._live = [member.node for member in self._store.live()]
@@ -119,6 +105,7 @@ class DerivedState:
         self._health = {(p, n): each.health for p, by in listings.items() for n, each in by.items()}
         members = union.capabilities_by_member(self._store)
         self._all_damp = not capabilities.lacking(members, [capabilities.DAMPING])
+        self.has_conditions = not capabilities.lacking(members, [capabilities.CONDITIONS])
         self._serving_since = {p: t for p, t in self._serving_since.items() if p in self.pools}
 
     def _judge(self, backend: BackendId, now: float) -> None:
@@ -128,13 +115,15 @@ class DerivedState:
             self.verdicts.pop(backend, None)
             self._down_since.pop(backend, None)
             self._silent_since.pop(backend, None)
+            self._failing_since.pop(backend, None)
             return
-        current, lapsed = [], []
+        current, former = [], []
         for vote in self._store.votes.get(backend, {}).values():
             if self._store.counts(vote):
                 current.append(vote)
             else:
-                lapsed.append(vote.passing)
+                former.append(vote)
+        lapsed = [vote.passing for vote in former]
         if not current:
             self.unattended.add(backend)
         seats = min(pool.ruling.health.observers, len(self._live))
@@ -142,9 +131,16 @@ class DerivedState:
         state = decide(seats, [vote.passing for vote in votes], lapsed)
         undamped = decide(seats, [vote.passing or vote.damped for vote in votes], lapsed)
         damped = self._all_damp and state == "down" != undamped
-        verdict = self.verdicts[backend] = Verdict(state, seats, votes, damped)
+        verdict = Verdict(state, seats, votes, damped)
+        if state == "up":
+            last = sorted((v for v in former if not v.withdrawn), key=lambda vote: vote.node)
+            verdict = verdict._replace(conditions=agreed_conditions(votes or last))
+        self.verdicts[backend] = verdict
+        failing_since = self._failing_since.pop(backend, now)
+        if verdict.conditions.proven:
+            self._failing_since[backend] = failing_since
         if state == "down" and not damped:
-            self._down_since.setdefault(backend, now)
+            self._down_since.setdefault(backend, failing_since)
         else:
             self._down_since.pop(backend, None)
         if verdict.silent:
@@ -175,9 +171,40 @@ class DerivedState:
                 silent_since = max(self._silent_since.get((name, b), math.inf), serving_since)
                 frozen = self._has_come(silent_since + sticky.grace, now)
                 backend_views[b] = replace(backend_view, released=True, frozen=frozen)
-        return View(
+        view = View(
             pool.ruling.ring, sticky, backend_views, pool.ruling.holding, pool.ruling.learned_by
         )
+        if self.has_conditions:
+            backend_views.update(self._avoided(name, view, serving_since, now))
+        if self._health.get((name, self._store.owner), pool.ruling.health).on_down == "close":
+            backend_views.update(self._abandoned(name, view, now))
+        return view
+
+    def _avoided(
+        self, pool: str, view: View, serving_since: float, now: float
+    ) -> dict[str, BackendView]:
+        def is_overdue(name: str) -> bool:
+            since = max(self._failing_since.get((pool, name), math.inf), serving_since)
+            return self._has_come(since + view.sticky.grace, now)
+
+        every = ((name, self.verdicts[pool, name].conditions) for name in view.backends)
+        unwell = {name: each for name, each in every if each is not NO_CONDITIONS}
+        found = {}
+        for name, why in avoidance.in_force(view, unwell, is_overdue).items() if unwell else ():
+            released = view.backends[name].released or (why.cause == "failing" and is_overdue(name))
+            found[name] = replace(view.backends[name], avoided=why, released=released)
+        return found
+
+    def _abandoned(self, pool: str, view: View, now: float) -> dict[str, BackendView]:
+        """If nothing else is usable, new tunnels are tried there all the same, and stay open."""
+        found = {}
+        for name, each in view.backends.items():
+            due = self._down_since.get((pool, name), math.inf) + view.sticky.grace
+            if self._has_come(due, now) and (
+                each.released or not self._has_come(due + _CLOSING_FOR, now)
+            ):
+                found[name] = replace(each, abandoned=True)
+        return found
 
     def _has_come(self, time: float, now: float) -> bool:
         """If it has not, the views are worked out again when it does."""

@@ -4,6 +4,10 @@ The tags and field names are a released format. A later release may add fields a
 this one passes over, and may change none.
 """
 
+from typing import Annotated
+
+from msgspec import Meta
+
 from stickylb.cluster.records import Count, Name
 from stickylb.holds.messages import Follow, Holds, Receipt
 from stickylb.settings import Value
@@ -58,10 +62,24 @@ class ProbeRequest(_Message, frozen=True, tag="look"):
     backend: Name
 
 
+class TrafficReport(_Message, frozen=True, tag="traffic"):
+    """What has become of the sender's requests to a backend. Times are milliseconds ago."""
+
+    pool: Name
+    backend: Name
+    heard: Count | None = None
+    answered: Count | None = None
+    # For each: a hash of its client, when it was sent, when it ended, and whether it is proven.
+    failures: Annotated[tuple[tuple[Count, Count, Count, bool], ...], Meta(max_length=32)] = ()
+
+
+Body = Ping | Ack | PingRequest | IndirectAck | Rumor | Repair | ProbeRequest | TrafficReport
+
+
 class Envelope(_Message, frozen=True, tag="envelope"):
     sender: bytes  # its member record
     clock: Count
-    body: Ping | Ack | PingRequest | IndirectAck | Rumor | Repair | ProbeRequest
+    body: Body
     # Whom it is for, so that it cannot be replayed to another member or to a later process.
     # A ping names the node if it knows it, and everything else names the boot.
     to: str | int | None = None

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from stickylb.cluster import capabilities, records, union
+from stickylb.cluster import capabilities, records, reports, union
 from stickylb.cluster.author import Author, Clock
 from stickylb.cluster.derived import DerivedState
 from stickylb.cluster.leaving import Leaving
@@ -25,6 +25,7 @@ from stickylb.cluster.messages import (
     ProbeRequest,
     Repair,
     Rumor,
+    TrafficReport,
 )
 from stickylb.cluster.observer import SOONEST, Observer, Probe, Target
 from stickylb.cluster.outbox import Notice, Outbox
@@ -32,9 +33,11 @@ from stickylb.cluster.paths import Paths
 from stickylb.cluster.pool_notices import PoolNotices
 from stickylb.cluster.records import BackendId, Entry, ListedPool, Listing, Member, Override, Vote
 from stickylb.cluster.repair import Repairer
+from stickylb.cluster.reviews import Reviews
 from stickylb.cluster.store import Store
 from stickylb.cluster.wire import Rejected
 from stickylb.health.opinion import Result
+from stickylb.health.traffic import Failure
 
 TICK = 0.25
 STALL = 1.0  # a longer gap between ticks means that this process was not running
@@ -72,6 +75,8 @@ class Node:
         self.observer = Observer()
         self.leaving = Leaving(self.derived)
         self.paths = Paths(name, self.observer, self._outbox)
+        self._reports = reports.Reports(self.store, self.derived, self._outbox)
+        self._reviews = Reviews(self.derived, self.observer, self._reports.own)
         self._repairer = Repairer(self.store, self._outbox)
         self._pool_notices = PoolNotices(self.store, self.derived, self._outbox)
         self._pools: dict[str, ListedPool] = {}
@@ -147,6 +152,8 @@ class Node:
                 self._repairer.answer(member, body, self.learn(body.records, now))
             case ProbeRequest():
                 self.observer.hurry((body.pool, body.backend), now)
+            case TrafficReport():
+                self._observe_traffic((body.pool, body.backend), *reports.read(body, now))
         self.membership.hear(member, sender, now)
 
     def learn(self, encoded: Iterable[bytes], now: float) -> list[Entry]:
@@ -190,6 +197,30 @@ class Node:
             if vote.passing and vote.node != self.author.me.node:
                 self._outbox.send(self.store.members[vote.node], ProbeRequest(*backend))
 
+    def saw_traffic(
+        self, backend: BackendId, heard: float, answered: float, failures: list[Failure]
+    ) -> bool:
+        """What has become of a worker's requests. Says whether a vote may change for it."""
+        if backend not in self.derived.verdicts:
+            return False
+        self._reports.add(backend, heard, answered, failures)
+        return self._observe_traffic(backend, heard, answered, failures)
+
+    def _observe_traffic(
+        self, backend: BackendId, heard: float, answered: float, failures: list[Failure]
+    ) -> bool:
+        target = self.observer.targets.get(backend)
+        if target is None or not target.voting:
+            return False
+        target.failing.traffic.add(heard, answered, failures)
+        if matters := bool(failures) or target.failing.holds or not target.opinion.passing:
+            self._reconsider.add(backend)
+        return matters
+
+    def count_sessions(self, pool: str, held: Mapping[str, int], now: float) -> None:
+        """How many each backend holds in the whole cluster, for a pool with `max_load`."""
+        self._reconsider.update(self._reviews.count(pool, held, now))
+
     def leave(self) -> list[tuple[str, Envelope]]:
         """The last word, which every envelope carries, to every peer. Nothing may follow it."""
         if not self.joined or self.membership.elder_twin is not None:
@@ -220,6 +251,8 @@ class Node:
             if stalled:
                 self.leaving.allow_for_stall(now)
             self._last_tick, self._next_tick = now, now + TICK
+            self._reports.tick(now)
+            self._reconsider |= self._reviews.take_timed()
             self.store.tidy(now, self.derived.unattended)
             self._next_probe_request = {
                 b: at for b, at in self._next_probe_request.items() if at > now
@@ -292,6 +325,7 @@ class Node:
             update = self.derived.update(self.store.take_changes(), now)
             pools, views = pools or update.pools, views or update.views
             self._reconsider |= update.backends
+            self._reports.follow_votes(sorted(update.backends), now)
             if self.leaving.update(update.pools, now):
                 self._relist = True
                 continue
@@ -324,8 +358,9 @@ class Node:
         if verdict is not None and self.derived.observes(self.author.me.node, backend):
             target = self.track(backend, now)
             target.voting = True
+            self._reviews.review(backend, target, bool(self.membership.peers), now)
         elif target is not None:
-            target.voting = False
+            target.voting, target.was_up = False, None
             in_doubt = backend in self.observer.unreachable or not target.probed
             if verdict is None or verdict.state == "down" or not in_doubt:
                 self.observer.drop(backend)

@@ -8,7 +8,8 @@ import heapq
 import math
 from typing import NamedTuple
 
-from stickylb.cluster.records import BackendId
+from stickylb.cluster.records import NO_CONDITIONS, BackendId, Conditions
+from stickylb.health.conditions import Busy, Failing, Full, Warming
 from stickylb.health.opinion import CLOSED, UNCLOSED, Opinion, Result
 from stickylb.settings import Backend, Health
 
@@ -25,13 +26,14 @@ class Probe(NamedTuple):
 
 
 class Findings(NamedTuple):
-    """The fields of a vote that come from probes. A change of any calls for a new vote."""
+    """The fields of a vote that an observer concludes. A change of any calls for a new vote."""
 
     passing: bool
     closes: bool
     damped: bool
     unreachable: bool
     silent: bool
+    conditions: Conditions
 
 
 class Target:
@@ -46,12 +48,55 @@ class Target:
         self.closes = False  # see Vote.closes
         self.due = math.inf  # also while a probe is out
         self.last_started = -math.inf
+        self.busy, self.failing, self.full, self.warming = (
+            Busy(health),
+            Failing(),
+            Full(),
+            Warming(),
+        )
+        self.asks = False  # see Conditions.asks
+        self.passing_since = now  # when its present run of passed probes began, or it was added
+        self.was_up: bool | None = None  # at the last review of its conditions
+
+    @property
+    def is_up(self) -> bool:
+        return bool(self.opinion.passing) or self.busy.excused
+
+    @property
+    def reason(self) -> str:
+        if self.failing.holds:
+            return f"{self.opinion.reason}, but requests from several clients get no answer"
+        return self.opinion.reason + ", but it is answering requests" * self.busy.excused
 
     @property
     def findings(self) -> Findings:
-        opinion = self.opinion
-        passing = bool(opinion.passing)
-        return Findings(passing, self.closes, opinion.damped, opinion.unreachable, opinion.silent)
+        opinion, conditions = self.opinion, self._conditions()
+        conditions = NO_CONDITIONS if conditions == NO_CONDITIONS else conditions
+        if self.is_up:
+            return Findings(True, self.closes, False, False, False, conditions)
+        faults = opinion.damped, opinion.unreachable, opinion.silent
+        return Findings(False, self.closes, *faults, conditions)
+
+    def _conditions(self) -> Conditions:
+        if not self.is_up:
+            return Conditions(asks=self.asks)
+        return Conditions(
+            busy=self.busy.excused,
+            failing=self.failing.holds,
+            proven=self.failing.proven,
+            trial=self.failing.trial,
+            full=self.full.holds,
+            admits=self.warming.percent,
+            asks=self.asks,
+        )
+
+    def observe(self, result: Result, started: float, now: float) -> None:
+        self.closes |= result == CLOSED
+        result = CLOSED if result == UNCLOSED and not self.closes else result
+        self.passing_since = min(self.passing_since, started) if result.passed else math.inf
+        self.opinion.observe(result, now)
+        self.busy.probed(result, started, now)
+        self.failing.probed(result, started)
 
     def probes_alike(self, backend: Backend, health: Health) -> bool:
         old = self.backend
@@ -135,9 +180,10 @@ class Observer:
             self.unreachable.add(key)
         opinion = target.opinion
         before = opinion.confirmed, target.findings
-        target.closes |= result == CLOSED
-        opinion.observe(CLOSED if result == UNCLOSED and not target.closes else result, now)
-        return not target.voting or before != (opinion.confirmed, target.findings)
+        target.observe(result, probe.started, now)
+        is_watched = target.asks or target.busy.is_watching(now) or target.failing.traffic.failures
+        after = opinion.confirmed, target.findings
+        return bool(not target.voting or is_watched or before != after)
 
     def _schedule(self, key: BackendId, target: Target, due: float) -> None:
         target.due = due

@@ -4,22 +4,12 @@ from collections.abc import Iterator, Sequence
 from random import Random
 from typing import NamedTuple
 
-from stickylb.cluster.messages import (
-    Ack,
-    IndirectAck,
-    Ping,
-    PingRequest,
-    ProbeRequest,
-    Repair,
-    Rumor,
-)
+from stickylb.cluster.messages import Body, Rumor
 from stickylb.cluster.records import Entry, Member
 
 FANOUT = 3
 _DATAGRAM_ROOM = 900  # for records, beside the envelope and the seal
 _MOST_DATAGRAMS = 8  # to one peer at a time; more goes as one message, over TCP
-
-Body = Ping | Ack | PingRequest | IndirectAck | Rumor | Repair | ProbeRequest
 
 
 class Outgoing(NamedTuple):

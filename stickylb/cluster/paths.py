@@ -2,10 +2,10 @@
 
 from collections.abc import Mapping
 
-from stickylb.cluster.derived import Verdict
 from stickylb.cluster.observer import Observer
 from stickylb.cluster.outbox import Outbox
 from stickylb.cluster.records import BackendId
+from stickylb.cluster.verdict import Verdict
 
 # A backend that has just died also looks unreachable from here alone, until the others vote.
 LOGGED_AFTER = 2.5
@@ -29,7 +29,11 @@ class Paths:
         return changed
 
     def _a_peer_reaches(self, verdict: Verdict) -> bool:
-        by_peers = (vote.passing for vote in verdict.votes if vote.node != self._me)
+        by_peers = (
+            vote.passing and not vote.conditions.busy
+            for vote in verdict.votes
+            if vote.node != self._me
+        )
         return verdict.state == "up" and any(by_peers)
 
     def _log(self, verdicts: Mapping[BackendId, Verdict], now: float) -> None:

@@ -6,6 +6,7 @@ as the bytes its author wrote, so fields from a later release survive a trip thr
 """
 
 from functools import lru_cache
+from itertools import compress
 from typing import Annotated, Literal, NamedTuple
 
 import mmh3
@@ -17,6 +18,7 @@ from stickylb.settings import Authorities, Backend, Health, Placement, Sticky, V
 
 Count = Annotated[int, Meta(ge=0, le=2**62)]
 Name = Annotated[str, Meta(min_length=1, max_length=260)]
+Percent = Annotated[int, Meta(ge=0, le=100)]
 BackendId = tuple[str, str]  # pool, backend
 MemberState = Literal["alive", "suspect", "dead", "left"]
 Field = Literal["address", "weight", "draining", "removed", "evicted"]
@@ -66,6 +68,26 @@ class _Authored(_Record, frozen=True):
         return self.incarnation, self.serial
 
 
+class Conditions(Value, frozen=True):
+    """What a vote says beyond up and down. Only `asks` can be set if it says down."""
+
+    busy: bool = False  # its probes time out, but it answers requests
+    failing: bool = False  # several clients' requests fail, and it answers none
+    proven: bool = False  # they were reset or timed out, so its sessions are to move
+    trial: Percent = 0  # which of the ring's positions still try it
+    full: bool = False  # it is over `max_load`
+    admits: Percent = 100  # of its share of newcomers, during `slow_start`
+    asks: bool = False  # for `TrafficReport`s of it
+
+    @property
+    def names(self) -> list[str]:
+        found = self.failing, self.busy, self.full, self.admits < 100
+        return list(compress(("failing", "busy", "full", "warming"), found))
+
+
+NO_CONDITIONS = Conditions()  # msgspec leaves out this very object, but not an equal one
+
+
 class Vote(_Authored, frozen=True, tag="vote"):
     pool: Name
     backend: Name
@@ -76,6 +98,7 @@ class Vote(_Authored, frozen=True, tag="vote"):
     damped: bool = False  # its probes pass again, but it is held down for flapping
     unreachable: bool = False  # it fails because no connection to it can be made
     silent: bool = False  # it fails, and its latest probes have all timed out
+    conditions: Conditions = NO_CONDITIONS
 
     @property
     def key(self) -> tuple[str, ...]:
@@ -105,9 +128,13 @@ class ListedPool(Value, frozen=True):
         health = self.health
         _check_positive(health.interval, health.timeout, health.fall, health.rise, health.observers)
         _check_positive(self.ring.vnodes)
+        if not 0 < (health.port or 1) < 65536:
+            raise ValueError("a port is out of range")
         for sticky in filter(None, (self.sticky, self.wanted)):
             _check_positive(sticky.capacity, sticky.hold or 1, sticky.grace or 1)
-            _check_positive(sticky.cookie.max_age or 1)
+            _check_positive(
+                sticky.cookie.max_age or 1, sticky.max_load or 1, sticky.slow_start or 1
+            )
             if not (0 <= sticky.ipv4_prefix <= 32 and 0 <= sticky.ipv6_prefix <= 128):
                 raise ValueError("a prefix is out of range")
 

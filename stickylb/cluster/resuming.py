@@ -20,10 +20,11 @@ class Remembered(Value, frozen=True):
     unreachable: list[BackendId]
     down_since: list[tuple[BackendId, float]]
     serving_since: dict[str, float]
+    failing_since: tuple[tuple[BackendId, float], ...] = ()
 
 
 def remember(node: Node, now: float) -> Remembered:
-    down_since, serving_since = node.derived.timers()
+    down_since, failing_since, serving_since = node.derived.timers()
     return Remembered(
         me=node.author.me,
         serial=node.author.serial,
@@ -34,6 +35,7 @@ def remember(node: Node, now: float) -> Remembered:
         unreachable=sorted(node.observer.unreachable),
         down_since=list(down_since.items()),
         serving_since=serving_since,
+        failing_since=tuple(failing_since.items()),
     )
 
 
@@ -45,7 +47,7 @@ def resume(node: Node, past: Remembered, now: float) -> None:
     node.author.become(past.me)
     node.author.serial = past.serial
     node.membership.resume(filter(None, map(records.decode, past.lost)), now)
-    node.derived.resume(dict(past.down_since), past.serving_since)
+    node.derived.resume(dict(past.down_since), dict(past.failing_since), past.serving_since)
     node.work_out_afresh(now)
     for pool, backend in past.leaving:
         node.leaving.adopt((pool, backend.name), backend, now)

@@ -82,7 +82,11 @@ def unite(pool: str, listings: Mapping[str, ListedPool], store: Store) -> United
     own = listings.get(store.owner, ListedPool())
     authorities.choose(listed, own.backends, (b for each in distinct for b in each.backends))
     authorities.choose(leaving, own.leaving, (b for each in distinct for b in each.leaving))
-    sticky, needs, lacking = capabilities.rule(listings, capabilities_by_member(store))
+    members = capabilities_by_member(store)
+    sticky, needs, lacking = capabilities.rule(listings, members)
+    without_backups = capabilities.lacking(members, [capabilities.BACKUP])
+    if without_backups and any(backend.backup for backend in listed.values()):
+        needs, lacking = [capabilities.BACKUP, *needs], sorted({*lacking, *without_backups})
     ruling = replace(
         distinct[0],
         sticky=sticky,
@@ -100,6 +104,8 @@ def unite(pool: str, listings: Mapping[str, ListedPool], store: Store) -> United
         result = overridden(name, listed.get(name) or leaving.get(name), fields)
         if result is None:
             continue
+        if without_backups and result.backup:
+            result = replace(result, backup=False)
         if name in added and all_send_proxy:
             result = replace(result, send_proxy=True)
         if name in added and not result.ca and address.parse(result.address).tls:

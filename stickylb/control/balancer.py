@@ -36,7 +36,16 @@ from stickylb.control.warnings import Warnings
 from stickylb.control.worker_process import WorkerProcess
 from stickylb.holds.messages import Follow
 from stickylb.ipc.memory import descriptor_numbers
-from stickylb.ipc.messages import CatchUp, Confirm, Failed, Message, OpenRelay, Troubled, Visits
+from stickylb.ipc.messages import (
+    CatchUp,
+    Confirm,
+    Failed,
+    Message,
+    OpenRelay,
+    Traffic,
+    Troubled,
+    Visits,
+)
 
 SHARES_WITHIN = 10.0  # at a start, which does not fail for the sake of statistics
 
@@ -186,6 +195,7 @@ class Balancer:
         keep("overrides", self._overrides.run)
         keep("warnings", self._warnings.run)
         keep("loads", self._loads.run)
+        keep("max_load", partial(self._loads.count_sessions, self._holds.is_filled))
         self._resolver.want("file", Driver.hosts(settings))
         await self._resolver.tried()
         self._driver.start(self._serve_peer)
@@ -282,6 +292,8 @@ class Balancer:
                 self._warnings.troubled(message.pool, message.trouble)
             case Failed():
                 self._driver.connection_failed((message.pool, message.backend))
+            case Traffic():
+                self._driver.saw_traffic(message.backends)
             case OpenRelay():
                 self.tasks.spawn("relay", relaying.open_for_worker(self._driver, worker, message))
 

@@ -23,6 +23,8 @@ from stickylb.control.resolver import REFRESH, Resolver
 from stickylb.control.sockets import Port, Ports
 from stickylb.control.tasks import Tasks
 from stickylb.health import prober
+from stickylb.health.traffic import Failure
+from stickylb.ipc.messages import Activity
 from stickylb.settings import Backend, Pool, Settings
 
 _LEAST_GAP = 0.01  # between steps, so that a flood of events is handled in batches
@@ -185,6 +187,15 @@ class Driver:
     def connection_failed(self, backend: BackendId) -> None:
         self.node.connection_failed(backend, time.monotonic())
         self.wake()
+
+    def saw_traffic(self, backends: list[Activity]) -> None:
+        now = time.monotonic()
+        for each in backends:
+            failures = [Failure(f.client % 2**32, f.sent, now, f.proven) for f in each.failures]
+            if self.node.saw_traffic(
+                (each.pool, each.backend), each.heard, each.answered, failures
+            ):
+                self.wake()
 
     def wake(self) -> None:
         """Something has been told to the node."""

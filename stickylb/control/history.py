@@ -15,7 +15,13 @@ from stickylb.routing.router import Router
 from stickylb.routing.view import BackendView, View
 
 MOST_EVENTS = 200
-CAUSES = ("join", "removed", "down", "up", "drain", "enable", "weight", "settings")
+CAUSES = ("join", "removed", "down", "up", "drain", "enable", "weight", "settings", "load")
+_AVOIDED = {
+    "failing": ("warning", "backend is failing; requests to it get no answer"),
+    "busy": ("warning", "backend is busy; it keeps its sessions, and newcomers avoid it"),
+    "full": ("info", "backend is over sticky.max_load; newcomers avoid it"),
+    "warming": ("info", "backend is warming"),
+}
 _MOST_UNACCOUNTED = 10_000
 
 
@@ -54,6 +60,8 @@ class History:
             old = self._logged[pool].view if pool in self._logged else None
             for backend, event in _changes(pool, old, router.view, reason):
                 self.note(event)
+                if event.cause == "load" and (pool, backend) in self._unaccounted:
+                    continue  # a backend that joins and warms has joined, above all
                 if event.cause and len(self._unaccounted) < _MOST_UNACCOUNTED:
                     self._unaccounted[pool, backend] = event
         self._logged = routers
@@ -159,5 +167,12 @@ def _steps(
         yield "info", "backend is up", "join" if state == "unknown" else "up", {}
     elif new.state == "down" != state:
         yield "warning", "backend is down", "down", {}
+    was, cause = (each and each.avoided and each.avoided.cause for each in (old, new))
+    if cause and cause != was:
+        yield *_AVOIDED[cause], "load", {}
+    elif was and not cause and new.usable:
+        yield "info", "backend takes its share of newcomers again", "load", {"was": was}
+    if new.abandoned and not (old and old.abandoned):
+        yield "warning", "backend's tunnels are closed, by health.on_down", None, {}
     if new.evicted and not (old and old.evicted):
         yield "warning", "backend's sessions and tunnels are ended by force", None, {}

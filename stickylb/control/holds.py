@@ -126,6 +126,9 @@ class HoldKeeper:
                 await self.saver.load()
         return self._driver.step()
 
+    def is_filled(self) -> bool:
+        return self._replication.filled
+
     async def _await_followers(self) -> None:
         """Keys were issued during the restart, and their responses wait for the peers to know."""
         deadline, is_followed_by = monotonic() + FOLLOWED_WITHIN, self._replication.is_followed_by

@@ -1,6 +1,7 @@
 """How busy each backend is on this balancer."""
 
 import asyncio
+from collections.abc import Callable
 from time import monotonic
 
 from stickylb.cluster.messages import Load
@@ -13,6 +14,7 @@ from stickylb.ipc import counters
 from stickylb.routing.router import token
 
 CHECK_LEAVING_EVERY = 0.5
+COUNT_EVERY = 0.1  # for `max_load`
 
 
 class Loads:
@@ -41,6 +43,17 @@ class Loads:
             await asyncio.sleep(CHECK_LEAVING_EVERY)
             for backend in self._leaving_in_use():
                 self._driver.node.leaving.in_use(backend, monotonic())
+
+    async def count_sessions(self, is_filled: Callable[[], bool]) -> None:
+        """Until the tables are filled from disk and from peers, their counts mean nothing."""
+        node = self._driver.node
+        while True:
+            bounded = [pool for pool, view in node.derived.views.items() if view.sticky.max_load]
+            for pool in bounded if is_filled() else ():
+                held = {name: self.held((pool, name)) for name in node.derived.views[pool].backends}
+                node.count_sessions(pool, held, monotonic())
+                self._driver.wake()
+            await asyncio.sleep(COUNT_EVERY if bounded else CHECK_LEAVING_EVERY)
 
     def _leaving_in_use(self) -> list[BackendId]:
         """The leaving backends that are busy, or have served a request since the last call."""

@@ -50,7 +50,7 @@ async def _open(
     verdict, peers = node.derived.verdicts.get(backend), node.membership.peers
     if verdict is None:
         return None
-    votes = {vote.node: vote.passing for vote in verdict.votes}
+    votes = {vote.node: vote.passing and not vote.conditions.busy for vote in verdict.votes}
     hopeful = [peer for peer in random.sample(peers, len(peers)) if votes.get(peer.node, True)]
     hopeful.sort(key=lambda peer: (peer.state != "alive", peer.node not in votes))
     untried, attempts = hopeful[:MOST_TRIED], set[asyncio.Task[Stream | None]]()

@@ -9,8 +9,8 @@ from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
-from stickylb.cluster.derived import Verdict
 from stickylb.cluster.records import Field, MemberState
+from stickylb.cluster.verdict import Verdict
 from stickylb.control.history import Event
 from stickylb.ipc.counters import Total
 from stickylb.routing.view import BackendView, View

@@ -142,13 +142,14 @@ class Reporter:
         self, key: BackendId, view: BackendView, totals: Mapping[int, Total]
     ) -> BackendReport:
         node, series = self._driver.node, self._publisher.series[key]
+        share = self._history.shares.get(key[0], {}).get(key[1], 0.0)
         cap = self._publisher.caps.get(key)
         failed, passed = self._driver.probes.get(key, (0, 0))
         return BackendReport(
             view=view,
             sources=self._sources(key),
             verdict=node.derived.verdicts.get(key),
-            share=self._history.shares.get(key[0], {}).get(key[1], 0.0),
+            share=self._publisher.routers[key[0]].share_of(key[1], share),
             held=self._loads.held(key),
             relayed=key in node.paths.relayed,
             probes_failed=failed,

@@ -80,7 +80,7 @@ class Warnings:
         for name, united in derived.pools.items():
             if united.lacking:
                 message = (
-                    f"the sticky settings that need {', '.join(united.needs)} are not in force, as "
+                    f"the settings that need {', '.join(united.needs)} are not in force, as "
                     f"the release on {', '.join(united.lacking)} lacks that; upgrade every balancer"
                 )
                 self._raise(name, _WAITING, "warning", message)

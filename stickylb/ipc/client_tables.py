@@ -18,7 +18,7 @@ _COUNT = (1 << _COUNT_BITS) - 1
 class Connections:
     """Each worker has its own table, so that what it counted dies with it.
 
-    A word is a client's tag over its count. If a bucket is full, only this worker counts the client.
+    A word is a client's tag over its count. A client whose bucket is full is counted only here.
     """
 
     def __init__(self, rows: Rows) -> None:
@@ -71,7 +71,7 @@ class Connections:
 class Rates:
     """The generic cell rate algorithm, in one table that every worker writes.
 
-    A bucket has four pairs of a tag and the time, in nanoseconds, at which that client will have its
+    A bucket has four pairs of a tag and the time, in nanoseconds, at which that client has its
     whole burst again. In a full bucket the earliest gives way, so the heaviest users stay counted.
     Two workers that admit one client in the same microsecond may count one request for both.
     """

@@ -1,7 +1,7 @@
 """How workers keep to one limit with no lock, so that none can stop or die while holding one.
 
-Each adds to its own count, passes a `fence`, and then adds up the others' counts. If the sum is over
-the limit, it takes its addition back. Of two that do so at once, at least one sees the other.
+Each adds to its own count, passes a `fence`, and then adds up the others' counts. If the sum is
+over the limit, it takes its addition back. Of two that do so at once, at least one sees the other.
 """
 
 import os
@@ -20,7 +20,7 @@ _lock = Lock()
 
 
 def fence() -> None:
-    """No later read overtakes an earlier write. Python has no atomics, but a lock is made of them."""
+    """No later read overtakes an earlier write. Python has no atomics, but a lock uses them."""
     _lock.acquire()
     _lock.release()
 

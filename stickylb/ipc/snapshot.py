@@ -165,8 +165,7 @@ class Pool(_Part, frozen=True):
     backends: tuple[Backend, ...]
     ring: int | None  # the number of a descriptor
     tiers: tuple[tuple[str, ...], ...]  # the backends on the ring, those to try first coming first
-    # Of the first tier, those that take newcomers from only some of the ring's positions.
-    gates: dict[str, Gate]
+    gates: dict[str, Gate]  # of later tiers, those that join the first for some positions
     overflow: tuple[str, ...]  # of later tiers, those that may give a slot to an unbound request
     layout: Literal["stickylb", "nginx"]  # which says how a key is hashed
     ipv4_prefix: int

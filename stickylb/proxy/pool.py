@@ -57,7 +57,7 @@ class LivePool:
                 self.backends[name].update(each)
             else:
                 self.backends[name] = LiveBackend(self.name, each, self._rows.take(each.series))
-        self.tiers = Tiers(points, spec.tiers)
+        self.tiers = Tiers(points, spec.tiers, spec.gates)
         self._pinned = {each.token: each.name for each in spec.backends if each.keeps_sessions}
         self._move_causes = {each.token: each.move_cause for each in spec.backends}
 
@@ -148,7 +148,8 @@ class LivePool:
         position = by_address if self.spec.placement == "ip" else getrandbits(32)
         if self._least is None:
             return position, self.tiers.first(position), session
-        name = self._least.choose().name
+        by_chance = self.tiers.first(position) if self.tiers.gates else None
+        name = by_chance if by_chance in self.tiers.gates else self._least.choose().name
         if self._least.counts_sessions:
             session.place_on(self.backends[name].row)
         return position, name, session

@@ -89,25 +89,28 @@ class Queued(Dispatch):
         Dispatch._try(self, backend, now)
 
     def reconsider(self, awaited: LiveBackend | None, now: float) -> None:
-        pool = self.pool
-        if awaited is None:
-            if pool.backends:
-                return
-        elif pool.backends.get(awaited.name) is awaited:
-            if self._order is not None or self._still_belongs_at(awaited, now):
-                return
-        pool.queue.leave(self, None)
+        if self._still_belongs_at(awaited, now):
+            return
+        self.pool.queue.leave(self, None)
         if self.session is not None:
             self.session.end_placement()
         self._order = self.session = None
         self._place(now)
 
-    def _still_belongs_at(self, backend: LiveBackend, now: float) -> bool:
-        _, name, session = self.pool.place(self.request, self._address, self._https, now)
-        if session is not None and session.unbound:
+    def _still_belongs_at(self, awaited: LiveBackend | None, now: float) -> bool:
+        pool = self.pool
+        if awaited is None:
+            return bool(pool.backends)
+        if pool.backends.get(awaited.name) is not awaited:
+            return False
+        if self._order is not None:  # its own backend has failed it already
+            return awaited.spec.keeps_sessions
+        if self.session is not None and self.session.unbound:
+            return awaited.name in pool.tiers.first_tier(self._position)
+        _, name, session = pool.place(self.request, self._address, self._https, now)
+        if session is not None:
             session.end_placement()
-            return self.pool.queue.serves_any(backend)
-        return name == backend.name
+        return name == awaited.name
 
     # Ending.
 

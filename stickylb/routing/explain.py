@@ -16,6 +16,12 @@ from stickylb.routing.view import View
 Meaning = Literal["address", "key"]
 _COOKIE = re.compile(r"[0-9a-f]{16}")
 _MOST_NAMED = 3  # unusable backends in one sentence
+_AVOIDED = {
+    "failing": "is failing: requests to it get no answer",
+    "busy": "is busy: its probes time out, though it answers requests",
+    "full": "is full: it holds more than sticky.max_load times its share of the sessions",
+    "warming": "is warming up, and takes {}% of its share so far",
+}
 _PLACED = {
     "random": "at random",
     "least_requests": "on the backend with the fewest requests",
@@ -181,6 +187,8 @@ def _follow(router: Router, key: Key, noun: str, pin: int | None, running: Runni
 
 def _stale(router: Router, pin: int) -> str:
     cause = {"down": "is down", "drain": "was drained by force"}.get(router.cause(pin))
+    if cause == "is down" and router.view.backends[router.named[pin]].state == "up":
+        cause = "is failing"
     return f"names {router.named[pin]}, which {cause}" if cause else "names no backend of the pool"
 
 
@@ -195,7 +203,11 @@ def _by_ring(
         backend_view = router.view.backends[name]
         if backend_view.state == "down":
             return ", ".join(filter(None, ("is down", verdict(name))))
-        return "is draining" if backend_view.draining else "has no verdict yet"
+        if not backend_view.usable:
+            return "is draining" if backend_view.draining else "has no verdict yet"
+        if (avoided := backend_view.avoided) is None:
+            return "is a backup"
+        return _AVOIDED[avoided.cause].format(avoided.percent)
 
     if chosen is None:
         return "the pool has no backends"
@@ -203,6 +215,8 @@ def _by_ring(
     if not router.view.backends[chosen].usable:
         anyway = f"no backend is usable, so {chosen} is tried anyway"
         return f"{owner} owns this {noun} but {trouble(owner)}; {anyway}"
+    if owner == chosen and router.view.backends[chosen].backend.backup:
+        return f"{owner} owns this {noun}, and is a backup; no other backend is usable"
     if owner == chosen:
         return f"{owner} owns this {noun}"
     clauses = [f"{owner} owns this {noun} but {trouble(owner)}"]

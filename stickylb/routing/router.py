@@ -3,17 +3,24 @@
 A hold or a cookie *pins* a client to a backend, which it names by a token. The order is:
 
 1. the pinned backend, unless it is released;
-2. the usable backends, in the key's preference order;
-3. the others, because a wrong verdict must not become an outage: first those that are not up,
-   then the draining, and then those that were drained by force.
+2. the usable backends, in the key's preference order: the open ones, then the full, the warming
+   and the busy; and then the backups, in the same way;
+3. the others, because a wrong verdict must not become an outage: first the failing, then those that
+   are not up, then the draining, and then those that were drained by force.
+
+A backend that is warming or failing also counts among the first for a part of the ring.
 """
 
+from collections import defaultdict
 from functools import lru_cache
 from hashlib import sha256
+from typing import NamedTuple
 
 from stickylb.routing.ring import Ring
 from stickylb.routing.tiers import Tiers
-from stickylb.routing.view import View
+from stickylb.routing.view import Avoidance, BackendView, View
+
+_AVOIDED = {"full": 1, "warming": 2, "busy": 3}
 
 
 @lru_cache(maxsize=16384)
@@ -22,8 +29,22 @@ def token(pool: str, backend: str) -> int:
     return int.from_bytes(sha256(f"{pool}/{backend}".encode()).digest()[:8])
 
 
+class _Tier(NamedTuple):
+    unfit: int
+    backup: bool
+    avoided: int
+
+
+def _tier(of: BackendView) -> _Tier:
+    cause = of.avoided.cause if of.avoided else ""
+    if of.draining:
+        return _Tier(3 + of.evicted, False, 0)
+    unfit = 2 if of.state != "up" else int(cause == "failing")
+    return _Tier(unfit, of.backend.backup, _AVOIDED.get(cause, 0))
+
+
 class Router(Tiers):
-    __slots__ = ("named", "pinned", "pool", "view")
+    __slots__ = ("gated_shares", "named", "overflow", "pinned", "pool", "view")
 
     def __init__(self, pool: str, view: View, ring: Ring) -> None:
         self.pool, self.view = pool, view
@@ -31,12 +52,42 @@ class Router(Tiers):
         self.pinned = {
             t: name for t, name in self.named.items() if not view.backends[name].released
         }
-        tiers: tuple[set[str], ...] = (set(), set(), set(), set())
+        tiers: defaultdict[_Tier, set[str]] = defaultdict(set)
         for name in ring.backends:
-            backend = view.backends[name]
-            tier = 2 + backend.evicted if backend.draining else 0 if backend.usable else 1
-            tiers[tier].add(name)
-        super().__init__(ring, tiers)
+            tiers[_tier(view.backends[name])].add(name)
+        order = sorted(tiers)
+        # No backup is let in ahead of the others.
+        behind = (
+            name for tier in order[1:] if tier.backup <= order[0].backup for name in tiers[tier]
+        )
+        gates: dict[str, Avoidance] = {}
+        self.overflow: list[str] = []  # which may still give a free slot to an unbound request
+        for name in sorted(behind):
+            avoided = view.backends[name].avoided if view.backends[name].usable else None
+            if avoided is not None and avoided.percent:
+                gates[name] = avoided
+            elif avoided is not None:
+                self.overflow.append(name)
+        super().__init__(ring, [tiers[tier] for tier in order], gates)
+        self.gated_shares = self._gated_shares()
+
+    def _gated_shares(self) -> dict[str, float]:
+        """The share of newcomers that each gate lets in, as the weights would have it."""
+        if not self.gates:
+            return {}
+        backends = self.view.backends
+        rest = sum(backends[name].backend.weight for name in self.eligible)
+        shares = dict.fromkeys(self.gates, 0.0)
+        for position in range(100):
+            admitted = self.first_tier(position) - self.eligible
+            total = rest + sum(backends[name].backend.weight for name in admitted)
+            for name in admitted:
+                shares[name] += backends[name].backend.weight / total / 100
+        return shares
+
+    def share_of(self, name: str, without_gates: float) -> float:
+        gated = self.gated_shares
+        return gated.get(name) or without_gates * (1 - sum(gated.values()))
 
     def cause(self, pin: int) -> str:
         """Why a session left the backend that `pin` stands for."""

@@ -1,21 +1,39 @@
 """The order in which a request tries backends, for whoever has a ring and its tiers."""
 
 import sys
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence, Set
+from typing import Protocol
 
 from stickylb.routing.ring import Ring, owner_at, walk
+
+
+class Gate(Protocol):
+    """It lets a backend of a later tier join the first, for a part of the ring's positions."""
+
+    @property
+    def offset(self) -> int: ...
+    @property
+    def percent(self) -> int: ...
 
 
 class Tiers:
     """Every backend of a tier comes before any of the next, each tier in preference order."""
 
-    __slots__ = ("eligible", "ring", "tiers")
+    __slots__ = ("eligible", "gates", "ring", "tiers")
 
-    def __init__(self, ring: Ring, tiers: Sequence[Collection[str]]) -> None:
+    def __init__(
+        self, ring: Ring, tiers: Sequence[Collection[str]], gates: Mapping[str, Gate]
+    ) -> None:
+        self.gates = gates
         # Interned names are compared by identity, which spares a large pool some cache misses.
         self.ring, self.tiers = ring, [set(map(sys.intern, tier)) for tier in tiers if tier]
-        # The backends among which newcomers are placed.
+        # The backends among which newcomers are placed, wherever they are on the ring.
         self.eligible = self.tiers[0] if self.tiers else set()
+
+    def first_tier(self, position: int) -> Set[str]:
+        gates = self.gates.items()
+        admitted = {name for name, gate in gates if (position + gate.offset) % 100 < gate.percent}
+        return self.eligible | admitted if admitted else self.eligible
 
     def first(self, position: int) -> str | None:
         """The first of `order`, without the cost of a walk when the owner will do."""
@@ -28,7 +46,8 @@ class Tiers:
         """The backends to try, found only as far as they are read."""
         if pinned is not None:
             yield pinned
-        for tier in self.tiers:
+        first = self.first_tier(position)
+        for tier in first, *self.tiers[1:]:
             for name in walk(self.ring, position):
-                if name in tier and name != pinned:
+                if name in tier and name != pinned and (tier is first or name not in first):
                     yield name

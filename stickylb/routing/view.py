@@ -10,6 +10,14 @@ from stickylb.settings import Backend, Placement, Sticky, Value
 State = Literal["up", "down", "unknown"]
 
 
+class Avoidance(Value, frozen=True):
+    """Why newcomers pass over a backend that is up, and which positions on the ring do not."""
+
+    cause: Literal["failing", "busy", "full", "warming"]
+    percent: int = 0
+    offset: int = 0
+
+
 class BackendView(Value, frozen=True):
     """One backend of a `View`, with the verdict on it and what operators have asked."""
 
@@ -19,6 +27,8 @@ class BackendView(Value, frozen=True):
     evicted: bool = False  # a forced drain: its tunnels are closed
     released: bool = False  # holds and cookies no longer reach it
     frozen: bool = False  # it has been silent for `grace`, so nothing need wait for it any longer
+    avoided: Avoidance | None = None
+    abandoned: bool = False  # its tunnels are closed, for `health.on_down`
 
     @property
     def draining(self) -> bool:
@@ -26,7 +36,7 @@ class BackendView(Value, frozen=True):
 
     @property
     def usable(self) -> bool:
-        """Whether a new client may be sent here."""
+        """Whether a new client may be sent here, though other backends may come first."""
         return self.state == "up" and not self.draining
 
 
@@ -67,7 +77,12 @@ def routing_digest(views: dict[str, View]) -> str:
             view.ring,
             view.sticky,
             {
-                b: (_as_routed(each.backend), each.state, each.leaving)
+                b: (
+                    _as_routed(each.backend),
+                    each.state,
+                    each.leaving,
+                    *filter(None, [each.avoided]),
+                )
                 for b, each in view.backends.items()
             },
         )

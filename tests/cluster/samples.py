@@ -1,7 +1,7 @@
 """One of each record and message."""
 
 from stickylb.cluster import messages as m
-from stickylb.cluster.records import ListedPool, Listing, Member, Override, Trust, Vote
+from stickylb.cluster.records import Conditions, ListedPool, Listing, Member, Override, Trust, Vote
 from stickylb.holds.messages import Follow, Holds, Receipt
 from stickylb.settings import Authorities, Backend, Cookie, Health, Placement, Sticky
 
@@ -54,5 +54,22 @@ ADDITIONS = {
     "silent vote": Vote("lb", 7, 2, 3, "p", "A", False, silent=True),
     "listing with trusts": Listing(
         "lb", 7, 2, 4, {}, trusts=(Trust(Authorities("/ca", b"d", b"pem"), {"p": ("A",)}),)
+    ),
+    "vote with conditions": Vote(
+        "lb", 7, 2, 3, "p", "A", True, conditions=Conditions(True, True, True, 15, True, 40, True)
+    ),
+    "traffic": m.TrafficReport("p", "A", 20, 1500, ((77, 900, 100, True),)),
+    "listing for overload": Listing(
+        "lb",
+        7,
+        2,
+        4,
+        {
+            "p": ListedPool(
+                (Backend("A", "127.0.0.1:1", backup=True),),
+                health=Health("/", port=2, method="HEAD", expect="ok", on_down="close"),
+                wanted=Sticky(hold=60.0, max_load=1.25, slow_start=30.0),
+            )
+        },
     ),
 }

@@ -59,9 +59,19 @@ def test_each_addition_is_written_and_read_as_recorded(kind):
 def test_the_defaults_that_are_left_off_the_wire_are_as_recorded():
     pool = ListedPool()
     assert msgspec.structs.astuple(pool.ring) == (4096, "stickylb")
-    assert msgspec.structs.astuple(pool.health) == (None, None, ((200, 399),), 1, 1, 2, 3, 3)
+    health = None, None, ((200, 399),), 1, 1, 2, 3, 3, None, "GET", None, "keep"
+    assert msgspec.structs.astuple(pool.health) == health
+    assert msgspec.structs.astuple(records.NO_CONDITIONS) == (
+        False,
+        False,
+        False,
+        0,
+        False,
+        100,
+        False,
+    )
     by, cookie, *rest = msgspec.structs.astuple(pool.sticky)
-    assert (by, *rest) == ("ip", 32, 64, None, 1_000_000, 10, False, None)
+    assert (by, *rest) == ("ip", 32, 64, None, 1_000_000, 10, False, None, None, None)
     cookie = msgspec.structs.astuple(cookie)
     assert cookie == ("stickylb_POOL", "random", None, "/", None, "lax", True, None)
 

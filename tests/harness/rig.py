@@ -5,6 +5,7 @@ import asyncio
 from tests.harness.backends import App, AppProcess
 from tests.harness.balancers import Balancer, agreed
 from tests.harness.ports import free_port
+from tests.harness.strained import Strained
 
 
 class Rig:
@@ -20,6 +21,11 @@ class Rig:
     async def apps(self, names, process=False):
         """One for each name, such as each letter of "ABC"."""
         return await asyncio.gather(*(self.app(name, process=process) for name in names))
+
+    async def strained(self, names, **limits):
+        apps = [await Strained(name, free_port()).limit(**limits).start() for name in names]
+        self._apps += apps
+        return apps
 
     def prepare(self, backends=None, **config):
         """A balancer that is not started yet. `backends` may hold apps."""

@@ -1,0 +1,158 @@
+"""What one observer concludes of a backend beyond up and down. Each condition is slow to change
+back, because what newcomers do in answer to it takes its cause away.
+"""
+
+import math
+
+from stickylb.health.opinion import Result
+from stickylb.health.traffic import Failure, Traffic
+from stickylb.settings import Health
+
+TRICKLE = 5  # percent of its newcomers, by which a failing backend can show that it has recovered
+_SEVERAL = 3  # clients
+_FIRST_QUIET = 1.0  # also the time that peers have to tell of an answer
+_LONGEST_QUIET = 32.0
+_RELAPSES_FORGOTTEN = 600.0
+_TRIAL_LASTS = 10.0  # and then other positions on the ring make the trickle
+_WATCHED_FOR = 10.0  # after a probe has timed out
+_LONGEST_PATIENCE = 60.0
+_FULL_AT_LEAST = 2.0
+_STEP = 5  # percent
+
+
+class Busy:
+    """Its probes time out, but it goes on answering requests.
+
+    This only excuses a failing opinion, so the opinion's `rise` and hold-down say when it ends.
+    """
+
+    def __init__(self, health: Health) -> None:
+        self._health = health
+        self.excused = False
+        self._silent_since = math.inf  # when the present run of timeouts began
+        self._timed_out = self._passed = -math.inf  # when a probe last did
+        self._refusals = 0  # probes in a row that failed in some other way
+
+    def probed(self, result: Result, started: float, now: float) -> None:
+        self._silent_since = min(self._silent_since, started) if result.silent else math.inf
+        self._refusals = 0 if result.passed or result.silent else self._refusals + 1
+        if result.silent:
+            self._timed_out = now
+        elif result.passed:
+            self._passed = now
+
+    def is_watching(self, now: float) -> bool:
+        return self.excused or now - self._timed_out < _WATCHED_FOR
+
+    def review(self, probes_pass: bool, heard: float, grace: float, now: float) -> None:
+        health = self._health
+        patience = max(min(grace, _LONGEST_PATIENCE), 4 * max(health.interval, health.timeout))
+        if (
+            probes_pass
+            or self._refusals >= health.fall
+            or now - max(heard, self._passed) > patience
+        ):
+            self.excused = False
+        # What a backend sent just before it froze may be read just after a probe has begun.
+        elif heard > self._silent_since + health.timeout / 2:
+            self.excused = True
+
+
+class Failing:
+    """Its probes pass, but several clients' requests fail, and it answers none.
+
+    One answer ends that. If it then fails again, it must go twice as long without an answer.
+    """
+
+    def __init__(self) -> None:
+        self.traffic = Traffic()
+        self.holds = False
+        self.proven = False  # by more than hang-ups, and for more than a moment
+        self.trial = 0  # the offset of the trickle's gate
+        self._suspected = math.inf  # since when
+        self._answered = -math.inf  # the last answer that we knew of at the last review
+        self._quiet, self._ended = _FIRST_QUIET, -math.inf
+        self._next_trial = 0.0
+        self._refuses_probes = False
+
+    def adopt(self, proven: bool, trial: int, now: float) -> None:
+        """Go on from the cluster's verdict, until there is an answer."""
+        self.holds, self.proven, self.trial = True, proven, trial
+        self._answered, self._next_trial = now, now + _TRIAL_LASTS
+        self.traffic.add(-math.inf, -math.inf, [Failure(0, now, now, False)])
+
+    @property
+    def is_watching(self) -> bool:
+        return self.holds or self._suspected < math.inf
+
+    def probed(self, result: Result, started: float) -> None:
+        if result.passed and self._refuses_probes:  # it has been restarted, most likely
+            self.traffic.excuse(started)
+        self._refuses_probes = not (result.passed or result.silent)
+
+    def review(self, is_up: bool, now: float) -> None:
+        traffic = self.traffic
+        traffic.forget_the_old(now)
+        if traffic.answered > self._answered or not (is_up and traffic.failures):
+            self._answered = max(self._answered, traffic.answered)
+            self._end(now)
+        if not is_up:
+            traffic.excuse(now)
+        if len(traffic.failures) >= _SEVERAL and not self._refuses_probes:
+            self._suspected = min(self._suspected, now)
+            if now - self._ended > _RELAPSES_FORGOTTEN:
+                self._quiet = _FIRST_QUIET
+            if not self.holds and now - self._suspected >= self._quiet:
+                self.holds, self._next_trial = True, now + _TRIAL_LASTS
+        if self.holds:
+            ends = [each.ended for each in traffic.failures.values() if each.proven]
+            self.proven |= (
+                len(ends) >= _SEVERAL and max(ends) - traffic.failing_since >= _FIRST_QUIET
+            )
+            if now >= self._next_trial:
+                self.trial, self._next_trial = (self.trial + TRICKLE) % 100, now + _TRIAL_LASTS
+
+    def _end(self, now: float) -> None:
+        if self.holds:
+            self._quiet, self._ended = min(2 * self._quiet, _LONGEST_QUIET), now
+        self.holds, self.proven, self.trial, self._suspected = False, False, 0, math.inf
+
+
+class Full:
+    """It holds more than `max_load` times its share of the sessions.
+
+    The bound is that of Mirrokni, Thorup and Zadimoghaddam's consistent hashing with bounded loads.
+    It opens again at half the margin, and at once if it is down to its share.
+    """
+
+    def __init__(self) -> None:
+        self.holds = False
+        self._since = -math.inf
+
+    def review(self, held: int, total: int, share: float, max_load: float, now: float) -> None:
+        fair = (total + 1) * share  # once one more has been placed
+        if not self.holds and held >= max_load * fair:
+            self.holds, self._since = True, now
+        elif held < fair or (
+            now - self._since >= _FULL_AT_LEAST and held < (1 + max_load) / 2 * fair
+        ):
+            self.holds = False
+
+
+class Warming:
+    """It has lately joined or recovered, and is let in to a growing part of its share."""
+
+    def __init__(self) -> None:
+        self.percent = 100
+        self._progress, self._reviewed = 1.0, 0.0
+
+    def begin(self, now: float, percent: int = _STEP) -> None:
+        self.percent, self._reviewed = percent, now
+        self._progress = (percent - _STEP) / (100 - _STEP)
+
+    def review(self, slow_start: float | None, is_held_back: bool, now: float) -> None:
+        """Its time does not run while it `is_held_back`, and so gets no newcomers anyway."""
+        elapsed, self._reviewed = 0 if is_held_back else now - self._reviewed, now
+        self._progress = min(1.0, self._progress + elapsed / slow_start) if slow_start else 1.0
+        steps = int(self._progress * (100 - _STEP) / _STEP)
+        self.percent = max(self.percent, _STEP + steps * _STEP)

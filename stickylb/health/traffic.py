@@ -1,0 +1,59 @@
+"""What has become of real requests to one backend: evidence that probes cannot give."""
+
+import math
+from collections.abc import Iterable
+from typing import NamedTuple
+
+_MOST_CLIENTS = 8
+_FORGOTTEN_AFTER = 300.0
+
+
+class Failure(NamedTuple):
+    """A request that got no answer."""
+
+    client: int
+    sent: float
+    ended: float
+    proven: bool  # it was reset or timed out. If not, its client only gave up after a long wait.
+
+
+class Traffic:
+    def __init__(self) -> None:
+        self.heard = -math.inf  # when it last sent anything
+        self.answered = -math.inf  # when it last began a response
+        self.failures: dict[int, Failure] = {}  # each client's latest, if sent since that answer
+        self.failing_since = math.inf  # when the first of all such requests was sent
+        self._excused_until = -math.inf
+
+    def add(self, heard: float, answered: float, failures: Iterable[Failure]) -> None:
+        self.heard = max(self.heard, heard)
+        if answered > self.answered:
+            self.answered = answered
+            self.excuse(answered)
+        for failure in failures:
+            old = self.failures.get(failure.client, failure)
+            if failure.sent > self._excused_until and (failure.proven, failure.sent) >= (
+                old.proven,
+                old.sent,
+            ):
+                self.failures[failure.client] = failure
+                self.failing_since = min(self.failing_since, failure.sent)
+        while len(self.failures) > _MOST_CLIENTS:
+            weakest = min(self.failures.values(), key=lambda each: (each.proven, each.ended))
+            del self.failures[weakest.client]
+
+    def excuse(self, until: float) -> None:
+        """The requests that were sent until then say nothing of how the backend is now."""
+        self._excused_until = max(self._excused_until, until)
+        if self.failures:
+            self._keep(each for each in self.failures.values() if each.sent > until)
+
+    def forget_the_old(self, now: float) -> None:
+        if any(now - each.ended >= _FORGOTTEN_AFTER for each in self.failures.values()):
+            self._keep(
+                each for each in self.failures.values() if now - each.ended < _FORGOTTEN_AFTER
+            )
+
+    def _keep(self, failures: Iterable[Failure]) -> None:
+        self.failures = {each.client: each for each in failures}
+        self.failing_since = min((each.sent for each in self.failures.values()), default=math.inf)
