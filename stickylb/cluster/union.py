@@ -85,7 +85,7 @@ def unite(pool: str, listings: Mapping[str, ListedPool], store: Store) -> United
     members = capabilities_by_member(store)
     sticky, needs, lacking = capabilities.rule(listings, members)
     without_backups = capabilities.lacking(members, [capabilities.BACKUP])
-    if without_backups and any(backend.backup for backend in listed.values()):
+    if without_backups and any(b.backup for each in distinct for b in each.backends):
         needs, lacking = [capabilities.BACKUP, *needs], sorted({*lacking, *without_backups})
     ruling = replace(
         distinct[0],

@@ -68,7 +68,7 @@ class Warnings:
             if kind == _WAITING and view is not None:
                 if not derived.pools[pool].lacking:
                     del self._raised[pool, kind]
-                    message = "no sticky setting is waiting for an upgrade now"
+                    message = "no setting is waiting for an upgrade now"
                     self._history.note(Event("info", message, {"pool": pool}))
             elif (
                 (kind == _SEND_PROXY and not (view and self._probe_without_header(view)))
