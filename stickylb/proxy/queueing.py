@@ -187,7 +187,7 @@ class Queue:
                 break
             if self._take_slot(backend):
                 waiter = line.take_turn(now)
-                self._last_wait = now - self.leave(waiter, now).since
+                self._last_wait = now - self.leave(waiter, now).since or self._last_wait
                 waiter.admit(backend, now)
         return None
 

@@ -1,6 +1,7 @@
 """One test's use of a real worker: it plays control, the clients and the backends."""
 
 import socket
+from collections import Counter
 from itertools import count
 
 from msgspec.structs import replace
@@ -16,7 +17,7 @@ from stickylb.ipc.messages import Failed, Snapshot
 from stickylb.routing import ring
 from stickylb.routing.router import Router
 from stickylb.routing.view import BackendView, View
-from stickylb.settings import Backend, Listener, Log, Placement, Settings, Sticky
+from stickylb.settings import Backend, Listener, Log, Placement, Pool, Queue, Settings, Sticky
 from tests.harness.wire import Origin, Wire, eventually, unread_by_peer
 
 PLAIN = Listener("127.0.0.1", 0)
@@ -50,7 +51,7 @@ def closing(response):
 _series = count(counters.BALANCER + 1)
 _GAUGES = counters.IN_FLIGHT, counters.TUNNELS, counters.CONNECTIONS
 _MARKER = "127.255.255.254"  # a client whose line in the log shows that all before it are there
-_STATUS_FIELDS = {"state", "leaving", "evicted", "released", "frozen"}
+_STATUS_FIELDS = {"state", "leaving", "evicted", "released", "frozen", "avoided", "abandoned"}
 _CAPACITY = 100
 
 
@@ -63,9 +64,10 @@ class Stage:
         self.worker, self._lines, self._snapshot = worker, [], None
         self._origins, self._clients, self._sockets = [], [], {}
         self._memories, self._series, self.tables = {}, {}, {}
-        self._withheld = set()
+        self._withheld, self._queue = set(), Queue()
         self.frozen = worker.frozen
         worker.messages.clear()
+        self._refused_before = self._refusals()
         own = worker.rows().get(counters.BALANCER)
         self._before = list(own) if own else None
 
@@ -92,7 +94,7 @@ class Stage:
         self._pools, self._sticky, self._has_peers = pools, Sticky(), False
         return self.change(**settings)
 
-    def change(self, *backends, pools=None, sticky=None, has_peers=None, **settings):
+    def change(self, *backends, pools=None, sticky=None, has_peers=None, queue=None, **settings):
         """Send the worker a snapshot with these changes, and wait until it has applied that.
 
         `listeners` take the places, and so the sockets, of the first so many that there are.
@@ -102,7 +104,7 @@ class Stage:
         placed = zip(listeners, self.ports, strict=True)
         settings["listeners"] = tuple(replace(each, port=port) for each, port in placed)
         self._pools = pools or ({"default": backends} if backends else self._pools)
-        self._sticky = sticky or self._sticky
+        self._sticky, self._queue = sticky or self._sticky, queue or self._queue
         self._has_peers = self._has_peers if has_peers is None else has_peers
         self._settings = now = replace(self._settings, **settings)
         compiled, routers = {}, {}
@@ -166,6 +168,7 @@ class Stage:
             ring=shared.number,
             table=table and table.number,
             connect_timeout=self._settings.timeouts.connect,
+            own=Pool(tuple(each.backend for each in statuses.values()), queue=self._queue),
         )
         learned_by = self._sticky.by if self._sticky.learn else None
         view = View(Placement(), self._sticky, statuses, learned_by=learned_by)
@@ -236,6 +239,18 @@ class Stage:
     def errors(self):
         kinds = enumerate(counters.ERROR_KINDS, counters.ERRORS)
         return {kind: count for word, kind in kinds if (count := self.count(word))}
+
+    def _refusals(self):
+        row = self.worker.rows().get(counters.QUEUE + counters.BALANCER, ())
+        return Counter(dict(zip(counters.REFUSAL_CAUSES, row[counters.REFUSALS :], strict=False)))
+
+    def refusals(self):
+        self.settle()
+        return dict(self._refusals() - self._refused_before)
+
+    def queued(self, pool="default"):
+        self.settle()
+        return self.worker.rows()[counters.QUEUE + self._series[pool, ""]][counters.IN_POOL]
 
     def gauges(self):
         """Requests in flight, tunnels, and connections."""

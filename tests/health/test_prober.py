@@ -57,6 +57,38 @@ async def test_host_and_status_are_configurable_and_an_endless_body_is_not_await
     assert heads[0].startswith(b"GET /up?x=1 HTTP/1.1\r\nHost: app.example\r\n")
 
 
+CHUNKS = b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n"
+LACKS = "status 200, but the body lacks health.expect"
+
+
+@pytest.mark.parametrize(
+    ("response", "reason"),
+    [
+        (b"HTTP/1.1 200 OK\r\nContent-Length: 9\r\n\r\nall ready", "status 200"),
+        (CHUNKS + b"3\r\nrea\r\n2\r\ndy\r\n", "status 200"),
+        (b"HTTP/1.1 200 OK\r\n\r\n" + bytes(16_379) + b"ready", "status 200"),
+        (b"HTTP/1.1 200 OK\r\n\r\n" + bytes(16_380) + b"ready", LACKS),
+        (b"HTTP/1.1 200 ready\r\nContent-Length: 5\r\n\r\nREADY", LACKS),
+        (CHUNKS + b"7\r\nloading\r\n0\r\n\r\n", LACKS),
+        (b"HTTP/1.1 503 No\r\nContent-Length: 5\r\n\r\nready", "status 503"),
+    ],
+    ids=range(7),
+)
+async def test_expected_text_is_sought_in_the_start_of_the_body(response, reason):
+    async with answering(response, then_close=False) as (backend, _):
+        result = await probe(backend, (), Health(path="/", expect="ready", timeout=30))
+    assert (result.passed, result.reason) == (reason == "status 200", reason)
+
+
+async def test_a_probe_can_be_a_head_and_go_to_another_port():
+    response = b"HTTP/1.1 200 OK\r\nContent-Length: 99\r\n\r\n"
+    async with answering(response, then_close=False) as (checker, heads):
+        port = int(checker.address.rpartition(":")[2])
+        health = Health(path="/", method="HEAD", port=port, timeout=30)
+        assert (await probe(Backend("A", f"127.0.0.1:{free_port()}"), (), health)).passed
+    assert heads[0].startswith(b"HEAD / HTTP/1.1\r\nHost: 127.0.0.1:%d\r\n" % port)
+
+
 async def test_silence_is_told_apart_from_refusal():
     async with answering(None, then_close=False) as (backend, _):
         silent = await probe(backend, (), Health(path="/", timeout=0.3))
