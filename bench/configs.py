@@ -25,14 +25,18 @@ class Setup:
     trust_forwarded: bool = False  # 127.0.0.1 may name the client in X-Forwarded-For
     tcp: bool = False  # relay bytes, and not HTTP; for stickylb, HAProxy and nginx
     max_headers: int | None = None  # for HAProxy, the only one whose default is too low
-    # The rest are for stickylb alone.
+    # These are for stickylb and HAProxy, which of `sticky` reads only `by: cookie`.
+    max_requests: int | None = None  # at each backend of the first pool
     sticky: dict[str, object] | None = None
+    pools: dict[str, list[str]] = field(default_factory=dict)  # the backends of each further one
+    routes: list[dict[str, str]] = field(default_factory=list)  # for HAProxy, by path alone
+    # The rest are for stickylb alone.
+    backups: list[str] = field(default_factory=list)
+    limits: dict[str, object] | None = None
     ring: dict[str, object] | None = None
     cluster: dict[str, object] | None = None
     workers: int = 1
     probe_interval: str = "1s"
-    pools: dict[str, list[str]] = field(default_factory=dict)  # the backends of each further one
-    routes: list[dict[str, str]] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -57,6 +61,11 @@ def stickylb(place: Place, setup: Setup) -> list[object]:
         "admin": {"listen": place.admin},
         "state_dir": str(place.directory / "state"),
     }
+    if setup.max_requests:
+        config["backends"] = [
+            {"address": each, "max_requests": setup.max_requests, "backup": each in setup.backups}
+            for each in setup.backends
+        ]
     if setup.certificate:
         tls = {"cert": str(setup.certificate), "key": str(setup.certificate)}
         config["listen"] = [{"address": place.address, "tls": tls}]
@@ -68,12 +77,29 @@ def stickylb(place: Place, setup: Setup) -> list[object]:
         config["pools"] = {name: {"backends": own} for name, own in setup.pools.items()}
         config["routes"] = setup.routes
     sections = {"sticky": setup.sticky, "ring": setup.ring, "cluster": setup.cluster}
+    sections["limits"] = setup.limits
     config |= {name: section for name, section in sections.items() if section}
     return [place.program, "-m", "stickylb", "run", "-c", place.write("lb.yaml", config)]
 
 
 def haproxy(place: Place, setup: Setup) -> list[object]:
-    servers = "\n".join(f"server b{i} {b} check inter 1s" for i, b in enumerate(setup.backends))
+    by_cookie = (setup.sticky or {}).get("by") == "cookie"
+
+    def servers(backends: list[str], cap: int | None = None) -> str:
+        return "\n".join(
+            f"server b{i} {backend} check inter 1s maxconn {cap or 0} {f'cookie b{i}' * by_cookie}"
+            for i, backend in enumerate(backends)
+        )
+
+    routes = (
+        f"use_backend {each['pool']} if {{ path_beg {each['path']} }}" for each in setup.routes
+    )
+    pools = (f"backend {name}\n{servers(own)}" for name, own in setup.pools.items())
+    elsewhere = " ".join(f"!{{ path_beg {each['path']} }}" for each in setup.routes)
+    # Its queues have no bound of their own, so it gets the one that ours has by default.
+    bound = f"http-request deny deny_status 503 if {{ queue(app) ge 1000 }} {elsewhere}"
+    further = "\n".join((*[bound] * bool(setup.max_requests), *routes, *pools))
+    balance = "balance leastconn\ncookie SRV insert indirect" if by_cookie else "balance source"
     # `set-src` would make `forwardfor` append the client again, and not the peer.
     by_forwarded = """
         http-request set-var(txn.client) src
@@ -95,16 +121,18 @@ def haproxy(place: Place, setup: Setup) -> list[object]:
             timeout client 75s
             timeout server 60s
             timeout tunnel 1h
+            timeout queue 30s
         frontend metrics
             bind {place.admin}
             http-request use-service prometheus-exporter
         listen app
             bind {place.address} {f"ssl crt {setup.certificate}" if setup.certificate else ""}
-            {by_forwarded if setup.trust_forwarded else "balance source"}
+            {by_forwarded if setup.trust_forwarded else balance}
             hash-type consistent
             {"mode tcp" if setup.tcp else http}
             option httpchk GET /health
-            {servers}
+            {servers(setup.backends, setup.max_requests)}
+            {further}
     \n"""
     return [place.program, "-db", "-f", place.write("haproxy.cfg", config)]
 

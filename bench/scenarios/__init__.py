@@ -1,6 +1,8 @@
 """The scenarios. To add one, write a function from a `Rig` to a `Report`, and name it here."""
 
 from collections.abc import Callable
+from functools import partial
+from importlib import import_module
 
 from bench import gossip
 from bench.report import Report
@@ -10,6 +12,7 @@ from bench.scenarios import (
     clients,
     learning,
     memory,
+    overload,
     pipelining,
     restarts,
     resting,
@@ -24,12 +27,12 @@ from bench.scenarios import (
 Scenario = Callable[[Rig], Report]
 
 
-def _cluster(rig: Rig) -> Report:
+def _on_the_harness(name: str, rig: Rig) -> Report:
     try:  # it runs on the tests' harness, which the other scenarios can do without
-        from bench.scenarios.cluster import cluster
+        scenario: Scenario = getattr(import_module(f"bench.scenarios.{name}"), name)
     except ModuleNotFoundError as error:
         raise Fault(f"it needs {error.name}, from requirements-dev.txt") from None
-    return cluster(rig)
+    return scenario(rig)
 
 
 DEFAULT: dict[str, Scenario] = {
@@ -56,6 +59,10 @@ ON_REQUEST: dict[str, Scenario] = {
     "soak": soak.soak,
     "restarts": restarts.restarts,
     "gossip": gossip.gossip,
-    "cluster": _cluster,
+    "cluster": partial(_on_the_harness, "cluster"),
+    "burst": overload.burst,
+    "flood": overload.flood,
+    "growth": partial(_on_the_harness, "growth"),
+    "guards": variants.guards,
 }
 SCENARIOS = DEFAULT | ON_REQUEST

@@ -30,6 +30,31 @@ def hold(rig: Rig) -> Report:
     return throughput(rig, f"`sticky.hold: 30m` against none: {WORK}.", runs, pairs)
 
 
+def guards(rig: Rig) -> Report:
+    entries, pairs = {}, []
+    with http_origin(rig, 5) as addresses:
+        for workers in 1, 2:
+            plain = Setup(
+                addresses[:4], trust_forwarded=True, sticky={"hold": "30m"}, workers=workers
+            )
+            guarded = replace(
+                plain,
+                backends=addresses,
+                backups=addresses[4:],
+                max_requests=1000,
+                sticky={"hold": "30m", "max_load": 1.25, "slow_start": "1m"},
+                limits={"client_connections": 1000, "client_rate": "1000/s"},
+            )
+            for proxy in able(rig, rig.stickylbs, guarded):
+                without = f"{proxy.name}, workers: {workers}"
+                entries[without] = Entry(proxy, plain, _holding)
+                entries[f"{without}, guarded"] = Entry(proxy, guarded, _holding)
+                pairs.append((f"{without}, guarded", without, 0.9))
+        runs = interleave(rig, entries)
+    title = f"Every setting for overload on, and none reached, against `hold` alone: {WORK}."
+    return throughput(rig, title, runs, pairs)
+
+
 def _holding(instance: Instance) -> Run:
     run = warmed(LOAD, WARM_UP)(instance)
     held = run.figures["sessions_held"] = instance.metric("stickylb_sessions_held")
