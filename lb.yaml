@@ -21,6 +21,7 @@ backends:
   - name: web-3
     address: 127.0.0.1:9003
     # weight: 2               # twice the share of the others
+    # max_requests: 4         # at once, from each balancer; more wait in a queue
   # - dns: app.internal.:9000 # one backend for each address of a name, kept up to date
 
 health:
