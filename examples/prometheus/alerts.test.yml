@@ -40,7 +40,7 @@ tests:
         exp_alerts:
           - exp_labels: {severity: critical, job: stickylb, pool: default}
             exp_annotations:
-              summary: "Pool default has no backend that is up and not draining."
+              summary: "Pool default has no backend that is up, and neither failing nor draining."
 
   - name: one alert for the whole cluster, and none for a drained backend
     interval: 1m
@@ -81,6 +81,197 @@ tests:
           - exp_labels: {severity: critical, job: stickylb, pool: default}
             exp_annotations:
               summary: "Over 5% of the requests to pool default get a 5xx."
+
+  - name: one failing backend is one alert, a moment or a drain is none, and the last one is critical
+    interval: 1m
+    input_series:
+      - series: stickylb_ring_moved_share_total{job="stickylb", instance="lb-1", pool="default", cause="down"}
+        values: 0x30
+      - series: stickylb_backend_up{job="stickylb", instance="lb-1", pool="default", backend="web-1"}
+        values: 1x30
+      - series: stickylb_backend_draining{job="stickylb", instance="lb-1", pool="default", backend="web-1"}
+        values: 0x30
+      - series: stickylb_backend_up{job="stickylb", instance="lb-1", pool="default", backend="web-2"}
+        values: 1x30
+      - series: stickylb_backend_draining{job="stickylb", instance="lb-1", pool="default", backend="web-2"}
+        values: 0x30
+      - series: stickylb_backend_up{job="stickylb", instance="lb-1", pool="default", backend="web-3"}
+        values: 1x30
+      - series: stickylb_backend_draining{job="stickylb", instance="lb-1", pool="default", backend="web-3"}
+        values: 1x30
+      - series: stickylb_backend_condition{job="stickylb", instance="lb-1", pool="default", backend="web-1", condition="failing"}
+        values: _x5 1x25
+      - series: stickylb_backend_condition{job="stickylb", instance="lb-2", pool="default", backend="web-1", condition="failing"}
+        values: _x5 1x25
+      - series: stickylb_backend_condition{job="stickylb", instance="lb-1", pool="default", backend="web-2", condition="failing"}
+        values: _x6 1 stale _x12 1x10
+      - series: stickylb_backend_condition{job="stickylb", instance="lb-1", pool="default", backend="web-2", condition="full"}
+        values: 1x30
+      - series: stickylb_requests_total{job="stickylb", instance="lb-1", pool="default", backend="web-2", code="502"}
+        values: 0x20 50+50x9
+      - series: stickylb_backend_condition{job="stickylb", instance="lb-1", pool="default", backend="web-3", condition="failing"}
+        values: 1x30
+    alert_rule_test:
+      - {alertname: StickylbBackendFailing, eval_time: 6m, exp_alerts: []}
+      - alertname: StickylbBackendFailing
+        eval_time: 8m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: stickylb, pool: default, backend: web-1}
+            exp_annotations:
+              summary: "web-1 of pool default passes its probes, but answers no request."
+      - {alertname: StickylbNoUsableBackend, eval_time: 19m, exp_alerts: []}
+      - alertname: StickylbNoUsableBackend
+        eval_time: 21m
+        exp_alerts:
+          - exp_labels: {severity: critical, job: stickylb, pool: default}
+            exp_annotations:
+              summary: "Pool default has no backend that is up, and neither failing nor draining."
+      - {alertname: StickylbManyErrors, eval_time: 29m, exp_alerts: []}
+
+  - name: busy on and off counts, but not a short burst, nor a backend that has another alert
+    interval: 1m
+    input_series:
+      - series: stickylb_backend_up{job="stickylb", instance="lb-1", pool="default", backend="web-1"}
+        values: 1x30
+      - series: stickylb_backend_draining{job="stickylb", instance="lb-1", pool="default", backend="web-1"}
+        values: 0x30
+      - series: stickylb_backend_up{job="stickylb", instance="lb-1", pool="default", backend="web-2"}
+        values: 1x30
+      - series: stickylb_backend_draining{job="stickylb", instance="lb-1", pool="default", backend="web-2"}
+        values: 0x30
+      - series: stickylb_backend_up{job="stickylb", instance="lb-1", pool="default", backend="web-3"}
+        values: 1x30
+      - series: stickylb_backend_draining{job="stickylb", instance="lb-1", pool="default", backend="web-3"}
+        values: 0x30
+      - series: stickylb_backend_up{job="stickylb", instance="lb-1", pool="default", backend="web-4"}
+        values: 1x14 0x15
+      - series: stickylb_backend_draining{job="stickylb", instance="lb-1", pool="default", backend="web-4"}
+        values: 0x30
+      - series: stickylb_backend_condition{job="stickylb", instance="lb-1", pool="default", backend="web-1", condition="busy"}
+        values: 1x3 stale 1x3 stale 1x3 stale 1x3 stale
+      - series: stickylb_backend_condition{job="stickylb", instance="lb-1", pool="default", backend="web-2", condition="busy"}
+        values: 1x5 stale
+      - series: stickylb_backend_condition{job="stickylb", instance="lb-1", pool="default", backend="web-2", condition="warming"}
+        values: 1x30
+      - series: stickylb_backend_condition{job="stickylb", instance="lb-1", pool="default", backend="web-3", condition="busy"}
+        values: 1x30
+      - series: stickylb_backend_condition{job="stickylb", instance="lb-1", pool="default", backend="web-3", condition="failing"}
+        values: 1x30
+      - series: stickylb_backend_condition{job="stickylb", instance="lb-1", pool="default", backend="web-4", condition="busy"}
+        values: 1x14 stale
+    alert_rule_test:
+      - {alertname: StickylbBackendBusy, eval_time: 9m, exp_alerts: []}
+      - alertname: StickylbBackendBusy
+        eval_time: 16m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: stickylb, pool: default, backend: web-1}
+            exp_annotations:
+              summary: "web-1 of pool default has been busy for over 10 of the last 20 minutes."
+      - {alertname: StickylbBackendBusy, eval_time: 30m, exp_alerts: []}
+
+  - name: a queue that overflows is one alert, and an empty pool is not among them
+    interval: 1m
+    input_series:
+      - series: stickylb_backend_up{job="stickylb", instance="lb-1", pool="default", backend="web-1"}
+        values: 1x30
+      - series: stickylb_requests_total{job="stickylb", instance="lb-1", pool="default", backend="web-1", code="200"}
+        values: 0+80x30
+      - series: stickylb_requests_total{job="stickylb", instance="lb-1", pool="default", code="503"}
+        values: 0+20x30
+      - series: stickylb_requests_total{job="stickylb", instance="lb-1", pool="empty", code="503"}
+        values: 0+20x30
+      - series: stickylb_requests_refused_total{job="stickylb", instance="lb-1", reason="queue_full"}
+        values: 0+20x30
+      - series: stickylb_requests_refused_total{job="stickylb", instance="lb-1", reason="no_backend"}
+        values: 0+20x30
+      - series: stickylb_queue_seconds_count{job="stickylb", instance="lb-1", pool="default"}
+        values: 0+80x30
+      - series: stickylb_queue_seconds_bucket{job="stickylb", instance="lb-1", pool="default", le="1.0"}
+        values: 0x30
+    alert_rule_test:
+      - {alertname: StickylbRequestsRefused, eval_time: 10m, exp_alerts: []}
+      - alertname: StickylbRequestsRefused
+        eval_time: 11m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: stickylb, pool: default}
+            exp_annotations:
+              summary: "Over 1% of the requests to pool default are refused, as its backends cannot keep up."
+      - {alertname: StickylbQueueSlow, eval_time: 20m, exp_alerts: []}
+      - {alertname: StickylbManyErrors, eval_time: 20m, exp_alerts: []}
+
+  - name: one burst that overflows the queue is no alert, and a shortage has its own
+    interval: 1m
+    input_series:
+      - series: stickylb_backend_up{job="stickylb", instance="lb-1", pool="default", backend="web-1"}
+        values: 1x30
+      - series: stickylb_requests_total{job="stickylb", instance="lb-1", pool="default", backend="web-1", code="200"}
+        values: 0+80x30
+      - series: stickylb_requests_total{job="stickylb", instance="lb-1", pool="default", code="503"}
+        values: 0x2 900x4 920+20x22
+      - series: stickylb_requests_refused_total{job="stickylb", instance="lb-1", reason="queue_full"}
+        values: 0x2 900x27
+      - series: stickylb_requests_refused_total{job="stickylb", instance="lb-1", reason="shortage"}
+        values: 0x7 20+20x22
+    alert_rule_test:
+      - {alertname: StickylbRequestsRefused, eval_time: 7m, exp_alerts: []}
+      - {alertname: StickylbRequestsRefused, eval_time: 14m, exp_alerts: []}
+      - {alertname: StickylbRequestsRefused, eval_time: 25m, exp_alerts: []}
+      - {alertname: StickylbManyErrors, eval_time: 25m, exp_alerts: []}
+
+  - name: a client that is being limited raises no alert, and hides no backend's own 503s
+    interval: 1m
+    input_series:
+      - series: stickylb_backend_up{job="stickylb", instance="lb-1", pool="default", backend="web-1"}
+        values: 1x30
+      - series: stickylb_requests_total{job="stickylb", instance="lb-1", pool="default", backend="web-1", code="200"}
+        values: 0+90x30
+      - series: stickylb_requests_total{job="stickylb", instance="lb-1", pool="default", backend="web-1", code="503"}
+        values: 0x15 10+10x14
+      - series: stickylb_requests_total{job="stickylb", instance="lb-1", pool="default", code="429"}
+        values: 0+9000x30
+      - series: stickylb_requests_refused_total{job="stickylb", instance="lb-1", reason="client_rate"}
+        values: 0+9000x30
+      - series: stickylb_requests_refused_total{job="stickylb", instance="lb-1", reason="client_connections"}
+        values: 0+500x30
+    alert_rule_test:
+      - {alertname: StickylbManyErrors, eval_time: 15m, exp_alerts: []}
+      - {alertname: StickylbRequestsRefused, eval_time: 30m, exp_alerts: []}
+      - alertname: StickylbManyErrors
+        eval_time: 30m
+        exp_alerts:
+          - exp_labels: {severity: critical, job: stickylb, pool: default}
+            exp_annotations:
+              summary: "Over 5% of the requests to pool default get a 5xx."
+
+  - name: many long waits are too many, and short or rare ones are not
+    interval: 1m
+    input_series:
+      - series: stickylb_requests_total{job="stickylb", instance="lb-1", pool="default", backend="web-1", code="200"}
+        values: 0+100x30
+      - series: stickylb_queue_seconds_count{job="stickylb", instance="lb-1", pool="default"}
+        values: 0+50x30
+      - series: stickylb_queue_seconds_bucket{job="stickylb", instance="lb-1", pool="default", le="1.0"}
+        values: 0+20x30
+      - series: stickylb_requests_total{job="stickylb", instance="lb-1", pool="brief", backend="web-1", code="200"}
+        values: 0+100x30
+      - series: stickylb_queue_seconds_count{job="stickylb", instance="lb-1", pool="brief"}
+        values: 0+100x30
+      - series: stickylb_queue_seconds_bucket{job="stickylb", instance="lb-1", pool="brief", le="1.0"}
+        values: 0+100x30
+      - series: stickylb_requests_total{job="stickylb", instance="lb-1", pool="rare", backend="web-1", code="200"}
+        values: 0+100x30
+      - series: stickylb_queue_seconds_count{job="stickylb", instance="lb-1", pool="rare"}
+        values: 0+2x30
+      - series: stickylb_queue_seconds_bucket{job="stickylb", instance="lb-1", pool="rare", le="1.0"}
+        values: 0+0x30
+    alert_rule_test:
+      - {alertname: StickylbQueueSlow, eval_time: 15m, exp_alerts: []}
+      - alertname: StickylbQueueSlow
+        eval_time: 16m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: stickylb, pool: default}
+            exp_annotations:
+              summary: "Over 10% of the requests to pool default wait more than a second for a slot."
 
   - name: a backend with a quarter of the ring fails again and again
     interval: 1m

@@ -12,11 +12,14 @@ groups:
       - alert: StickylbNoUsableBackend
         expr: |
           group by (job, pool) (stickylb_ring_moved_share_total)
-          unless on (job, pool) (stickylb_backend_up == 1 and stickylb_backend_draining == 0)
+          unless on (job, pool) (
+            stickylb_backend_up == 1 and stickylb_backend_draining == 0
+            unless ignoring (condition) stickylb_backend_condition{condition="failing"}
+          )
         for: 30s
         labels: {severity: critical}
         annotations:
-          summary: "Pool {{ $labels.pool }} has no backend that is up and not draining."
+          summary: "Pool {{ $labels.pool }} has no backend that is up, and neither failing nor draining."
 
       - alert: StickylbBackendDown
         expr: |
@@ -27,14 +30,68 @@ groups:
         annotations:
           summary: "{{ $labels.backend }} of pool {{ $labels.pool }} is down."
 
+      - alert: StickylbBackendFailing
+        expr: |
+          max by (job, pool, backend) (stickylb_backend_condition{condition="failing"})
+          unless on (job, pool, backend) stickylb_backend_draining == 1
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.backend }} of pool {{ $labels.pool }} passes its probes, but answers no request."
+
+      # Newcomers avoid a busy backend, so it comes and goes, and `for` would keep starting again.
+      - alert: StickylbBackendBusy
+        expr: |
+          count_over_time(
+            max by (job, pool, backend) (stickylb_backend_condition{condition="busy"})[20m:1m]
+          ) > 10
+          and on (job, pool, backend) (stickylb_backend_up == 1 and stickylb_backend_draining == 0)
+          unless on (job, pool, backend) stickylb_backend_condition{condition="failing"}
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.backend }} of pool {{ $labels.pool }} has been busy for over 10 of the last 20 minutes."
+
+      # A 429 or a 503 with no backend is a refusal of our own. Those 503s have other alerts, and
+      # one client's flood must neither raise this share nor water it down.
       - alert: StickylbManyErrors
         expr: |
-          sum by (job, pool) (rate(stickylb_requests_total{code=~"5.."}[5m]))
-          / sum by (job, pool) (rate(stickylb_requests_total[5m])) > 0.05
+          sum by (job, pool) (
+            rate(stickylb_requests_total{code=~"5.."}[5m])
+            unless rate(stickylb_requests_total{backend="", code="503"}[5m])
+          ) / sum by (job, pool) (
+            rate(stickylb_requests_total[5m])
+            unless rate(stickylb_requests_total{backend="", code=~"429|503"}[5m])
+          ) > 0.05
+          unless on (job, pool) ALERTS{alertname="StickylbNoUsableBackend", alertstate="firing"}
         for: 5m
         labels: {severity: critical}
         annotations:
           summary: "Over 5% of the requests to pool {{ $labels.pool }} get a 5xx."
+
+      # Only requests_total has the pool. The last two terms leave out the reasons that have
+      # alerts of their own: an empty pool, limits.connections and a shortage.
+      - alert: StickylbRequestsRefused
+        expr: |
+          sum by (job, pool) (rate(stickylb_requests_total{backend="", code="503"}[5m]))
+          / sum by (job, pool) (rate(stickylb_requests_total{code!="429"}[5m])) > 0.01
+          and on (job, pool) stickylb_backend_up
+          and on (job) rate(stickylb_requests_refused_total{reason=~"queue_full|queue_timeout|backend_backlog"}[5m]) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "Over 1% of the requests to pool {{ $labels.pool }} are refused, as its backends cannot keep up."
+
+      - alert: StickylbQueueSlow
+        expr: |
+          (
+            sum by (job, pool) (rate(stickylb_queue_seconds_count[5m]))
+            - sum by (job, pool) (rate(stickylb_queue_seconds_bucket{le="1.0"}[5m]))
+          ) / sum by (job, pool) (rate(stickylb_requests_total{code!="429"}[5m])) > 0.1
+          unless on (job, pool) ALERTS{alertname="StickylbRequestsRefused", alertstate="firing"}
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "Over 10% of the requests to pool {{ $labels.pool }} wait more than a second for a slot."
 
       - alert: StickylbRingChurn
         expr: max by (job, pool) (increase(stickylb_ring_moved_share_total{cause="down"}[30m])) > 1

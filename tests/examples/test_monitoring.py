@@ -1,9 +1,10 @@
 """docs/metrics.md, the alerts and the Grafana dashboard, against what a balancer exports."""
 
+import asyncio
 import json
 import re
 import subprocess
-from contextlib import contextmanager
+from contextlib import asynccontextmanager, contextmanager, suppress
 
 import aiohttp
 from prometheus_client.parser import text_string_to_metric_families
@@ -51,10 +52,12 @@ def queries():
 
 @contextmanager
 def prometheus(directory, balancers):
-    """With the example's configuration, but for the targets and the pace."""
+    """With the example's configuration, but for the targets and the pace: a minute is a second."""
     config = YAML(typ="safe").load(PROMETHEUS / "prometheus.yml")
     config["global"] = dict.fromkeys(config["global"], "500ms")
-    config["rule_files"] = [str(PROMETHEUS / name) for name in config["rule_files"]]
+    for name in config["rule_files"]:
+        rules = (PROMETHEUS / name).read_text().replace("for: 30s", "for: 500ms")
+        (directory / name).write_text(re.sub(r"\b(\d+)m\b", r"\1s", rules))
     targets = [balancer.admin.removeprefix("http://") for balancer in balancers]
     config["scrape_configs"][0]["static_configs"][0]["targets"] = targets
     (directory / "prometheus.yml").write_text(json.dumps(config))
@@ -72,14 +75,61 @@ def prometheus(directory, balancers):
             process.kill()
 
 
-async def has_data(url, query):
+async def answer(url, query):
     try:
         reply = await fetch(f"{url}/api/v1/query", params={"query": query})
     except aiohttp.ClientConnectionError:
-        return False
+        return []
     assert reply.status in (200, 503), (query, reply.body)  # 503 while it starts
-    results = json.loads(reply.body)["data"]["result"] if reply.status == 200 else []
-    return any(result["value"][1] != "NaN" for result in results)
+    return json.loads(reply.body)["data"]["result"] if reply.status == 200 else []
+
+
+async def has_data(url, query):
+    return any(result["value"][1] != "NaN" for result in await answer(url, query))
+
+
+@asynccontextmanager
+async def traffic(requests):
+    """Sends each `(url, client)` again and again."""
+
+    async def repeat(url, client):
+        while True:
+            with suppress(aiohttp.ClientError):
+                await fetch(url, client, "POST")
+            await asyncio.sleep(0.1)
+
+    tasks = [asyncio.create_task(repeat(*each)) for each in requests]
+    try:
+        yield
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.wait(tasks)
+
+
+async def troubled(rig):
+    """Settings with a pool for each kind of trouble, and the `(path, client)`s that cause it."""
+    crowded, slow, limited, failing = await rig.strained("CSLF")
+    (busy,) = await rig.strained("B", threads=1)
+    (erring,) = await rig.strained("E", slots=0)  # whose 503s are its own
+    failing.fault = "reset"
+    impatient = {"path": "/healthz", "interval": "200ms", "timeout": "400ms"}
+    pools = {
+        "crowded": {"backends": [crowded.entry(max_requests=1)], "queue": {"size": 4}},
+        "slow": {"backends": [slow.entry(max_requests=1)]},
+        "limited": {"backends": [limited.entry()]},
+        "failing": {"backends": [failing.entry()]},
+        "busy": {"backends": [busy.entry()], "health": impatient},
+        "erring": {"backends": [erring.entry()]},
+        "dead": {"backends": [f"127.0.0.1:{free_port()}"]},
+    }
+    requests = [("/limited", addresses(1, block=2)[0])] * 5
+    for block, (pool, count) in enumerate({"crowded": 7, "slow": 6, "busy": 6}.items(), 3):
+        requests += [(f"/{pool}?seconds=0.4", client) for client in addresses(count, block)]
+    requests += [("/failing", client) for client in addresses(3, block=6)]
+    requests += zip(("/dead", "/erring"), addresses(2, block=7), strict=True)
+    routes = [{"path": f"/{pool}", "pool": pool} for pool in pools]
+    return {"pools": pools, "routes": routes, "limits": {"client_rate": "20/s"}}, requests
 
 
 def test_every_alert_has_a_case_that_passes_and_a_row_in_the_docs():
@@ -91,33 +141,54 @@ def test_every_alert_has_a_case_that_passes_and_a_row_in_the_docs():
     assert {rule["alert"] for rule in RULES} == fired == table("Alerts").keys()
 
 
-async def test_prometheus_scrapes_a_cluster_and_every_query_has_data(rig, tmp_path):
+async def test_under_overload_every_query_has_data_and_the_right_alerts_fire(rig, tmp_path):
     apps, clients = await rig.apps("AB"), addresses(5)
-    nowhere = {"backends": [f"127.0.0.1:{free_port()}"]}  # so that there are 5xx as well
-    config = {"pools": {"dead": nowhere}, "routes": [{"path": "/dead", "pool": "dead"}]}
+    config, requests = await troubled(rig)
     balancers = await rig.cluster(2, apps, sticky={"hold": "1m"}, **config)
     waiting = {*queries(), 'sum(stickylb_cluster_members{state="alive"}) == 4'}
+    waiting.add('stickylb_requests_refused_total{reason="client_rate"} > 0')
+    firing = set()
 
     async def all_answered():
         for balancer in balancers:
             await placement(balancer.url, clients)
-            assert (await fetch(f"{balancer.url}/dead")).status >= 500
         if await has_data(url, "up"):
             waiting.difference_update([query for query in waiting if await has_data(url, query)])
         return not waiting
 
+    async def the_right_ones_fire():
+        alerts = await answer(url, 'ALERTS{alertstate="firing", pool!=""}')
+        firing.clear()
+        firing.update((each["metric"]["pool"], each["metric"]["alertname"]) for each in alerts)
+        return firing == {
+            ("crowded", "StickylbRequestsRefused"),
+            ("slow", "StickylbQueueSlow"),
+            ("busy", "StickylbBackendBusy"),
+            ("failing", "StickylbBackendFailing"),
+            ("failing", "StickylbNoUsableBackend"),
+            ("dead", "StickylbBackendDown"),
+            ("dead", "StickylbNoUsableBackend"),
+            ("erring", "StickylbManyErrors"),
+        }
+
     with prometheus(tmp_path, balancers) as url:
         try:
-            await until(all_answered, within=60, every=0.25)
+            async with traffic((balancers[0].url + path, client) for path, client in requests):
+                await until(all_answered, within=50, every=0.5)
+                await until(the_right_ones_fire, within=50, every=0.5)
         finally:
-            print("with no data:", *waiting, sep="\n")
+            print("with no data:", *waiting, "firing:", *sorted(firing), sep="\n")
 
     for balancer in balancers:
         promtool("check", "metrics", stdin=(await fetch(f"{balancer.admin}/metrics")).body)
 
 
 async def test_the_docs_name_every_metric_and_every_field_of_the_access_log(rig):
-    balancer = await rig.balancer(await rig.apps("A"), sticky={"hold": "1m"}, log={"access": True})
+    (app,) = await rig.apps("A")
+    sticky = {"hold": "1m", "slow_start": "1h"}
+    balancer = await rig.balancer([app], sticky=sticky, log={"access": True})
+    await balancer.change("PUT", "B", {"address": app.address})
+    await balancer.until_backend("B", conditions=["warming"])  # or that metric has no sample
     await fetch(balancer.url)
     (line,) = await until(lambda: balancer.logged("request", status=200))
     text = (await fetch(f"{balancer.admin}/metrics")).body.decode()
