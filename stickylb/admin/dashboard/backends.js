@@ -10,14 +10,29 @@ const body = byId("backends");
 const filter = byId("filter");
 let pool = null;
 
-function verdict({ state, draining, leaving }) {
-  const wish = leaving ? "leaving" : draining ? "draining" : null;
-  return wish && state === "up" ? [wish] : [state, wish].filter(Boolean);
+// The gravest first. "up" is said only if there is nothing else to say.
+const GRAVITY = ["down", "unknown", "failing", "busy", "leaving", "draining", "full", "warming"];
+
+function verdict({ state, conditions, draining, leaving, backup }) {
+  const facts = [state, ...conditions, leaving ? "leaving" : draining && "draining"];
+  const words = GRAVITY.filter((word) => facts.includes(word));
+  return [...(words.length ? words : [state]), ...(backup ? ["backup"] : [])];
+}
+
+// A condition is not always in force, and one in force gives way if no backend is better.
+function newcomers({ usable, conditions, avoided, backup, share }) {
+  if (!usable) return null;
+  if (backup && share === 0) return "in reserve";
+  if (!avoided) return conditions.length > 0 && share > 0 && "still gets newcomers";
+  const cause = conditions.length > 1 ? `${avoided.cause}: ` : "";
+  if (avoided.percent > 0 && share < 0.9999) return `${cause}gets ${avoided.percent}% of its share`;
+  return share > 0 ? "still gets newcomers" : `${cause}newcomers avoid it`;
 }
 
 function remarks(backend) {
   return [
     backend.state === "down" && backend.reason.replace(/^by \d+ of \d+ observers?: /, ""),
+    newcomers(backend),
     backend.through_peer && "reached through a peer",
     backend.tunnels > 0 && count(backend.tunnels, "tunnel"),
   ].filter(Boolean);
@@ -49,6 +64,9 @@ function updateRow(row, backend, { requests, responses5xx, errors, latency, tren
   cell("address", details.filter(Boolean).join(" · "));
   cell("state", verdict(backend).join(", ")).dataset.state = verdict(backend)[0];
   cell("why", remarks(backend).join(" · "));
+  const { queued, max_requests: cap } = backend;
+  const queue = cell("queue", cap ? `${whole(queued)} queued* · cap ${whole(cap)}` : "");
+  queue.classList.toggle("warning", queued > 0);
   const votes = backend.votes.toSorted((a, b) => a.node.localeCompare(b.node));
   reconcile(row.querySelector(".votes"), votes, JSON.stringify, createVote);
   cell("share", percent(backend.share));
@@ -79,11 +97,14 @@ export function showBackends(shown) {
   }
   const facts = [...tally].sort((a, b) => b[1] - a[1]).map(([word, n]) => `${whole(n)} ${word}`);
   if (pool.sessions !== null) facts.push(`${count(pool.sessions, "session")} held`);
+  if (pool.queued > 0) facts.push(`${count(pool.queued, "request")} queued*`);
   write(byId("backend-facts"), facts.join(" · "));
 
   const wanted = filter.value.trim().toLowerCase();
-  const matching = pool.backends.filter((each) =>
-    [each.name, each.address, ...verdict(each)].some((text) => text.toLowerCase().includes(wanted)),
+  const matching = pool.backends.filter(
+    (each) =>
+      [each.name, each.address].some((text) => text.toLowerCase().includes(wanted)) ||
+      verdict(each).some((word) => word.startsWith(wanted)), // "up" is not to find "backup"
   );
   const traffic = new Map(matching.map((each) => [each, rates(pool.name, each.name)]));
   const peak = Math.max(1, ...[...traffic.values()].map(({ trend }) => Math.max(...trend)));

@@ -4,7 +4,7 @@ import { paint } from "./colours.js";
 import { byId, element, reconcile } from "./dom.js";
 import { clock, percent } from "./format.js";
 
-function createEvent({ time, level, message, fields, moved_share: moved }) {
+function createEvent({ time, level, message, fields, cause, moved_share: moved }) {
   const date = new Date(time * 1000);
   const when = element("time", "", clock(date));
   when.dateTime = date.toISOString();
@@ -26,7 +26,9 @@ function createEvent({ time, level, message, fields, moved_share: moved }) {
   what.append(element("span", level, text), " ", element("small", "", details.join(" · ")));
 
   const share = element("span", moved ? "moved" : "moved nil");
-  if (moved !== null) share.append(element("b", "", percent(moved)), " moved");
+  // Load steers newcomers, and "moved" would contradict "it keeps its sessions".
+  const how = cause === "load" ? " of newcomers" : " moved";
+  if (moved !== null) share.append(element("b", "", percent(moved)), how);
   return element("li", "", when, what, share);
 }
 

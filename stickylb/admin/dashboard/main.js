@@ -26,9 +26,12 @@ function choosePool() {
   const chosen = [wanted, "default"].find((name) => names.includes(name)) ?? names[0];
   byId("pools").hidden = names.length < 2;
   reconcile(byId("pools"), names, String, createChoice, (label, name) => {
-    const down = status.pools[name].backends.filter(({ state }) => state === "down").length;
+    const { backends } = status.pools[name];
+    const down = backends.filter(({ state }) => state === "down").length;
+    const failing = backends.filter(({ conditions }) => conditions.includes("failing")).length;
     label.firstChild.checked = name === chosen;
-    write(label.lastChild, down ? ` ${down} down` : "");
+    const troubles = [down && ` ${down} down`, failing && ` ${failing} failing`];
+    write(label.lastChild, troubles.filter(Boolean).join(","));
   });
   return chosen;
 }

@@ -87,10 +87,10 @@ function highlight() {
   for (const group of byId("ring").querySelectorAll("[data-backend]")) {
     group.classList.toggle("faded", Boolean(backend) && group.dataset.backend !== isolated);
   }
-  const usable = backends.filter((each) => each.usable).length;
+  const open = backends.filter(({ usable, share }) => usable && share > 0).length;
   const [figure, name, note] = backend
     ? [percent(backend.share), backend.name, "share of new clients"]
-    : [whole(usable), `of ${count(backends.length, "backend")}`, "usable"];
+    : [whole(open), `of ${count(backends.length, "backend")}`, "open to new clients"];
   write(byId("centre-figure"), figure);
   write(byId("centre-name"), name);
   write(byId("centre-note"), note);
