@@ -9,7 +9,7 @@ from aiohttp import web
 from msgspec.structs import replace
 
 from stickylb.admin.guard import Problem
-from stickylb.routing.moves import moves
+from stickylb.routing.moves import Moves, moves
 from stickylb.routing.ring import SIZE, arcs
 from stickylb.routing.router import Router
 from stickylb.settings import DEFAULT_POOL
@@ -115,12 +115,32 @@ def stretch(router: Router, position: int) -> dict[str, object]:
     }
 
 
+def _moves_through_gates(old: Router, new: Router) -> Moves:
+    """A gate lets in scattered positions, so with one the flows are worked out from the shares."""
+    found = moves(old, new)
+    if not (old.gates or new.gates):
+        return found
+    before, after = (
+        {name: router.share_of(name, shares.get(name, 0)) for name in (*shares, *router.gates)}
+        for router, shares in ((old, found.before), (new, found.after))
+    )
+    change = {name: after.get(name, 0) - before.get(name, 0) for name in before | after}
+    gains = {name: gain for name, gain in change.items() if gain > 0}
+    flows = {
+        (source, target): -change[source] * gain / sum(gains.values())
+        for source in change
+        for target, gain in gains.items()
+        if change[source] < 0
+    }
+    return Moves(before, after, flows)
+
+
 def preview(router: Router, name: str, draining: bool) -> dict[str, object]:
     """What draining or enabling a backend would move on the ring. Holds and cookies stay."""
     backend_view = router.view.backends[name]
     changed = replace(backend_view, backend=replace(backend_view.backend, draining=draining))
     view = replace(router.view, backends=router.view.backends | {name: changed})
-    found = moves(router, Router(router.pool, view, router.ring))
+    found = _moves_through_gates(router, Router(router.pool, view, router.ring))
     return {
         "moved_share": found.moved,
         "flows": [{"from": a, "to": b, "share": share} for (a, b), share in found.flows.items()],

@@ -60,8 +60,6 @@ class History:
             old = self._logged[pool].view if pool in self._logged else None
             for backend, event in _changes(pool, old, router.view, reason):
                 self.note(event)
-                if event.cause == "load" and (pool, backend) in self._unaccounted:
-                    continue  # a backend that joins and warms has joined, above all
                 if event.cause and len(self._unaccounted) < _MOST_UNACCOUNTED:
                     self._unaccounted[pool, backend] = event
         self._logged = routers
@@ -171,7 +169,7 @@ def _steps(
     if cause and cause != was:
         yield *_AVOIDED[cause], "load", {}
     elif was and not cause and new.usable:
-        yield "info", "backend takes its share of newcomers again", "load", {"was": was}
+        yield "info", "backend takes its whole share of newcomers", "load", {"was": was}
     if new.abandoned and not (old and old.abandoned):
         yield "warning", "backend's tunnels are closed, by health.on_down", None, {}
     if new.evicted and not (old and old.evicted):

@@ -121,7 +121,7 @@ async def test_full_and_warming(own, page):
     await lb.change("PATCH", "B", {"draining": True})
     await lb.change("PATCH", "C", {"draining": True})
     await shows(page, "C", "draining, warming", "")
-    await expect(event(page, "A takes its share of newcomers again")).to_contain_text("was full")
+    await expect(event(page, "A takes its whole share of newcomers")).to_contain_text("was full")
 
 
 async def test_a_condition_that_is_not_in_force_and_a_backup_in_use(own, page):

@@ -49,6 +49,8 @@ async def test_a_backend_that_joins_warms_up_and_those_that_start_together_do_no
     assert 0 < Counter(placed.values())["B"] < 30
     assert await placement(balancers[2].url, clients) == placed
     assert (await balancers[0].backends())["B"]["share"] == pytest.approx(0.025)
+    drain = await balancers[0].api("GET", "/ring/preview?backend=B&draining=true")
+    assert drain["flows"] == [{"from": "B", "to": "A", "share": pytest.approx(0.025)}]
     assert any("warming up, and takes 5%" in x for x in await reasons(balancers[0], clients[:20]))
 
     await balancers[1].restart()
@@ -66,7 +68,7 @@ async def test_a_backend_that_recovers_reaches_its_share_and_no_client_moves_twi
     b.healthy = True
     await until(lambda: lb.logged("backend is warming", backend="B"))
     returned = [set()]
-    while not lb.logged("takes its share of newcomers again", backend="B"):
+    while not lb.logged("takes its whole share of newcomers", backend="B"):
         returned.append(
             {c for c, name in (await placement(lb.url, clients)).items() if name == "B"}
         )
