@@ -1,7 +1,8 @@
-"""python -m tests.chaos [--seeds A-B] [--seconds N]. It takes root on Linux."""
+"""python -m tests.chaos [--seeds A-B] [--seconds N] [--overload-only]. It takes root on Linux."""
 
 import argparse
 import asyncio
+import pickle
 import shutil
 import signal
 import sys
@@ -49,27 +50,34 @@ def _sessions(history, pools):
     return len({each.client for each in history.requests if each.pool in pools and each.given})
 
 
+def _logged(history, words):
+    return sum(log.count(words) for log in history.logs.values())
+
+
 async def _until_signalled(coroutine):
     for number in signal.SIGINT, signal.SIGTERM, signal.SIGHUP:
         asyncio.get_running_loop().add_signal_handler(number, asyncio.current_task().cancel)
     return await coroutine
 
 
-def _attempt(seed, seconds):
+def _attempt(seed, seconds, overload_only):
     """The history, if the run came to its end, and whether it passed."""
     with own_network(refused=sys.exit) as network:
         directory = Path(tempfile.mkdtemp(prefix=f"stickylb-chaos-{seed}-"))
         try:
-            history = asyncio.run(_until_signalled(run(seed, seconds, directory, network)))
+            running = run(seed, seconds, directory, network, overload_only)
+            history = asyncio.run(_until_signalled(running))
             faults, found = history.faults, breaches(history)
         except asyncio.CancelledError:
             shutil.rmtree(directory)
             sys.exit("interrupted")
         except Exception:
-            history, faults = None, schedule(seed, seconds)
+            history, faults = None, schedule(seed, seconds, overload_only)
             found = {"the run broke off, so its times are as planned": [traceback.format_exc()]}
     if found:
-        print(f"{failure(seed, seconds, faults, found)}\n  logs and records: {directory}")
+        print(failure(seed, seconds, faults, found, overload_only))
+        (directory / "history.pickle").write_bytes(pickle.dumps(history))
+        print(f"  logs and records: {directory}")
     else:
         shutil.rmtree(directory)
     return history, not found
@@ -79,12 +87,17 @@ def main():
     parser = argparse.ArgumentParser(prog="python -m tests.chaos")
     parser.add_argument("--seeds", type=seeds, default="1-20", help="N or A-B (default: 1-20)")
     parser.add_argument("--seconds", type=float, default=22, help="of faults (default: 22)")
+    parser.add_argument(
+        "--overload-only",
+        action="store_true",
+        help="only bursts, and backends that are slow, hang or reset",
+    )
     options = parser.parse_args()
     if not 4 <= options.seconds <= 300:
         parser.error("--seconds must be from 4 to 300")
     totals, all_moves, slowest, failed = Counter(), Counter(), 0.0, []
     for seed in options.seeds:
-        history, passed = _attempt(seed, options.seconds)
+        history, passed = _attempt(seed, options.seconds, options.overload_only)
         failed += [] if passed else [seed]
         if history is not None:
             counts = {
@@ -95,6 +108,9 @@ def main():
                 "learned sessions": _sessions(history, LEARNING),
                 "cookie sessions": _sessions(history, [BY_OUR_COOKIE]),
                 "visible errors": sum(request.error is not None for request in history.requests),
+                "of them refusals": sum(request.error == "503" for request in history.requests),
+                "times called busy": _logged(history, "backend is busy"),
+                "times called failing": _logged(history, "backend is failing"),
             }
             moves, agreement = _moves(history), seconds_to_agree(history) or inf
             print(f"seed {seed}: {_summary(counts, moves, agreement)}", flush=True)

@@ -1,14 +1,17 @@
 """The guarantees. Each check reads a history, and gives a sentence for each breach."""
 
+import re
 from collections import defaultdict
 
 from tests.chaos.cookies import explain_cookie_moves, missing_cookies, wrong_cookies
 from tests.chaos.harms import unexplained_deaths, unexplained_failures
 from tests.chaos.history import BALANCERS, BY_ADDRESS, LEARNING
 from tests.chaos.moves import explain_moves
+from tests.chaos.slots import exceeded_caps
 
 AGREE_WITHIN = 10.0
 _ALL_ALIVE = dict.fromkeys(BALANCERS, "alive")
+_POSTS = "post", "work"
 
 
 def own_responses(history):
@@ -26,7 +29,7 @@ def single_posts(history):
     for each in history.deliveries:
         deliveries[each.client, each.number].append(f"{each.backend} at {each.time:.2f}")
     for request in history.requests:
-        if request.kind == "post" and len(to := deliveries[request.client, request.number]) > 1:
+        if request.kind in _POSTS and len(to := deliveries[request.client, request.number]) > 1:
             yield f"{request} reached {' and '.join(to)}"
 
 
@@ -60,6 +63,18 @@ def given_keys(history):
     for request in history.requests:
         if request.pool in LEARNING and not (request.key or request.given or request.error):
             yield f"{request} was answered without one"
+
+
+def timed_refusals(history):
+    for request in history.requests:
+        if request.error in ("429", "503") and not re.fullmatch(
+            r"[1-9]\d*", request.retry_after or ""
+        ):
+            yield f"{request} got {request.error} with Retry-After: {request.retry_after}"
+
+
+def freed_slots(history):
+    return history.leftovers
 
 
 def disagreement(survey):
@@ -109,6 +124,9 @@ CHECKS = {
     "a newcomer got no key": given_keys,
     "a learned key was written down": secret_keys,
     "a request failed without a cause": unexplained_failures,
+    "a refusal did not say when to try again": timed_refusals,
+    "a backend had more than max_requests from one balancer": exceeded_caps,
+    "a request was still counted after its end": freed_slots,
     "a balancer was called dead without a cause": unexplained_deaths,
     "the balancers did not agree in time": agreement,
     "a request failed after the faults": service,

@@ -18,6 +18,7 @@ from tests.harness.clients import websocket
 KINDS = {"count": 4, "post": 4, "websocket": 1, "length": 1, "chunked": 1, "close": 1}
 PATIENCE = 15
 SPREAD_WITHIN = 1.0  # a newcomer's wait for the hold on its address to reach every balancer
+BURST = 60  # requests at once, which is more than a backend's slots and its queue can take
 _COOKIES = {BY_APP_COOKIE: "SID", BY_OUR_COOKIE: f"stickylb_{BY_OUR_COOKIE}"}
 
 
@@ -60,6 +61,20 @@ class Client:
         finally:
             self.close()
 
+    async def burst(self, balancer, seconds):
+        """Begin a session, and keep its backend at work. It takes no notice of Retry-After."""
+        if (await self.ask(balancer, "count", "1.0")).error:
+            return
+        await asyncio.sleep(SPREAD_WITHIN if self.pool == BY_ADDRESS else 0)
+        end = self._clock() + seconds
+
+        async def keep_asking():
+            while self._clock() < end:
+                if (await self.ask(balancer, "work", "1.0")).error:
+                    await asyncio.sleep(0.5)
+
+        await asyncio.gather(*(keep_asking() for _ in range(BURST)))
+
     async def ask(self, balancer, kind, version="1.1"):
         client, number = self._name or self.address, next(self._numbers)
         request = Request(client, number, kind, balancer, self._clock(), version)
@@ -68,6 +83,8 @@ class Client:
         try:
             async with asyncio.timeout(PATIENCE):
                 await (self._converse if kind == "websocket" else self._exchange)(request)
+        except aiohttp.WSServerHandshakeError as error:
+            request.error, request.retry_after = str(error.status), error.headers.get("Retry-After")
         except (OSError, EOFError, aiohttp.ClientError, aiohttp.WSMessageTypeError) as error:
             request.error = type(error).__name__
         except (ValueError, asyncio.LimitOverrunError) as error:
@@ -96,6 +113,7 @@ class Client:
     async def _converse(self, request):
         url = f"http://127.0.0.1:{self._ports[request.balancer]}{self._target(request)}"
         async with websocket(url, self.address, headers=self._headers(request)) as socket:
+            request.answered = self._clock()
             self._take_key(request, socket._response.headers)
             for _ in range(4):
                 await socket.send_str("count")
@@ -105,7 +123,7 @@ class Client:
     async def _exchange(self, request):
         reader, writer = await self._connect(request.balancer)
         try:
-            method = {"post": "POST", "end": "DELETE"}.get(request.kind, "GET")
+            method = {"post": "POST", "work": "POST", "end": "DELETE"}.get(request.kind, "GET")
             sent = "x" * 100 if method == "POST" else ""
             fields = self._headers(request) | {"Content-Length": len(sent)}
             lines = [f"{method} {self._target(request)} HTTP/{request.version}"]
@@ -113,6 +131,7 @@ class Client:
             writer.write("\r\n".join([*lines, "", sent]).encode())
             status = int((await reader.readuntil(b"\r\n"))[9:12])
             headers = parse_headers(BytesIO(await reader.readuntil(b"\r\n\r\n")))
+            request.answered = self._clock() if status == 200 else 0.0
             body = await _read_body(reader, headers)
         except BaseException:
             writer.close()
@@ -122,7 +141,7 @@ class Client:
         else:
             writer.close()
         if status != 200:
-            request.error = str(status)
+            request.error, request.retry_after = str(status), headers["Retry-After"]
             return
         self._take_key(request, headers)
         line, whole, payload = body.partition(b"\n")

@@ -15,15 +15,20 @@ from pathlib import Path
 import aiohttp
 
 from tests.chaos.history import (
+    AILMENTS,
     BACKENDS,
     BALANCERS,
     BY_APP_COOKIE,
     BY_HEADER,
     BY_OUR_COOKIE,
     GRACE,
+    MAX_REQUESTS,
     OUTAGES,
     POOLS,
+    QUEUE_SIZE,
+    QUEUE_TIMEOUT,
     RENEWALS,
+    RESPONSE_TIMEOUT,
     Death,
     Delivery,
 )
@@ -42,6 +47,11 @@ _STICKY = {
     BY_APP_COOKIE: {"by": "cookie:SID", "learn": True, "place": "least_sessions"},
     BY_OUR_COOKIE: {"by": "cookie"},
 }
+_CAPPED = {
+    "queue": {"size": QUEUE_SIZE, "timeout": QUEUE_TIMEOUT},
+    "timeouts": {"response": RESPONSE_TIMEOUT},  # so that requests time out within a hang
+}
+_EVENED_OUT = {"max_load": 1.25, "slow_start": "5s"}
 
 
 @contextmanager
@@ -83,8 +93,10 @@ async def _change_workers(balancer):
 
 
 class Cluster:
-    def __init__(self, directory, network):
+    def __init__(self, directory, network, capped):
         self._directory, self._network = directory, network
+        self._cap = {"max_requests": MAX_REQUESTS} if capped else {}
+        sticky = {"hold": "10m", "grace": GRACE, "capacity": 1000}
         self._ports = {name: free_port() for name in BACKENDS}
         self._listed, self._backends, self._blocks = set(BACKENDS[:-1]), {}, []
         balancers = Rig(directory).prepare_cluster(
@@ -92,7 +104,8 @@ class Cluster:
             **self._pools(),
             routes=[{"host": pool, "pool": pool} for pool in _STICKY],
             health={"path": "/healthz"},
-            sticky={"hold": "10m", "grace": GRACE, "capacity": 1000},
+            sticky=sticky | (_EVENED_OUT if capped else {}),
+            **(_CAPPED if capped else {}),
         )
         for balancer, workers in zip(balancers, (2, 1, 1), strict=True):
             balancer.config["workers"] = workers
@@ -106,7 +119,7 @@ class Cluster:
     def _pools(self):
         """The keys of a file that list backends."""
         backends = [
-            {"name": name, "address": f"127.0.0.1:{self._ports[name]}"}
+            {"name": name, "address": f"127.0.0.1:{self._ports[name]}", **self._cap}
             for name in sorted(self._listed)
         ]
         pools = {pool: {"backends": backends, "sticky": keys} for pool, keys in _STICKY.items()}
@@ -131,6 +144,12 @@ class Cluster:
                 start_new_session=True,
             )
         assert await asyncio.to_thread(process.stdout.readline) == b"listening\n"
+
+    async def _make_backend(self, name, state):
+        process, line = self._backends[name], f"{state}\n".encode()
+        process.stdin.write(line)
+        process.stdin.flush()
+        assert await asyncio.to_thread(process.stdout.readline) == line
 
     def _kill_backend(self, name):
         with self._backends.pop(name) as process:
@@ -169,7 +188,7 @@ class Cluster:
     async def turn(self, fault):
         """Wait until the fault's process is there to suffer it."""
         async with AsyncExitStack() as stack:
-            if fault.kind.startswith(("kill", "freeze")) or fault.kind in (*OUTAGES, *RENEWALS):
+            if fault.kind.startswith(("kill", "freeze", *OUTAGES, *RENEWALS, *AILMENTS)):
                 await stack.enter_async_context(self._turns[fault.subjects])
             if fault.kind in RENEWALS:
                 self._renewing.add(*fault.subjects)
@@ -203,6 +222,10 @@ class Cluster:
             case "freeze backend", name:
                 with _frozen(self._backends[name]):
                     await asyncio.sleep(seconds)
+            case kind, name if kind in AILMENTS:
+                await self._make_backend(name, kind.removesuffix(" backend"))
+                await asyncio.sleep(seconds)
+                await self._make_backend(name, "well")
             case "freeze balancer", name:
                 with _frozen(self.balancers[name].process):
                     await asyncio.sleep(seconds)

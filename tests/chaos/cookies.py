@@ -65,4 +65,4 @@ def _cause(history, causes, home, request, delivered):
         return "forgotten"
     if causes.has_not_heard_of(home, request.balancer, start, delivered):
         return "unheard"
-    return causes.of_backend(home, request.balancer, start, delivered)
+    return causes.of_leaving(home, request, delivered)

@@ -13,6 +13,10 @@ POOLS = BY_ADDRESS, *LEARNING, BY_OUR_COOKIE
 # The faults that take a balancer out of service, and those that only replace its processes.
 OUTAGES = "kill balancer", "restart balancer", "freeze balancer"
 RENEWALS = "restart in place by API", "restart in place by signal", "change workers"
+# The faults of a backend whose process runs on.
+AILMENTS = "slow backend", "hang backend", "reset backend"
+# The settings of a run that is capped.
+MAX_REQUESTS, QUEUE_SIZE, QUEUE_TIMEOUT, RESPONSE_TIMEOUT = 6, 40, 4.0, 5.0
 
 
 class Fault(NamedTuple):
@@ -31,7 +35,7 @@ class Request:
 
     client: str  # its address or, in a pool where that decides nothing, its name
     number: int
-    kind: str  # count, post, websocket, end, or a download's framing: length, chunked, close
+    kind: str  # count, post, work, websocket, end, or a download's framing: length, chunked, close
     balancer: str
     began: float
     version: str = "1.1"
@@ -42,6 +46,8 @@ class Request:
     key: str | None = None  # the learned key, or the value of our cookie, that it carried
     given: str | None = None  # the one that its response set
     ended: float = 0.0
+    answered: float = 0.0  # when the head of a backend's response came, if one did
+    retry_after: str | None = None
 
     def __str__(self):
         what = f"{self.client} #{self.number} ({self.kind}, HTTP/{self.version})"
@@ -77,15 +83,22 @@ class Survey(NamedTuple):
 
 @dataclass
 class History:
+    capped: bool = False  # whether its backends have `max_requests`
     faults: list[Fault] = field(default_factory=list)
     requests: list[Request] = field(default_factory=list)
     deliveries: list[Delivery] = field(default_factory=list)
     deaths: list[Death] = field(default_factory=list)
     surveys: list[Survey] = field(default_factory=list)
     last_round: list[Request] = field(default_factory=list)  # each client at each balancer
+    leftovers: list[str] = field(default_factory=list)  # what is counted once no client is left
     blackout: Fault | None = None  # at the end, all balancers are killed at once and started again
     logs: dict[str, str] = field(default_factory=dict)
     files: dict[str, bytes] = field(default_factory=dict)  # the balancers' state, at the end
 
     def faults_of(self, *kinds, on=None):
         return [f for f in self.faults if f.kind in kinds and on in (None, *f.subjects)]
+
+    def met(self, kind, delivery):
+        """Whether a request arrived while its backend had this fault."""
+        faults = self.faults_of(kind, on=delivery.backend)
+        return any(fault.start <= delivery.time <= fault.end for fault in faults)

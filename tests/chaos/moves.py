@@ -2,9 +2,12 @@
 
 A session's *home* is the backend that it is held on. A request may reach another only if:
 
-  failover   its home was dead. The home stays, unless the request opens a WebSocket.
+  failover   its home was dead, or had reset that very request. The home stays, unless the request
+             opens a WebSocket.
   no path    the same, where its balancer was cut from its home and had no peer to dial through.
   down       its home had been dead, frozen or without a path for `grace`, and was not up again.
+  failing    its home had begun to hang or reset `grace` ago, and had since answered nobody in the
+             pool.
   left       its home was out of the files, and then failed.
   partition  the balancers were split, and its balancer had not yet had the chance to get its hold
              and keep it, or its home was down as they parted, or its balancer started meanwhile
@@ -13,7 +16,8 @@ A session's *home* is the backend that it is held on. A request may reach anothe
              it was, having no peer to tell.
 
 After a move the old home and the new both count, until a request that no cause touches shows
-which it is. A drain, a reload, a restart in place, and a balancer's death or freeze are no cause.
+which it is. A drain, a reload, a restart in place, a balancer's death or freeze, a slow backend and
+a burst are no cause.
 
 This is for the pools that have holds. A learned session's first home is the backend that issued its
 key. Our cookie says where its home is, so cookies.py needs only the causes.
@@ -24,13 +28,13 @@ from collections import Counter, defaultdict
 from itertools import combinations, pairwise
 from math import inf
 
-from tests.chaos.history import BALANCERS, BY_ADDRESS, GRACE, LEARNING, OUTAGES
+from tests.chaos.history import BALANCERS, BY_ADDRESS, GRACE, LEARNING, OUTAGES, POOLS, RENEWALS
 
 NEWS = 1.0  # for a hold or a verdict to reach every balancer
 SAVED_WITHIN = 2.0  # for a hold to reach a balancer's disk
 REJOIN = 4.0  # for balancers that were apart to find each other, and swap holds
 REPROBE = 2.0  # for a balancer to find that its own path works again
-RISE, HOLD_DOWN, UNNOTICED_FREEZE = 3.0, 5.0, 2.0  # docs/health.md
+RISE, UNNOTICED_FREEZE = 3.0, 2.0  # docs/health.md
 CALLED_DEAD = 9.0  # at the latest: docs/gossip.md
 
 
@@ -50,6 +54,37 @@ class Causes:
             path: self._spans(lambda t, path=path: self._has_no_path(*path, t))
             for path in {fault.subjects for fault in history.faults_of("cut path")}
         }
+        self._failing, self._resets = self._failing_spans(), defaultdict(dict)
+        for each in history.deliveries:
+            if history.met("reset backend", each):
+                self._resets[each.client, each.number].setdefault(each.backend, each.time)
+
+    def _failing_spans(self):
+        """By pool and backend. Only an answer shows that such a backend is well again."""
+        answers, spans = defaultdict(list), defaultdict(list)
+        for request in self._history.requests:
+            if request.stamps and not request.error:
+                answers[request.pool, request.stamps[0].get("backend")].append(request)
+        for fault in self._history.faults_of("hang backend", "reset backend"):
+            for pool in POOLS:
+                key = pool, *fault.subjects
+                later = sorted((r.ended, r.balancer) for r in answers[key] if r.began > fault.start)
+                told = (t + NEWS for t, at in later if t > fault.end and self._is_heard(at, t))
+                spans[key].append((fault.start + GRACE, next(told, inf)))
+        return spans
+
+    def _is_heard(self, balancer, t):
+        """Whether what a balancer sees then is sure to change most of the votes."""
+
+        def suffers(name, *kinds):
+            faults = self._history.faults_of(*kinds, on=name)
+            return touches([(fault.start, fault.end + NEWS) for fault in faults], t, t + NEWS)
+
+        return not (
+            touches(self.splits, t, t)
+            or suffers(balancer, *OUTAGES, *RENEWALS, "kill worker")
+            or all(suffers(peer, *OUTAGES, *RENEWALS) for peer in set(BALANCERS) - {balancer})
+        )
 
     def _spans(self, holds_at):
         spans = []
@@ -97,16 +132,26 @@ class Causes:
             for fault in self._history.faults_of("kill backend", "freeze backend", on=backend)
             if fault.kind == "kill backend" or fault.end - fault.start > UNNOTICED_FREEZE
         ]
-        failures = sorted(failures + self._pathless.get((balancer, backend), []))
-        for flaps, (start, end) in enumerate(failures):
-            yield start, end + RISE + (flaps and HOLD_DOWN * 2 ** (flaps - 1)) + NEWS
+        # A hold-down for flapping adds nothing, as sessions stay through it.
+        for start, end in failures + self._pathless.get((balancer, backend), []):
+            yield start, end + RISE + NEWS
 
     def unlisted(self, backend):
         returns = [fault.end + NEWS for fault in self._history.faults_of("add backend", on=backend)]
         for fault in self._history.faults_of("remove backend", on=backend):
             yield fault.start, min((t for t in returns if t > fault.end + NEWS), default=inf)
 
-    def of_backend(self, home, balancer, start, end):
+    def of_leaving(self, home, request, delivered):
+        """Why a request may have reached another backend than `home`."""
+        cause = self._of_backend(home, request.balancer, request.began, delivered)
+        if cause and not passes(cause):
+            return cause
+        if touches(self._failing[request.pool, home], request.began, delivered):
+            return "failing"
+        was_reset = self._resets[request.client, request.number].get(home, inf) <= delivered
+        return "failover" if was_reset else cause
+
+    def _of_backend(self, home, balancer, start, end):
         downs = list(self._downs(home, balancer))
         for removed, back in self.unlisted(home):
             gone = [(max(a, removed), max(b, back)) for a, b in downs if a < back and removed < b]
@@ -178,9 +223,13 @@ class Causes:
             for apart, together in self.splits
         )
 
-    def are_absent(self, homes, start, end):
+    def are_absent(self, pool, homes, start, end):
+        for home in homes:
+            resets = [(f.start, f.end) for f in self._history.faults_of("reset backend", on=home)]
+            if touches(resets + self._failing[pool, home], start - NEWS, end):
+                return False
         return not touches(self.splits, start, end) and not any(
-            self.of_backend(home, balancer, start - NEWS, end)
+            self._of_backend(home, balancer, start - NEWS, end)
             for home in homes
             for balancer in BALANCERS
         )
@@ -210,21 +259,38 @@ def _is_of_session(request, delivery):
     return bool(request.given) and request.given.startswith(f"{delivery.backend}-")
 
 
+def _opening(visits):
+    """Up to its first answer a client is a newcomer, and each try may or may not make a hold."""
+    for count, (_, delivery, request) in enumerate(visits, 1):
+        if any(stamp.get("backend") == delivery.backend for stamp in request.stamps):
+            return visits[:count]
+    return visits
+
+
+def _makings(delivery, request):
+    """When and where a hold may have been made. A slow answer comes long after the delivery."""
+    return [(max(delivery.time, time), request.balancer) for time in (0.0, request.answered)]
+
+
 def _follow(visits, causes):
     """A request was routed at some time between its sending and its delivery, so try both."""
-    _, first, opening = visits[0]
-    makings = [(first.time, opening.balancer)]  # when and where its hold may last have been made
-    homes = {first.backend: inf}  # each with when it was shown to be a home no longer
+    opening = _opening(visits)
+    makings = [each for _, *visit in opening for each in _makings(*visit)]
+    # Each with when it was shown to be a home no longer.
+    homes = {delivery.backend: inf for _, delivery, _ in opening}
+    visits = visits[len(opening) :]
     while visits:
         when, delivery, request = heapq.heappop(visits)
         span = request.began, delivery.time
         current = [home for home, until in homes.items() if until > request.began]
         if delivery.backend in current:
-            if homes[delivery.backend] == inf and causes.are_absent(current, *span):
+            # A request that has waited in a queue moves the hold long after it was sent.
+            is_settled = homes[delivery.backend] == inf and max(makings)[0] + NEWS < request.began
+            if len(current) > 1 and is_settled and causes.are_absent(request.pool, current, *span):
                 homes = {h: min(until, delivery.time) for h, until in homes.items()}
                 homes[delivery.backend] = inf
             continue
-        reasons = [causes.of_backend(home, request.balancer, *span) for home in current]
+        reasons = [causes.of_leaving(home, request, delivery.time) for home in current]
         missing = [causes.of_missing_hold(*each, request.balancer, *span) for each in makings]
         reasons += missing
         reasons += [
@@ -240,8 +306,9 @@ def _follow(visits, causes):
         if not passes(cause) or request.kind == "websocket":
             homes[delivery.backend] = inf
             # A key that its balancer does not know makes no hold, and so may stay lost.
-            latest = max(*makings, (delivery.time, request.balancer))
-            makings = [*makings, latest] if request.pool in LEARNING and any(missing) else [latest]
+            stays_lost = request.pool in LEARNING and any(missing)
+            makings = [each for each in makings if stays_lost or each[0] > delivery.time]
+            makings += _makings(delivery, request)
         reached = f"reached {delivery.backend} at {delivery.time:.2f}"
         yield cause, f"{request} {reached}, but its session was on {' or '.join(current)}"
 

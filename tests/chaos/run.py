@@ -12,7 +12,7 @@ from tests.chaos.client import Client
 from tests.chaos.cluster import Cluster
 from tests.chaos.history import BALANCERS, BY_ADDRESS, POOLS, Fault, History, Survey
 from tests.chaos.moves import SAVED_WITHIN
-from tests.chaos.schedule import schedule
+from tests.chaos.schedule import is_capped, schedule
 from tests.harness.clients import addresses
 
 # Of the clients that stay, half are there from the start, and the rest arrive among the faults.
@@ -25,12 +25,14 @@ AFTERMATH = SAVED_WITHIN  # that clients go on for, once the balancers agree
 MOST_SHOWN = 5
 
 
-async def run(seed, seconds, directory, network):
-    cluster, history = Cluster(directory, network), History()
+async def run(seed, seconds, directory, network, overload_only=False):
+    history = History(capped=is_capped(seed))
+    cluster = Cluster(directory, network, history.capped)
+    faults = schedule(seed, seconds, overload_only)
     try:
         await cluster.start()
         epoch = monotonic()
-        await _play(seed, seconds, cluster, history, lambda: monotonic() - epoch)
+        await _play(seed, seconds, faults, cluster, history, lambda: monotonic() - epoch)
     finally:
         cluster.close()
     history.deliveries, history.logs = cluster.deliveries(epoch), cluster.logs()
@@ -38,11 +40,12 @@ async def run(seed, seconds, directory, network):
     return history
 
 
-async def _play(seed, seconds, cluster, history, clock):
+async def _play(seed, seconds, faults, cluster, history, clock):
     ports = {name: balancer.port for name, balancer in cluster.balancers.items()}
     (shared, *sources), numbers = addresses(1 + CLIENTS), count(1)
     calm, stop = asyncio.Event(), asyncio.Event()
     callers = []  # those whose sessions have not ended
+    greedy_addresses = iter(addresses(sum(fault.kind == "burst" for fault in faults), block=2))
 
     def new_client(address, pool):
         name = "" if pool == BY_ADDRESS else f"{pool}-{next(numbers)}"
@@ -63,12 +66,17 @@ async def _play(seed, seconds, cluster, history, clock):
             tasks.create_task(call_in(new_client(shared, next(pools))))
             await asyncio.sleep(CALLERS_APART)
 
+    async def burst(fault):
+        balancer, pool = fault.subjects
+        callers.append(greedy := new_client(next(greedy_addresses), pool))
+        await greedy.burst(balancer, fault.end - fault.start)
+
     async def inflict(fault):
         await asyncio.sleep(fault.start - clock())
         async with cluster.turn(fault):
             start = clock()
             try:
-                await cluster.suffer(fault)
+                await (burst if fault.kind == "burst" else cluster.suffer)(fault)
             finally:
                 history.faults.append(fault._replace(start=start, end=clock()))
 
@@ -78,7 +86,7 @@ async def _play(seed, seconds, cluster, history, clock):
                 arrives = max(0, 2 * i / len(group) - 1) * (seconds - 1)
                 tasks.create_task(client.run(arrives, BUSY if i % 6 else IDLE, stop))
         tasks.create_task(send_callers(tasks))
-        await asyncio.gather(*(tasks.create_task(inflict(f)) for f in schedule(seed, seconds)))
+        await asyncio.gather(*(tasks.create_task(inflict(f)) for f in faults))
         give_up = clock() + AGREE_WITHIN
         async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(AGREE_WITHIN)) as http:
             while True:
@@ -90,6 +98,7 @@ async def _play(seed, seconds, cluster, history, clock):
         await asyncio.sleep(AFTERMATH)
         stop.set()
     history.last_round += await _ask_everywhere(clients + callers)
+    history.leftovers = await _leftovers(cluster.balancers, clock)
     start = clock()
     await cluster.black_out()
     history.blackout = Fault(start, clock(), "kill every balancer", ())
@@ -106,6 +115,22 @@ async def _ask_everywhere(clients):
             return requests
 
     return [each for requests in await asyncio.gather(*map(ask, clients)) for each in requests]
+
+
+async def _leftovers(balancers, clock):
+    """The requests that balancers still count, now that there are none."""
+    give_up = clock() + AGREE_WITHIN
+    while True:
+        found = [
+            f"{name} has {each[field]} {field} for {each.get('name', 'all')} in the pool {pool}"
+            for name, balancer in balancers.items()
+            for pool, entry in (await balancer.status())["pools"].items()
+            for each, field in [(entry, "queued"), *((b, "in_flight") for b in entry["backends"])]
+            if each[field]
+        ]
+        if not found or clock() > give_up:
+            return found
+        await asyncio.sleep(0.1)
 
 
 async def _survey(http, balancers, clients, clock):
@@ -127,8 +152,9 @@ async def _survey(http, balancers, clients, clock):
     return survey._replace(time=clock())
 
 
-def failure(seed, seconds, faults, breaches):
-    lines = [f"seed {seed} FAILED; again: make chaos ARGS='--seeds {seed} --seconds {seconds:g}'"]
+def failure(seed, seconds, faults, breaches, overload_only=False):
+    again = f"--seeds {seed} --seconds {seconds:g}{' --overload-only' * overload_only}"
+    lines = [f"seed {seed} FAILED; again: make chaos ARGS='{again}'"]
     for title, found in breaches.items():
         lines += [f"  {title} ({len(found)}):", *(f"    {each}" for each in found[:MOST_SHOWN])]
     return "\n".join([*lines, "  timeline:", *(f"  {fault}" for fault in sorted(faults))])

@@ -1,15 +1,21 @@
 """The checks, on histories that are doctored to break one guarantee or to come close."""
 
+from dataclasses import replace
+
 import pytest
 
 from tests.chaos.checks import CHECKS, breaches
 from tests.chaos.cookies import NAMED, explain_cookie_moves
 from tests.chaos.history import (
+    AILMENTS,
     BALANCERS,
+    BY_ADDRESS,
     BY_HEADER,
     BY_OUR_COOKIE,
     GRACE,
     LEARNING,
+    MAX_REQUESTS,
+    QUEUE_TIMEOUT,
     RENEWALS,
     Death,
     Delivery,
@@ -19,7 +25,7 @@ from tests.chaos.history import (
     Survey,
 )
 from tests.chaos.moves import explain_moves
-from tests.chaos.schedule import DURATIONS, schedule
+from tests.chaos.schedule import DURATIONS, OVERLOADS, schedule
 
 CLIENT = "127.1.0.1"
 ALIVE = dict.fromkeys(BALANCERS, "alive")
@@ -69,7 +75,9 @@ def test_a_true_answer_to_another_request(history):
     assert broken(history) == ["own_responses"]
 
 
-def test_only_a_post_must_not_arrive_twice(history):
+@pytest.mark.parametrize("kind", ["post", "work"])
+def test_only_a_post_must_not_arrive_twice(history, kind):
+    history.requests[0].kind = kind
     history.deliveries.append(history.deliveries[0]._replace(count=3))
     assert broken(history) == ["single_posts"]
     history.requests[0].kind = "count"
@@ -147,6 +155,7 @@ def test_a_move_with_a_cause(visits, faults, moves):
         ("1 A, 11 B", [CUT, *IN_PLACE]),  # a peer that restarts must still carry it
         ("1 A, 9 B", [KILLED]),  # too early
         ("1 A, 25 B", [KILLED]),  # too late
+        ("1 A, 25 B", ["2 3 kill backend: A", KILLED]),  # it is only held down for flapping
         ("1 A, 12.5 B", ["10 12 kill backend: A"]),
         ("1 A, 12 B", [FROZEN]),  # within grace
         ("1 A, 11 B, 30 B", ["10 12 kill backend: A"]),  # a failover that stuck
@@ -340,8 +349,173 @@ def test_a_newcomer_must_get_the_cookie_of_the_backend_that_served_it(given, che
     assert broken(with_cookie("1 A", sent=None, given=given)) == checks
 
 
+SLOW, HANGS, RESETS = (f"10 20 {kind} backend: A" for kind in ("slow", "hang", "reset"))
+BURST = "10 20 burst: lb-1 default"
+
+
+@pytest.mark.parametrize(
+    ("visit", "faults", "cause"),
+    [
+        ("19 B", [SLOW], "none"),
+        ("19 B", [BURST], "none"),
+        ("19 B", [SLOW, BURST], "none"),
+        ("13.9 B", [HANGS], "none"),  # within grace
+        ("13.9 B", [RESETS], "none"),  # A was not even tried
+        ("19 B", ["10 20 hang backend: C", "10 20 reset backend: B"], "none"),
+        (f"{GRACE_OVER} B", [HANGS], "failing"),
+        (f"{GRACE_OVER} B", [RESETS], "failing"),
+    ],
+)
+def test_a_session_of_each_kind_leaves_a_backend_that_runs_on(visit, faults, cause):
+    for history, explain, check in (
+        (history_of(f"1 A, {visit}", *faults), explain_moves, "explained_moves"),
+        (learned(f"1 A, {visit}", *faults), explain_moves, "kept_learned_sessions"),
+        (with_cookie(visit, *faults, given="B"), explain_cookie_moves, "honoured_cookies"),
+    ):
+        assert explain(history)[0] == {cause: 1}
+        assert broken(history) == [check] * (cause == "none")
+
+
+def tried_first(history, index, backend):
+    """That request reached `backend` before the one that answered it."""
+    delivery = history.deliveries[index]
+    history.deliveries.append(delivery._replace(time=delivery.time - 0.005, backend=backend))
+    return history
+
+
+@pytest.mark.parametrize(
+    ("visits", "fault", "moves"),
+    [
+        ("1 A, 11 B lb-1 count, 12 A", RESETS, {"failover": 1}),
+        ("1 A, 11 B lb-1 count, 12 B", RESETS, {"failover": 1, "none": 1}),
+        ("1 A, 11 B lb-1 websocket, 12 B", RESETS, {"failover": 1}),
+        ("1 A, 11 B lb-1 count", HANGS, {"none": 1}),
+        ("1 A, 11 B lb-1 count", SLOW, {"none": 1}),
+    ],
+)
+def test_within_grace_only_a_request_that_was_reset_goes_on_to_another(visits, fault, moves):
+    assert explain_moves(tried_first(history_of(visits, fault), 1, "A"))[0] == moves
+
+
+@pytest.mark.parametrize(("opened", "lost"), [(20, True), (24, False)])
+def test_a_websocket_that_fails_over_moves_its_session_when_it_opens(opened, lost):
+    history = tried_first(history_of("1 A, 19 B lb-1 websocket, 23 A, 25 B", RESETS), 1, "A")
+    history.requests[1].answered = opened
+    history.requests.append(Request("other", 1, "count", "lb-2", 20.1, stamps=[{"backend": "A"}]))
+    history.requests[-1].ended = 20.2
+    assert explain_moves(history)[0]["none"] == lost
+
+
+@pytest.mark.parametrize(("given", "checks"), [(None, []), ("B", ["honoured_cookies"])])
+def test_a_reset_within_grace_must_leave_our_cookie_alone(given, checks):
+    history = with_cookie("11 B lb-1 count", RESETS, given=given)
+    assert broken(tried_first(history, 0, "A")) == checks
+
+
+@pytest.mark.parametrize(
+    ("pool", "faults", "cause"),
+    [
+        (BY_ADDRESS, [], "none"),
+        (BY_HEADER, [], "failing"),
+        (BY_ADDRESS, ["21.2 25 kill balancer: lb-2"], "failing"),  # it may have told nobody
+    ],
+)
+def test_one_answer_in_the_pool_ends_the_excuse_of_a_failing_backend(pool, faults, cause):
+    history = history_of("1 A, 30 B", HANGS, *faults)
+    answered = Request("other", 1, "count", "lb-2", 21, stamps=[{"backend": "A"}], pool=pool)
+    history.requests.append(replace(answered, ended=21.1))
+    assert explain_moves(history)[0] == {cause: 1}
+
+
+def test_a_client_is_a_newcomer_only_until_its_first_answer():
+    history = history_of("11 A, 12 B, 13 C", HANGS)
+    history.requests[0].stamps = []
+    assert explain_moves(history)[0] == {"none": 1}
+
+
+@pytest.mark.parametrize(("answered", "lost"), [(8, True), (11, False)])
+def test_a_learned_session_begins_when_its_client_gets_the_key(answered, lost):
+    history = learned("7 A lb-2, 12 B", ISOLATED)
+    history.requests[0].answered = answered
+    assert broken(history) == ["kept_learned_sessions"] * lost
+
+
+def failed(error, *faults, delivered=False, waited=0.5, **fields):
+    history = history_of("15 A", *faults)
+    fields = {"error": error, "ended": 15 + waited, "stamps": [], "retry_after": "1"} | fields
+    history.requests = [replace(history.requests[0], **fields)]
+    history.capped, history.deliveries = True, history.deliveries * delivered
+    return history
+
+
+@pytest.mark.parametrize(
+    ("history", "excused"),
+    [
+        (failed("504", HANGS, delivered=True), True),
+        (failed("TimeoutError", HANGS, delivered=True), True),
+        (failed("502", RESETS, delivered=True), True),
+        (failed("502", RESETS), False),
+        (failed("504", "15.2 20 hang backend: A", delivered=True), False),
+        (failed("504", "10 20 hang backend: B", delivered=True), False),
+        (failed("ConnectionResetError", RESETS, delivered=True), False),  # it was owed a 502
+        (failed("504", SLOW, BURST, delivered=True), False),
+        (failed("ConnectionResetError", SLOW, BURST, kind="work"), False),
+        (failed("503"), False),
+        (failed("503", SLOW), True),
+        (failed("503", HANGS), True),
+        (failed("503", RESETS), False),
+        (failed("503", "2 9 hang backend: A", "2 13 slow backend: B"), False),
+        (replace(failed("503", SLOW, HANGS, BURST, kind="work"), capped=False), False),
+        (failed("503", BURST, kind="work"), True),
+        (failed("503", BURST), False),  # a bystander was kept out of the queue
+        (failed("503", BURST, waited=QUEUE_TIMEOUT), True),
+    ],
+)
+def test_what_overload_may_cost_a_request(history, excused):
+    assert broken(history) == ["unexplained_failures"] * (not excused)
+
+
+@pytest.mark.parametrize("status", ["429", "503"])
+@pytest.mark.parametrize("retry_after", [None, "", "0", "1.5", "soon"])
+def test_a_refusal_that_does_not_say_when_to_try_again(status, retry_after):
+    history = failed(status, "10 20 freeze balancer: lb-1", retry_after=retry_after)
+    assert broken(history) == ["timed_refusals"]
+
+
+@pytest.mark.parametrize(
+    ("last", "capped", "exceeded"),
+    [
+        ("1.5 A", True, True),
+        ("1.5 A", False, False),
+        ("2.1 A", True, False),
+        ("1.5 A lb-2", True, False),
+    ],
+)
+def test_one_request_more_than_the_cap(last, capped, exceeded):
+    history = history_of(", ".join([*["1 A"] * MAX_REQUESTS, last]))
+    history.capped = capped
+    for request in history.requests:
+        request.stamps[0]["took"] = 1.0
+    assert broken(history) == ["exceeded_caps"] * exceeded
+
+
+def test_a_request_that_is_counted_for_ever(history):
+    history.leftovers = ["lb-1 has 1 in_flight for A in the pool default"]
+    assert broken(history) == ["freed_slots"]
+
+
+def test_at_most_two_backends_fail_at_once_and_each_has_one_fault_of_its_process():
+    own = "kill backend", "freeze backend", *AILMENTS
+    for seed in range(20):
+        faults = [fault for fault in schedule(seed, 60) if fault.kind in own]
+        for now in (fault.start for fault in faults):
+            active = [fault for fault in faults if fault.start <= now < fault.end]
+            assert len({fault.subjects for fault in active}) == len(active)
+            assert sum(fault.kind != "slow backend" for fault in active) <= 2
+
+
 def test_a_seed_fixes_its_schedule_and_every_kind_of_fault_occurs():
     assert schedule(1, 20) == schedule(1, 20) != schedule(2, 20)
     faults = [fault for seed in range(5) for fault in schedule(seed, 20)]
-    assert {fault.kind for fault in faults} == DURATIONS.keys()
+    assert {fault.kind for fault in faults} == DURATIONS.keys() | OVERLOADS.keys()
     assert all(0 < fault.start < fault.end <= 20 for fault in faults)
