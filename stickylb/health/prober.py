@@ -51,7 +51,8 @@ async def probe(backend: Backend, ips: Sequence[str], health: Health) -> Result 
         if connection is None:
             # That another port refuses shows that the host can be reached.
             reached = elsewhere and isinstance(error, ConnectionRefusedError)
-            return Result(False, dialling.describe(error), isinstance(error, TimeoutError), reached)
+            reason = dialling.describe(error) + f" on port {health.port}" * elsewhere
+            return Result(False, reason, isinstance(error, TimeoutError), reached)
         return connection.timed_out()
     finally:
         if connection is not None:

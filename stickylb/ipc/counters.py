@@ -61,6 +61,7 @@ SLOTS = 1  # a backend's requests that count against max_requests
 QUEUED = 2  # requests that wait for this backend or, in a pool's row, for any
 TURN = 3  # since when the next of those has waited for its turn, in microseconds; zero for none
 IN_POOL = 4  # in a pool's row, all that wait
+RESTS_UNTIL = 5  # in microseconds: until then the backend takes none of those that wait for any
 REFUSALS = ERRORS  # in the balancer's row, by cause. A pool's has the waits, in BUCKETS.
 
 

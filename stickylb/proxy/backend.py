@@ -1,6 +1,6 @@
 """A backend as one worker knows it: what control last said, its counters and idle connections."""
 
-from stickylb.ipc.counters import IN_FLIGHT, SLOTS, Row
+from stickylb.ipc.counters import SLOTS, Row
 from stickylb.ipc.messages import Activity, Failure
 from stickylb.ipc.sharing import QueueRow
 from stickylb.ipc.snapshot import Backend
@@ -11,15 +11,16 @@ _MOST_FAILURES = 8  # in one report, each of another client
 
 class LiveBackend:
     __slots__ = (
-        "_failures", "_reported", "answered", "heard", "idle", "name", "pool", "row", "slots",
-        "spec", "spoke", "streams",
+        "_failures", "_reported", "answered", "faults_in_a_row", "heard", "idle", "name", "pool",
+        "row", "slots", "spec", "spoke", "working_on",
     )  # fmt: skip
 
     def __init__(self, pool: str, spec: Backend, row: Row) -> None:
         self.pool, self.name, self.spec, self.row = pool, spec.name, spec, row
         self.idle = IdleConnections()
         self.slots: QueueRow | None = None  # while it has max_requests
-        self.streams = 0  # of the requests in flight, those that have become event streams
+        self.working_on = 0  # this worker's requests that count against that, or would
+        self.faults_in_a_row = 0  # while it has max_requests: resets and 5xx responses
         # A tunnel's bytes are noticed some time after they come, so there are two bounds on when it
         # last sent this worker anything.
         self.heard = 0.0  # no later than this,
@@ -27,11 +28,6 @@ class LiveBackend:
         self.answered = 0.0  # when it last began a response
         self._failures: dict[int, Failure] = {}
         self._reported = 0.0, 0.0
-
-    @property
-    def working_on(self) -> int:
-        """This worker's requests that count against max_requests."""
-        return self.row.words[IN_FLIGHT] - self.streams
 
     def publish_slots(self) -> None:
         if self.slots is not None:

@@ -33,12 +33,14 @@ class Dispatch(ABC):
 
     # Without slots, an object with this many attributes gets a dictionary, at 7% of a request.
     __slots__ = (
-        "_address", "_control", "_dialled", "_dialler", "_given_up", "_has_caught_up", "_https",
-        "_order", "_position", "_started", "_task", "backend", "pool", "request", "session",
+        "_address", "_control", "_dialled", "_dialler", "_dialling", "_given_up", "_has_caught_up",
+        "_https", "_order", "_position", "_started", "_task", "backend", "pool", "request",
+        "session",
     )  # fmt: skip
     pool: LivePool
     _address: bytes
     _https: bool
+    _dialling: float  # the seconds that failed dials have taken, once there has been one
 
     def __init__(self, control: ControlLink, dialler: Dialler, request: Request | None) -> None:
         self._control, self._dialler, self.request = control, dialler, request
@@ -132,9 +134,10 @@ class Dispatch(ABC):
             reason = dialling.describe(error)
             self._dialler.blame(backend, kind, "cannot connect to a backend", reason)
             self._note_failure(backend, began, proven=True)
+            self._dialling = monotonic() - began + (self._dialling if self._dialled else 0)
             self._dialled += 1
             # One backend that has gone silent can use up all the time by itself.
-            in_time = self._dialled == 1 or self._age() < 3 * self.pool.spec.connect_timeout
+            in_time = self._dialled == 1 or self._dialling < 3 * self.pool.spec.connect_timeout
             if not (self._dialled < MOST_DIALLED and in_time and self._fail_over()):
                 self._unreachable()
         return None

@@ -86,8 +86,8 @@ class Exchange(Queued):
         self._status = 0  # once the response has begun
         self._failed_after_sending = self._uploaded = self._downloaded = 0
         self._awaiting_continue = self._awaits_upload = False
-        self._has_learned = self.may_wait = self._is_stream = False
-        self._waiting_since = 0.0
+        self._has_learned = self.may_wait = self._has_slot = self.is_queued = False
+        self.waited = 0.0
         self.asks_for_head = request.method == "HEAD"
         self._replayable = request.method in IDEMPOTENT
 
@@ -184,8 +184,7 @@ class Exchange(Queued):
             self._body += data
         if connection is None:
             client.pause_upload(self._uploaded > MOST_REPLAYED)
-            is_queued = self._waiting_since and self in self.pool.queue.tickets
-            return self.pool.queue.grow(self, len(data)) if is_queued else None
+            return self.pool.queue.grow(self, len(data)) if self.is_queued else None
         if not connection.ended_while_deferred:
             connection.transport.write(data)
         return self._uploading_went_on(connection)
@@ -260,8 +259,8 @@ class Exchange(Queued):
         self._backend_spoke()
         if (backend := self.backend) is not None:
             backend.answered = self._heard
-            if _EVENT_STREAM.search(response.head):
-                self._became_stream(backend)
+            if _EVENT_STREAM.search(response.head):  # which may stay open for hours
+                self._free_slot(backend)
 
     def response_continued(self, body: bytes, trailers: bytes | None) -> None:
         self._downloaded += len(body)
@@ -305,6 +304,8 @@ class Exchange(Queued):
         assert connection is not None and backend is not None
         self._connection = None
         backend.heard = backend.answered = now
+        if backend.slots is not None:
+            self.pool.queue.served(backend, self._status >= 500, now)
         # A backend that has declined an upgrade may no longer be reading HTTP.
         if client.uploading or (self.request.upgrade and not self._private):
             connection.close()
@@ -350,7 +351,7 @@ class Exchange(Queued):
 
     def expire(self, now: float) -> None:
         policy, connection = self._policy, self._connection
-        if self._waiting_since:
+        if self.is_queued:
             self._wait_expired(now)
         elif connection is None:  # it is being dialled again
             self._client.deadline = _NEVER
@@ -370,7 +371,7 @@ class Exchange(Queued):
         session, backend = self.session, self.backend
         if session is None or self._age() <= 0.25:
             return
-        if self._waiting_since:
+        if self.is_queued:
             backend = self.pool.backends.get(session.pinned)
         elif backend is None or self._connection is None:
             return
@@ -415,6 +416,8 @@ class Exchange(Queued):
 
     def _note_failure(self, backend: LiveBackend, sent: float, proven: bool) -> None:
         """A request that has failed elsewhere may be at fault itself, and so may a relay."""
+        if proven:
+            self.pool.queue.served(backend, True, monotonic())
         if self._order is None and not backend.spec.relayed:
             session = self.session
             client = session.key if session and session.key and session.pinned else 0
@@ -448,14 +451,28 @@ class Exchange(Queued):
     def abandon(self) -> None:
         now = monotonic()
         self._give_up()
-        self._leave_queue(now)
-        if self._connection is not None:
-            is_waiting = not (self._status or self._connection.answered or self._client.uploading)
-            if is_waiting and self.backend is not None and now - self._heard >= LONG_WAIT:
-                self._note_failure(self.backend, self._sent, proven=False)
-            self._connection.close()
+        if self.is_queued:
+            self.pool.queue.end_wait(self, now)
+        if (connection := self._connection) is not None:
             self._connection = None
+            if self._status or connection.answered or self._client.uploading:
+                connection.close()
+            else:
+                self._client_gave_up(connection, now)
         self._account(now)
+
+    def _client_gave_up(self, connection: BackendConnection, now: float) -> None:
+        """The backend has the whole request, and has yet to say anything."""
+        backend = self.backend
+        assert backend is not None
+        if now - self._heard >= LONG_WAIT:
+            self._note_failure(backend, self._sent, proven=False)
+        if backend.slots is None or connection.transport.is_closing():
+            connection.close()
+        else:
+            self._leave_slot_to(
+                connection, backend, self._heard + self._policy.response_timeout - now
+            )
 
     def _account(self, now: float) -> None:
         self._client.serving = None

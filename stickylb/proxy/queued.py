@@ -4,11 +4,14 @@ It is refused instead if waiting requests would take the connections that other 
 """
 
 from abc import abstractmethod
+from functools import partial
 
 from stickylb.ipc.counters import IN_FLIGHT
 from stickylb.proxy.backend import LiveBackend
 from stickylb.proxy.dispatch import Dispatch
+from stickylb.proxy.http.backend import BackendConnection
 from stickylb.proxy.http.client import ClientConnection
+from stickylb.proxy.http.orphan import Orphan
 from stickylb.proxy.queueing import Ticket
 from stickylb.proxy.refusal import Overload
 
@@ -16,12 +19,13 @@ _LOOKS_APART = 0.5  # for a hang-up that is hidden behind a body which we are no
 
 
 class Queued(Dispatch):
-    """A subclass sets `_client`, and makes `_is_stream` and `_waiting_since` zero."""
+    """A subclass sets `_client`, and makes the rest zero."""
 
-    __slots__ = ("_client", "_is_stream", "_waiting_since")
+    __slots__ = ("_client", "_has_slot", "is_queued", "waited")
     _client: ClientConnection
-    _is_stream: bool
-    _waiting_since: float  # zero unless it is in the queue
+    _has_slot: bool  # it counts in its backend's `working_on`
+    is_queued: bool
+    waited: float
 
     @abstractmethod
     def _size(self) -> int:
@@ -33,13 +37,14 @@ class Queued(Dispatch):
         if backend.slots is not None and not self.pool.queue.takes_at_once(backend):
             return self._wait(backend, now)
         # As in Dispatch, but a call would cost every request.
-        self.backend, self._waiting_since = backend, 0.0
+        self.backend, self._has_slot = backend, True
+        backend.working_on += 1
         backend.row.words[IN_FLIGHT] += 1
         return None if self._reuse(backend, now) else self._spawn(self._dial(backend))
 
     def _is_backlog(self, backend: LiveBackend) -> bool:
         pool, clients = self.pool, self._client.clients
-        if self._waiting_since or (clients.pools == 1 and len(pool.backends) == 1):
+        if self.waited or (clients.pools == 1 and len(pool.backends) == 1):
             return False
         at_backend = backend.working_on + pool.queue.waiting_for(backend)
         if self._is_free():
@@ -54,9 +59,9 @@ class Queued(Dispatch):
 
     def _wait(self, backend: LiveBackend, now: float) -> None:
         pool, queue = self.pool, self.pool.queue
-        since = self._waiting_since = self._waiting_since or now
+        since = now - self.waited
         client = self._client.clients.limits.client_of(self._address)
-        self._set_deadline(now)
+        self._client.deadline = min(since + queue.timeout, now + _LOOKS_APART)
         # After a failover it keeps to its preference list, which has the failed backend behind it.
         if self._order is None and self._is_free() and queue.serves_any(backend):
             in_order = map(
@@ -67,31 +72,32 @@ class Queued(Dispatch):
         else:
             queue.enter(self, Ticket(backend, client, since, self._size()), [backend], now)
 
-    def _set_deadline(self, now: float) -> None:
-        client, timeout = self._client, self._waiting_since + self.pool.queue.timeout
-        client.deadline = min(timeout, now + _LOOKS_APART)
-
     def _wait_expired(self, now: float) -> None:
         queue = self.pool.queue
-        if now >= self._waiting_since + queue.timeout:
+        timeout = queue.tickets[self].since + queue.timeout
+        if now >= timeout:
             self.fail(queue.refusal("queue_timeout"))
         elif self._client.has_hung_up():
             self._client.abort()
         else:
-            self._set_deadline(now)
+            self._client.deadline = min(timeout, now + _LOOKS_APART)
 
     # What the queue says.
 
     def admit(self, backend: LiveBackend, now: float) -> None:
-        self._waiting_since = 0.0
+        if self._client.has_hung_up():
+            backend.publish_slots()
+            return self._client.abort()
         if self.session is not None:
             self.session.move_placement(backend.row)
-        Dispatch._try(self, backend, now)
+        self._has_slot = True
+        backend.working_on += 1
+        return Dispatch._try(self, backend, now)
 
     def reconsider(self, awaited: LiveBackend | None, now: float) -> None:
         if self._still_belongs_at(awaited, now):
             return
-        self.pool.queue.leave(self, None)
+        self.pool.queue.leave(self, now)
         if self.session is not None:
             self.session.end_placement()
         self._order = self.session = None
@@ -114,23 +120,20 @@ class Queued(Dispatch):
 
     # Ending.
 
-    def _became_stream(self, backend: LiveBackend) -> None:
-        """An event stream may stay open for hours, so it gives its slot back."""
-        self._is_stream = True
-        backend.streams += 1
-        if backend.slots is not None:
-            self.pool.queue.slot_freed(backend)
+    def _free_slot(self, backend: LiveBackend) -> None:
+        self._has_slot = False
+        self.pool.queue.free_slot(backend)
+
+    def _leave_slot_to(
+        self, connection: BackendConnection, backend: LiveBackend, wait: float
+    ) -> None:
+        self._has_slot = False
+        Orphan(connection, wait, partial(self.pool.queue.free_slot, backend))
 
     def _release(self) -> None:
         if (backend := self.backend) is not None:
             self.backend = None
             backend.row.words[IN_FLIGHT] -= 1
-            if self._is_stream:
-                backend.streams -= 1
-            elif backend.slots is not None:
-                self.pool.queue.slot_freed(backend)
-
-    def _leave_queue(self, now: float) -> None:
-        if self._waiting_since and self in self.pool.queue.tickets:
-            self.pool.queue.leave(self, now)
-        self._waiting_since = 0.0
+            if self._has_slot:
+                self._has_slot = False
+                self.pool.queue.free_slot(backend)

@@ -11,7 +11,7 @@ from collections.abc import Iterable
 from time import monotonic
 from typing import NamedTuple, Protocol
 
-from stickylb.ipc.counters import IN_POOL, QUEUED, SLOTS, TURN, Rows
+from stickylb.ipc.counters import IN_POOL, QUEUED, RESTS_UNTIL, SLOTS, TURN, Rows
 from stickylb.ipc.sharing import Other, QueueRow, fence
 from stickylb.ipc.snapshot import Pool
 from stickylb.proxy.backend import LiveBackend
@@ -19,11 +19,16 @@ from stickylb.proxy.line import Line
 from stickylb.proxy.refusal import Overload, Refusal
 
 MOST_BYTES = 128 << 20  # of heads and bodies, in one worker's part of one pool's queue
+_FIRST_REST, _LONGEST_REST = 0.2, 5.0
 
 
 class Waiter(Protocol):
+    # The queue sets these.
+    is_queued: bool
+    waited: float  # seconds, in all the lines that it has left
+
     def admit(self, backend: LiveBackend, now: float) -> None:
-        """It has a slot, and must count as in flight there before it returns."""
+        """It has a slot, and must count in `working_on` or give it up before it returns."""
 
     def reconsider(self, awaited: LiveBackend | None, now: float) -> None:
         """The pool has changed, so it may belong elsewhere."""
@@ -70,7 +75,7 @@ class Queue:
 
     def review(self, now: float) -> None:
         for waiter, ticket in list(self.tickets.items()):
-            if waiter in self.tickets:
+            if waiter.is_queued:
                 waiter.reconsider(ticket.backend, now)
         self.look()
 
@@ -97,14 +102,15 @@ class Queue:
         if (line := self._lines.get(ticket.backend)) is None:
             line = self._lines[ticket.backend] = Line()
         line.add(ticket.client, waiter, now)
-        self.tickets[waiter] = ticket
+        self.tickets[waiter], waiter.is_queued = ticket, True
         self._bytes += ticket.size
         self._publish(ticket.backend)
         fence()
-        # With others ahead of it, every slot that it could have is known to be taken.
-        for backend in choices if len(line) == 1 else list(self._freed):
+        if len(line) > 1:  # those ahead of it have found every slot taken, but for these
+            choices = list(self._freed)
+        for backend in choices:
             self._fill_slots(backend, now)
-            if waiter not in self.tickets:
+            if not waiter.is_queued:
                 return
         self._shed(now)
 
@@ -115,18 +121,21 @@ class Queue:
         self._bytes += size
         self._shed(monotonic())
 
-    def leave(self, waiter: Waiter, now: float | None) -> Ticket:
-        """Without `now`, its wait goes on in another line."""
+    def leave(self, waiter: Waiter, now: float) -> None:
         ticket = self.tickets.pop(waiter)
+        waiter.is_queued, waiter.waited = False, now - ticket.since
         line = self._lines[ticket.backend]
         line.remove(ticket.client, waiter)
         if not line:
             del self._lines[ticket.backend]
         self._bytes -= ticket.size
         self._publish(ticket.backend)
-        if now is not None and now > ticket.since:
-            self._shared.row.count_wait(now - ticket.since)
-        return ticket
+
+    def end_wait(self, waiter: Waiter, now: float) -> None:
+        """Leave, and count the wait if there was one."""
+        self.leave(waiter, now)
+        if waiter.waited:
+            self._shared.row.count_wait(waiter.waited)
 
     def refusal(self, cause: str) -> Overload:
         return Overload(cause, self._last_wait)
@@ -146,8 +155,11 @@ class Queue:
 
     # Handing out slots.
 
-    def slot_freed(self, backend: LiveBackend) -> None:
-        """It is filled a moment later, so that no request's steps run within another's."""
+    def free_slot(self, backend: LiveBackend) -> None:
+        """It is filled a moment later, as the request that had it is in the middle of ending."""
+        backend.working_on -= 1
+        if backend.slots is None:
+            return
         backend.publish_slots()
         if not self.tickets:
             for other in self._shared.others():
@@ -177,27 +189,29 @@ class Queue:
         self._shed(now)
 
     def _fill_slots(self, backend: LiveBackend, now: float) -> None:
-        keys = (backend, None) if backend in self._for_any else (backend,)
+        takes_any = backend in self._for_any and not self._must_rest(backend, now)
+        keys = (backend, None) if takes_any else (backend,)
         while self._has_free_slot(backend):
             lines = [self._lines[key] for key in keys if key in self._lines]
             line = min(lines, key=lambda each: each.turn, default=None)
-            if other := self._ahead_of(line, backend, now):
+            if other := self._ahead_of(line, backend, takes_any, now):
                 return other.wake()
             if line is None:
                 break
             if self._take_slot(backend):
                 waiter = line.take_turn(now)
-                self._last_wait = now - self.leave(waiter, now).since or self._last_wait
+                self.end_wait(waiter, now)
+                self._last_wait = waiter.waited or self._last_wait
                 waiter.admit(backend, now)
         return None
 
     def _ahead_of(
-        self, line: Line[Waiter] | None, backend: LiveBackend, now: float
+        self, line: Line[Waiter] | None, backend: LiveBackend, takes_any: bool, now: float
     ) -> Other | None:
         """The worker whose turn at a backend it is, unless that is this one or none."""
         if backend.slots is None:
             return None
-        rivals = backend.slots.others() + self._shared.others() * (backend in self._for_any)
+        rivals = [*backend.slots.others(), *(self._shared.others() if takes_any else ())]
         first, ahead = (int(line.turn * 1e6) if line else float("inf"), os.getpid()), None
         for other in rivals:
             turn = other.words[TURN], other.pid
@@ -223,7 +237,27 @@ class Queue:
         backend.publish_slots()
         return False
 
+    # A backend that fails quickly frees its slots first, and so would take the pool's whole line.
+
+    def served(self, backend: LiveBackend, is_fault: bool, now: float) -> None:
+        if backend.slots is not None and (is_fault or backend.faults_in_a_row):
+            faults = backend.faults_in_a_row = backend.faults_in_a_row + 1 if is_fault else 0
+            rest = min(_FIRST_REST * 2 ** min(faults - 2, 8), _LONGEST_REST)
+            backend.slots.words[RESTS_UNTIL] = int((now + rest) * 1e6) if faults > 1 else 0
+
+    def _must_rest(self, backend: LiveBackend, now: float) -> bool:
+        def is_resting(each: LiveBackend) -> bool:
+            rows: list[QueueRow | Other] = [each.slots, *each.slots.others()] if each.slots else []
+            return any(row.words[RESTS_UNTIL] > now * 1e6 for row in rows)
+
+        return is_resting(backend) and not all(map(is_resting, self._for_any))
+
     # Refusing.
+
+    def refuse_all(self) -> None:
+        """The worker is about to stop. They have not been sent, so their clients may try again."""
+        for waiter in list(self.tickets):
+            waiter.fail(self.refusal("queue_timeout"))
 
     def _shed(self, now: float) -> None:
         """The worker with the most waiting refuses, and there the greediest in the longest line.
@@ -240,6 +274,6 @@ class Queue:
                 if (count, pid) > (own, os.getpid()):
                     return fullest.wake()
             waiter = max(self._lines.values(), key=len).last_of_the_greediest()
-            self.leave(waiter, None)
+            self.leave(waiter, now)
             waiter.fail(self.refusal("queue_full"))
         return None

@@ -44,6 +44,7 @@ SWEEPS_PER_REPORT = 2  # of traffic, to control
 SWEEPS_PER_CHORE = 4  # sessions and idle backend connections need less care than deadlines
 # At a stop, a client that was heard from this recently may have a request on the way.
 STOPPING_IDLE = 0.5
+LAST_CALL = 0.25  # before a stop cuts what is left, requests that still wait are told why
 # A worker that is full only for a moment must not have its balancer taken out of service.
 UNREADY_AFTER = 1.0
 
@@ -259,6 +260,8 @@ class Server:
             message = "waiting for requests and WebSockets to finish"
             logs.log("info", message, open=busy, seconds_at_most=longest)
         while not self._is_empty:
+            for pool in self._pools.values() if monotonic() >= deadline - LAST_CALL else ():
+                pool.queue.refuse_all()
             if monotonic() >= deadline:
                 message = "closing connections at timeouts.shutdown"
                 logs.log("warning", message, open=self._admission.open)

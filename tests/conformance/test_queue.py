@@ -1,11 +1,14 @@
 """max_requests, and the queue in front of a backend that has it."""
 
+import time
+
 import pytest
 
 from stickylb.ipc.counters import IN_FLIGHT
+from stickylb.ipc.messages import Stop
 from stickylb.routing.view import Avoidance
-from stickylb.settings import Limits, Listener, Queue, Sticky
-from tests.harness.stage import GET, OK, PLAIN, forwarded, post, request
+from stickylb.settings import Limits, Listener, Queue, Sticky, Timeouts
+from tests.harness.stage import GET, OK, PLAIN, closing, forwarded, post, request
 from tests.harness.wire import eventually
 
 ONE = {"max_requests": 1}
@@ -47,6 +50,20 @@ def test_a_client_that_hangs_up_leaves_the_queue_and_is_never_sent(stage, leave)
     getattr(gone, leave)()
     eventually(lambda: stage.queued() == 1)
     backend.send(OK).expect(forwarded(GET))
+
+
+@pytest.mark.parametrize("end", ["answers", "closes", "stays silent"])
+def test_a_request_whose_client_hangs_up_keeps_its_slot_until_the_backend_is_done(stage, end):
+    origin, patience = stage.origin(), 1 if end == "stays silent" else 60
+    client = stage.start((origin, ONE), timeouts=Timeouts(response=patience)).connect().send(GET)
+    backend = origin.asked()
+    client.close()
+    assert backend.rest() == b""
+    stage.connect().send(named(b"next"))
+    if end != "stays silent":
+        eventually(lambda: stage.queued() == 1)
+        backend.send(OK) if end == "answers" else backend.close()
+    origin.accept().expect(forwarded(named(b"next")))
 
 
 def test_a_hang_up_is_noticed_behind_a_body_that_is_not_being_read(stage):
@@ -120,6 +137,52 @@ def test_a_tcp_connection_needs_no_slot(stage):
     occupied(stage, listeners=[PLAIN, Listener("127.0.0.1", 0, tcp="default")])
     stage.connect(1).send(b"raw")
     stage.backend.accept().expect(b"raw")
+
+
+def test_a_tcp_connection_that_is_being_dialled_needs_none_either(stage):
+    silent, tcp = stage.unresponsive(), Listener("127.0.0.1", 0, tcp="default")
+    stage.start((silent, ONE), listeners=[PLAIN, tcp], timeouts=Timeouts(connect=60)).connect(1)
+    eventually(lambda: stage.count(IN_FLIGHT) == 1)
+    client = stage.connect().send(GET)
+    eventually(lambda: stage.count(IN_FLIGHT) == 2)
+    client.close()
+    silent.close()
+
+
+def test_a_long_wait_does_not_use_up_the_time_for_failing_over(stage):
+    dead, alive = [stage.origin(listening=False) for _ in range(2)], stage.origin()
+    backend = occupied(stage, *dead, alive, timeouts=Timeouts(connect=0.1))
+    client = join(stage)
+    time.sleep(0.4)
+    stage.backend.socket.close()
+    backend.send(closing(OK))
+    alive.asked().send(OK)
+    client.expect(OK)
+
+
+def test_a_backend_that_fails_quickly_does_not_take_the_whole_line(stage):
+    failing, slow = stage.origin(), stage.origin()
+    stage.start((failing, ONE), (slow, ONE), sticky=Sticky("none"))
+    for _ in range(2):
+        stage.connect().send(GET)
+    backend, _ = failing.asked(), slow.asked()
+    for _ in range(10):
+        join(stage)
+    error = OK.replace(b"200 OK", b"500 No")
+    for _ in range(6):  # by now it rests for seconds
+        backend.send(error).head()
+    backend.send(error)
+    eventually(lambda: stage.count(IN_FLIGHT) == 1)
+    assert stage.queued() == 4
+
+
+def test_a_stop_tells_those_who_still_wait_to_try_again(last_stage):
+    occupied(last_stage, timeouts=Timeouts(shutdown=0.5))
+    client = join(last_stage, post(0))
+    last_stage.worker.send(Stop(at_once=False))
+    head = client.head()
+    assert head.startswith(b"HTTP/1.1 503 ")
+    assert b"\r\nRetry-After: " in head
 
 
 def test_a_request_that_fails_over_waits_for_the_next_backends_slot(stage):

@@ -87,6 +87,8 @@ async def test_a_probe_can_be_a_head_and_go_to_another_port():
         health = Health(path="/", method="HEAD", port=port, timeout=30)
         assert (await probe(Backend("A", f"127.0.0.1:{free_port()}"), (), health)).passed
     assert heads[0].startswith(b"HEAD / HTTP/1.1\r\nHost: 127.0.0.1:%d\r\n" % port)
+    refused = await probe(Backend("A", f"127.0.0.1:{free_port()}"), (), health)
+    assert refused.reason == f"connection refused on port {port}"
 
 
 async def test_silence_is_told_apart_from_refusal():
