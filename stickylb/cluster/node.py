@@ -217,9 +217,11 @@ class Node:
             self._reconsider.add(backend)
         return matters
 
-    def count_sessions(self, pool: str, held: Mapping[str, int], now: float) -> None:
-        """How many each backend holds in the whole cluster, for a pool with `max_load`."""
-        self._reconsider.update(self._reviews.count(pool, held, now))
+    def count_sessions(self, pool: str, held: Mapping[str, int], now: float) -> bool:
+        """How many each backend holds in the whole cluster. Says whether a vote is to change."""
+        changed = set(self._reviews.count(pool, held, now))
+        self._reconsider |= changed
+        return bool(changed)
 
     def leave(self) -> list[tuple[str, Envelope]]:
         """The last word, which every envelope carries, to every peer. Nothing may follow it."""

@@ -81,7 +81,7 @@ class Conditions(Value, frozen=True):
 
     @property
     def names(self) -> list[str]:
-        found = self.failing, self.busy, self.full, self.admits < 100
+        found = self.failing, self.busy, self.full, self.admits < 100 and not self.failing
         return list(compress(("failing", "busy", "full", "warming"), found))
 
 

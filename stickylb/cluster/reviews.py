@@ -28,22 +28,30 @@ class Reviews:
         backend_view, failing = view.backends[backend[1]], target.failing
         if target.was_up is None and not target.moved:
             self._adopt(backend, target, verdict, now)
-        was_failing = failing.holds
         heard = failing.traffic.heard
         target.busy.review(target.opinion.passing is not False, heard, view.sticky.grace, now)
-        failing.review(target.is_up, now)
-        has_recovered = was_failing and not failing.holds and backend_view.released
-        if target.is_up and (has_recovered or not target.was_up):
+        if target.opinion.confirmed:  # Until it has a vote, it cannot ask who has had an answer.
+            failing.review(target.is_up, now)
+        if target.is_up and not target.was_up:
             self._came_up(backend[0], target, verdict, backend_view, now)
+        elif failing.holds and backend_view.released:  # It will start afresh when it recovers.
+            target.warming.begin(now)
+        elif target.warming.percent < verdict.conditions.admits < 100 and not backend_view.released:
+            # A vote that lags would take the verdict back if another observer went.
+            target.warming.begin(now, verdict.conditions.admits)
         target.was_up = target.is_up
         target.warming.review(view.sticky.slow_start, not backend_view.usable, now)
-        target.full.holds &= bool(view.sticky.max_load) and target.is_up
+        if not (view.sticky.max_load and target.is_up and _takes_newcomers(backend_view)):
+            target.full.holds = False
         target.asks = has_peers and (failing.is_watching or target.busy.is_watching(now))
         if failing.is_watching or (target.is_up and target.warming.percent < 100):
             self._timed.add(backend)
 
     def _adopt(self, backend: BackendId, target: Target, verdict: Verdict, now: float) -> None:
         """A new observer goes on from the others' votes, or from those of its former process."""
+        if verdict.conditions.busy and not target.opinion.confirmed:
+            target.opinion.passing = False
+            target.busy.adopt(now)
         if verdict.conditions.failing:
             target.failing.adopt(verdict.conditions.proven, verdict.conditions.trial, now)
         if own := self._own.get(backend):
@@ -70,9 +78,10 @@ class Reviews:
         view = self._derived.views.get(pool)
         if view is None or not view.sticky.max_load:
             return
+        # One that is closed to newcomers has no share, or all the others would seem to be full.
+        sharing = [each.backend for each in view.backends.values() if _takes_newcomers(each)]
         for backup in False, True:
-            usable = (each.backend for each in view.backends.values() if each.usable)
-            weights = {each.name: each.weight for each in usable if each.backup == backup}
+            weights = {each.name: each.weight for each in sharing if each.backup == backup}
             total, whole = sum(held.get(name, 0) for name in weights), sum(weights.values())
             for name, weight in weights.items():
                 if (target := self._observer.targets.get((pool, name))) and target.voting:
@@ -81,3 +90,8 @@ class Reviews:
                     target.full.review(count, total, share, view.sticky.max_load, now)
                     if target.full.holds != was:
                         yield pool, name
+
+
+def _takes_newcomers(view: BackendView) -> bool:
+    """Or would, but for its own sessions or its warming up."""
+    return view.usable and (view.avoided is None or view.avoided.cause in ("full", "warming"))

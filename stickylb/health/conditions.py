@@ -41,6 +41,10 @@ class Busy:
         elif result.passed:
             self._passed = now
 
+    def adopt(self, now: float) -> None:
+        """Go on from the cluster's verdict, as if it had just been heard from."""
+        self.excused, self._passed = True, now
+
     def is_watching(self, now: float) -> bool:
         return self.excused or now - self._timed_out < _WATCHED_FOR
 
@@ -78,12 +82,12 @@ class Failing:
     def adopt(self, proven: bool, trial: int, now: float) -> None:
         """Go on from the cluster's verdict, until there is an answer."""
         self.holds, self.proven, self.trial = True, proven, trial
-        self._answered, self._next_trial = now, now + _TRIAL_LASTS
+        self._answered, self._suspected, self._next_trial = now, now, now + _TRIAL_LASTS
         self.traffic.add(-math.inf, -math.inf, [Failure(0, now, now, False)])
 
     @property
     def is_watching(self) -> bool:
-        return self.holds or self._suspected < math.inf
+        return self._suspected < math.inf
 
     def probed(self, result: Result, started: float) -> None:
         if result.passed and self._refuses_probes:  # it has been restarted, most likely
@@ -93,12 +97,15 @@ class Failing:
     def review(self, is_up: bool, now: float) -> None:
         traffic = self.traffic
         traffic.forget_the_old(now)
-        if traffic.answered > self._answered or not (is_up and traffic.failures):
-            self._answered = max(self._answered, traffic.answered)
-            self._end(now)
         if not is_up:
             traffic.excuse(now)
-        if len(traffic.failures) >= _SEVERAL and not self._refuses_probes:
+        several = len(traffic.failures) >= _SEVERAL
+        # News of an old answer can come late, and a slow report makes a known one seem newer.
+        answered = traffic.answered > (self._suspected if several else self._answered)
+        self._answered = max(self._answered, traffic.answered)
+        if answered or not traffic.failures or not (several or self.holds):
+            self._end(now)
+        if several and not self._refuses_probes:
             self._suspected = min(self._suspected, now)
             if now - self._ended > _RELAPSES_FORGOTTEN:
                 self._quiet = _FIRST_QUIET
