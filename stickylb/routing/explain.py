@@ -205,7 +205,10 @@ def _by_ring(
             return ", ".join(filter(None, ("is down", verdict(name))))
         if not backend_view.usable:
             return "is draining" if backend_view.draining else "has no verdict yet"
-        if (avoided := backend_view.avoided) is None:
+        in_reserve = backend_view.backend.backup and not any(
+            router.view.backends[each].backend.backup for each in router.eligible
+        )
+        if (avoided := backend_view.avoided) is None or in_reserve:
             return "is a backup"
         return _AVOIDED[avoided.cause].format(avoided.percent)
 
@@ -216,7 +219,10 @@ def _by_ring(
         anyway = f"no backend is usable, so {chosen} is tried anyway"
         return f"{owner} owns this {noun} but {trouble(owner)}; {anyway}"
     if owner == chosen and router.view.backends[chosen].backend.backup:
-        return f"{owner} owns this {noun}, and is a backup; no other backend is usable"
+        why = "no other backend is usable"
+        if any(each.usable and not each.backend.backup for each in router.view.backends.values()):
+            why = "every usable backend that is not one is failing"
+        return f"{owner} owns this {noun}, and is a backup; {why}"
     if owner == chosen:
         return f"{owner} owns this {noun}"
     clauses = [f"{owner} owns this {noun} but {trouble(owner)}"]
