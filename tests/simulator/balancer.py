@@ -123,7 +123,11 @@ class Balancer:
     def configure(self, pools=None, seeds=None):
         self.pools = self.pools if pools is None else pools
         self.seeds = self.seeds if seeds is None else seeds
-        self.handle(self.node.configure, self.pools, self.seeds)
+        self.handle(self._read_file, self.pools, self.seeds)
+
+    def _read_file(self, pools, seeds):
+        self.pools = pools  # A restart in place may have come between.
+        self.node.configure(pools, seeds)
 
     def rekey(self, keys):
         self.keys = keys
@@ -233,6 +237,10 @@ class Balancer:
     def visited(self, *visits):
         self.hold_store.visited(self.router(), visits, self.now, self.node.clock.read(self.now))
 
+    @property
+    def _holds_due(self):
+        return self.streams.replication.next_due
+
     def _tend_holds(self):
         replication = self.streams.replication
         if not self._gathering:
@@ -283,7 +291,7 @@ class Balancer:
         due = node.next_due
         if node.joined:
             self._tend_holds()
-            due = min(due, self.streams.replication.next_due)
+            due = min(due, self._holds_due)
         if output.changed.twin:
             self.kill()
         elif due < self._wakes_at:
@@ -310,6 +318,7 @@ class Balancer:
         cluster = self.cluster
         for address, envelope in envelopes:
             plain = wire.encode(envelope)
+            cluster.messages[type(envelope.body)] += 1
             cluster.largest_message = max(cluster.largest_message, len(plain))
             if len(plain) + wire.OVERHEAD > wire.LARGEST_DATAGRAM:
                 self._stream(address, plain)

@@ -1,6 +1,6 @@
 """The script's view: start balancers, break things, let time pass, and look."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from itertools import product
 from random import Random
 
@@ -39,6 +39,8 @@ def pool(
 
 
 class Cluster:
+    process = Balancer
+
     def __init__(self, size=0, pools=None, *, seed=0, loss=0.0, delay=(0.0005, 0.005)):
         """Starts `size` balancers, named lb0 and so on, and waits until they agree."""
         self.seed, self.rng = seed, Random(seed)
@@ -50,6 +52,7 @@ class Cluster:
         self.lapses = []  # (time, balancer, backend) whenever a verdict stops being "up"
         self.healthy = set()  # backends whose verdict may never do so
         self.largest_message = 0
+        self.messages = Counter()  # how many have been sent, by their class
         self._named = 0
         for _ in range(size):
             self.add()
@@ -74,7 +77,7 @@ class Cluster:
         address = address or _address(number)
         seeds = [_address(0), _address(1)] if seeds is None else seeds
         name, wall = name or f"lb{number}", EPOCH + self.now + skew
-        self.at[address] = Balancer(
+        self.at[address] = self.process(
             self, name, address, pools or self.pools, seeds, keys, wall, saved
         )
         return self.at[address]

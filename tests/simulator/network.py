@@ -62,9 +62,10 @@ class Server:
     """What listens at a backend's address."""
 
     # up; refusing; failing (its health endpoint only); frozen (its kernel still accepts);
-    # alternating (its health endpoint fails every other probe)
+    # alternating (its health endpoint fails every other probe); or one of those in crowd.py
     state: str = "up"
     hidden_from: set = field(default_factory=set)  # balancers whose packets to it vanish
+    swamped: bool = False  # probes time out, whatever becomes of requests
     lossy: bool = True  # whether probes suffer the network's loss
     probes: Counter = field(default_factory=Counter)  # by balancer
 
@@ -80,7 +81,7 @@ class Server:
         if self.state == "refusing":
             return connected, Result(False, "connection refused", connected=False)
         answered = connected + (network.segment() + network.segment() if self.lossy else 0.001)
-        if self.state == "frozen" or answered > health.timeout:
+        if self.state == "frozen" or self.swamped or answered > health.timeout:
             silence = Result(False, "no answer", silent=True)
             return health.timeout, silence if health.path else UNCLOSED
         if health.path is None:
