@@ -8,8 +8,9 @@ from tests.chaos.slots import peaks
 from tests.harness.namespaces import own_network
 
 # It kills and freezes a backend and a balancer, and has a partition and a restart in place. It is
-# capped, and has a burst, and backends that are slow, hang and reset.
-SEED, SECONDS = 1282065, 11
+# capped, and its backends are slow, hang and reset.
+# Its burst comes first, as one whose first request fails sends no more.
+SEED, SECONDS = 99409, 11
 
 
 async def test_the_guarantees_hold_through_a_short_run_of_faults(tmp_path):
@@ -17,11 +18,8 @@ async def test_the_guarantees_hold_through_a_short_run_of_faults(tmp_path):
         history = await run(SEED, SECONDS, tmp_path, network)
     found = breaches(history)
     assert not found, failure(SEED, SECONDS, history.faults, found)
-    assert {request.kind for request in history.requests if not request.error} == {
-        *KINDS,
-        "work",
-        "end",
-    }
+    answered = {request.kind for request in history.requests if not request.error}
+    assert answered == {*KINDS, "work", "end"}
     afterwards = [each for each in history.last_round if each.began > history.blackout.end]
     assert {request.pool for request in afterwards} == set(POOLS)
     assert any(request.error for request in history.requests), "the faults touched nobody"
