@@ -32,11 +32,12 @@ class Reviews:
         target.busy.review(target.opinion.passing is not False, heard, view.sticky.grace, now)
         if target.opinion.confirmed:  # Until it has a vote, it cannot ask who has had an answer.
             failing.review(target.is_up, now)
+        is_serving = verdict.state == "up" and not backend_view.released
         if target.is_up and not target.was_up:
             self._came_up(backend[0], target, verdict, backend_view, now)
         elif failing.holds and backend_view.released:  # It will start afresh when it recovers.
             target.warming.begin(now)
-        elif target.warming.percent < verdict.conditions.admits < 100 and not backend_view.released:
+        elif target.warming.percent < verdict.conditions.admits and is_serving and not target.moved:
             # A vote that lags would take the verdict back if another observer went.
             target.warming.begin(now, verdict.conditions.admits)
         target.was_up = target.is_up

@@ -179,6 +179,19 @@ def test_a_backend_that_joins_warms_and_those_that_start_together_do_not():
     assert {word(each, name) for each in cluster for name in "ABCD"} == {"up"}
 
 
+@pytest.mark.parametrize("after", [5, 15])
+def test_an_observer_that_lags_in_warming_catches_up_with_the_verdict(after):
+    cluster, _ = crowded(sticky=held(slow_start=10.0))
+    for each in cluster:
+        each.configure(pool("ABCDE", sticky=held(slow_start=10.0)))
+    cluster.run(after)
+    lagging = cluster.balancers[0]
+    lagging.node.observer.targets["default", "E"].warming.begin(lagging.now)
+    lagging.node.work_out_afresh(lagging.now)
+    cluster.run(0.5)
+    assert min(vote.conditions.admits for vote in lagging.verdict("E").votes) >= 45
+
+
 def counted(size=3, **options):
     """A cluster whose backends hold the sessions that the test says, and get no requests."""
     cluster, crowd = crowded(size, sticky=held(max_load=1.25), **options)

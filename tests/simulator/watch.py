@@ -2,7 +2,8 @@
 
 A balancer that is cut off or stalled, or whose packets are slow, judges by old evidence. So some
 of the checks rest until the cluster has been *calm*, free of those harms, for `CALM_AFTER`.
-Restarts, joins and departures excuse nothing.
+Those of Full and warming also rest while a killed member still counts, and that of Full while an
+observer cannot vote yet. Otherwise restarts, joins and departures excuse nothing.
 """
 
 import math
@@ -24,7 +25,7 @@ class Watch:
         self.crossings = Counter()  # by backend: of the band between Full's two thresholds
         self.seen = set()  # every cause that has turned newcomers away
         self._suspects = set()  # the backends that have been other than innocent
-        self._disturbed = self._bereaved = -math.inf
+        self._disturbed = self._bereaved = self._in_doubt = -math.inf
         self._said = {}  # by balancer and backend
         self._side = {}  # of that band, by backend
         self._lightest_full = {}  # since when, by balancer and backend
@@ -59,8 +60,11 @@ class Watch:
             self._disturbed = cluster.now
         self._suspects.update(n for n, s in cluster.servers.items() if s.state not in INNOCENT)
         serving = [each for each in balancers if each.serving]
-        if any(len(each.node.membership.peers) >= len(serving) for each in serving):
-            self._bereaved = cluster.now
+        if any(len(each.node.membership.peers) >= len(balancers) for each in serving):
+            self._bereaved = self._in_doubt = cluster.now
+        targets = (target for each in serving for target in each.node.observer.targets.values())
+        if len(serving) < len(balancers) or not all(each.opinion.confirmed for each in targets):
+            self._in_doubt = cluster.now
         for each in serving:
             for name in each.backends:
                 self._follow(each, name)
@@ -83,7 +87,7 @@ class Watch:
                 changed = getattr(was, condition) != getattr(now, condition)
                 counts[balancer, name, condition] += changed
         cluster.check(name in self._suspects or not new.failing, f"{name} is called failing")
-        if new.admits < old.admits and self.calm:
+        if new.admits < old.admits and self.calm and cluster.now - self._bereaved > NEWS:
             anew = cluster.now - self._troubled[name] < NEWS
             message = f"at {balancer}, {name} warms from {old.admits}% back to {new.admits}%"
             cluster.check(anew, message)
@@ -98,7 +102,7 @@ class Watch:
         least = min(loads.values(), default=0)
         for name, each in balancer.backends.items():
             is_full = each.avoided and each.avoided.cause == "full"
-            if is_full and loads.get(name) == least and self.calm and now - self._bereaved > NEWS:
+            if is_full and loads.get(name) == least and self.calm and now - self._in_doubt > NEWS:
                 since = self._lightest_full.setdefault((balancer, name), now)
                 message = f"at {balancer}, {name} is the least loaded, and is full"
                 self._cluster.check(now - since < NEWS, message)
