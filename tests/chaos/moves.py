@@ -205,6 +205,12 @@ class Causes:
                 if unknown and self._starts_alone(fault, start, end):
                     yield removed, fault
 
+    def reloads_by(self, balancer, written):
+        """A reload waits for the end of a restart in place."""
+        faults = self._history.faults_of(*RENEWALS, on=balancer)
+        restarts = (fault for fault in faults if fault.kind.startswith("restart in place"))
+        return max([written, *(fault.end for fault in restarts if fault.start <= written + NEWS)])
+
     def has_not_heard_of(self, backend, balancer, start, end):
         """Every file gains a backend in the same fault, but only a running balancer reloads."""
         restarts = (kind for kind in OUTAGES if kind != "freeze balancer")  # a thawed one waits
@@ -297,7 +303,7 @@ def _follow(visits, causes):
             "partition"
             for home in current
             for removed, restart in causes.of_forgetting(home, request.balancer, *span)
-            if removed > restart.start - SAVED_WITHIN
+            if causes.reloads_by(request.balancer, removed) > restart.start - SAVED_WITHIN
         ]
         cause = min(filter(None, reasons), key=passes, default=None)
         if cause is None and when < delivery.time:

@@ -176,6 +176,13 @@ def test_a_move_without_one(visits, faults):
     assert broken(history) == ["explained_moves"]
 
 
+@pytest.mark.parametrize(("restarted", "cause"), [(11, "partition"), (8, "none")])
+def test_a_balancer_that_is_stopped_before_it_can_reload_forgets_a_backend(restarted, cause):
+    faults = f"5 {restarted} restart in place by API: lb-1", "11 15 restart balancer: lb-1"
+    history = history_of("1 A, 16 B", ISOLATED, "6 7 remove backend: A", *faults)
+    assert explain_moves(history)[0] == {cause: 1}
+
+
 def test_a_request_that_waited_at_a_frozen_backend_is_no_move_back():
     history = history_of("1 A, 11 A, 15 B, 30 B", FROZEN)
     history.deliveries[1] = history.deliveries[1]._replace(time=20.0)
