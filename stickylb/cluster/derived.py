@@ -39,6 +39,8 @@ class DerivedState:
         self.views: dict[str, View] = {}  # replaced, never changed
         self.drift: list[str] = []
         self.unattended: set[BackendId] = set()  # in a pool, with no vote that counts
+        # The backends that share an address, each with all of them. They are one server.
+        self.aliases: dict[BackendId, list[BackendId]] = {}
         self._live: list[str] = []
         self._all_damp = False  # every live member reads `Vote.damped`
         self.has_conditions = False  # and acts on Busy, Failing, Full and Warming
@@ -101,6 +103,7 @@ class DerivedState:
         self._live = [member.node for member in self._store.live()]
         listings = union.listings_by_pool(self._store)
         self.pools = {name: union.unite(name, by, self._store) for name, by in listings.items()}
+        self.aliases = union.aliases(self.pools)
         self.drift = union.drift(listings)
         self._health = {(p, n): each.health for p, by in listings.items() for n, each in by.items()}
         members = union.capabilities_by_member(self._store)

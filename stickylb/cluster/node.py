@@ -76,7 +76,7 @@ class Node:
         self.leaving = Leaving(self.derived)
         self.paths = Paths(name, self.observer, self._outbox)
         self._reports = reports.Reports(self.store, self.derived, self._outbox)
-        self._reviews = Reviews(self.derived, self.observer, self._reports.own)
+        self.reviews = Reviews(self.derived, self.observer, self._reports.own)
         self._repairer = Repairer(self.store, self._outbox)
         self._pool_notices = PoolNotices(self.store, self.derived, self._outbox)
         self._pools: dict[str, ListedPool] = {}
@@ -154,6 +154,7 @@ class Node:
                 self.observer.hurry((body.pool, body.backend), now)
             case TrafficReport():
                 self._observe_traffic((body.pool, body.backend), *reports.read(body, now))
+        self.reviews.hear(member.node, isinstance(body, Rumor) and body.restarting, now)
         self.membership.hear(member, sender, now)
 
     def learn(self, encoded: Iterable[bytes], now: float) -> list[Entry]:
@@ -203,8 +204,22 @@ class Node:
         """What has become of a worker's requests. Says whether a vote may change for it."""
         if backend not in self.derived.verdicts:
             return False
-        self._reports.add(backend, heard, answered, failures)
-        return self._observe_traffic(backend, heard, answered, failures)
+        matters = False
+        # A server is alive for every pool that has it, though it may fail the requests of only one.
+        for each in self.derived.aliases.get(backend, [backend]):
+            news = (heard, answered, failures) if each == backend else (heard, -math.inf, [])
+            self._reports.add(each, *news)
+            matters |= self._observe_traffic(each, *news)
+        return matters
+
+    def wants_signs_of_life(self, backend: BackendId, now: float) -> bool:
+        """Whether its probes are timing out somewhere, and it has failed none of our requests."""
+        verdict, target = self.derived.verdicts.get(backend), self.observer.targets.get(backend)
+        asked = verdict is not None and any(vote.conditions.asks for vote in verdict.votes)
+        if not (asked or (target and target.busy.is_watching(now))):
+            return False
+        own = self._reports.own.get(backend)
+        return not (own and any(each.proven for each in own.failures.values()))
 
     def _observe_traffic(
         self, backend: BackendId, heard: float, answered: float, failures: list[Failure]
@@ -219,7 +234,7 @@ class Node:
 
     def count_sessions(self, pool: str, held: Mapping[str, int], now: float) -> bool:
         """How many each backend holds in the whole cluster. Says whether a vote is to change."""
-        changed = set(self._reviews.count(pool, held, now))
+        changed = set(self.reviews.count(pool, held, now))
         self._reconsider |= changed
         return bool(changed)
 
@@ -254,7 +269,7 @@ class Node:
                 self.leaving.allow_for_stall(now)
             self._last_tick, self._next_tick = now, now + TICK
             self._reports.tick(now)
-            self._reconsider |= self._reviews.take_timed()
+            self._reconsider |= self.reviews.take_timed()
             self.store.tidy(now, self.derived.unattended)
             self._next_probe_request = {
                 b: at for b, at in self._next_probe_request.items() if at > now
@@ -360,7 +375,7 @@ class Node:
         if verdict is not None and self.derived.observes(self.author.me.node, backend):
             target = self.track(backend, now)
             target.voting = True
-            self._reviews.review(backend, target, bool(self.membership.peers), now)
+            self.reviews.review(backend, target, bool(self.membership.peers), now)
         elif target is not None:
             target.voting, target.was_up = False, None
             in_doubt = backend in self.observer.unreachable or not target.probed

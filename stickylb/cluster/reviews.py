@@ -4,11 +4,14 @@ import math
 from collections.abc import Iterator, Mapping
 
 from stickylb.cluster.derived import DerivedState
+from stickylb.cluster.detector import RESTART_WITHIN
 from stickylb.cluster.observer import Observer, Target
 from stickylb.cluster.records import BackendId
 from stickylb.cluster.verdict import Verdict
 from stickylb.health.traffic import Traffic
 from stickylb.routing.view import BackendView
+
+_LAST_WORDS = 0.25  # what a peer sent before it said that it restarts may come this much later
 
 
 class Reviews:
@@ -17,6 +20,19 @@ class Reviews:
     ) -> None:
         self._derived, self._observer, self._own = derived, observer, own
         self._timed: set[BackendId] = set()
+        self._restarting: dict[str, float] = {}  # since when
+
+    def hear(self, peer: str, restarts: bool, now: float) -> None:
+        if restarts:
+            self._restarting[peer] = now
+        elif now - self._restarting.get(peer, now) > _LAST_WORDS:
+            del self._restarting[peer]
+
+    def stands_still(self, now: float) -> bool:
+        """A restarting peer's workers serve by what they last heard, and its holds do not spread.
+        So Full and Warming, which can wait, do not change meanwhile."""
+        self._restarting = {p: t for p, t in self._restarting.items() if now - t < RESTART_WITHIN}
+        return bool(self._restarting)
 
     def take_timed(self) -> set[BackendId]:
         """The backends whose conditions may change with time alone, and so need a review."""
@@ -41,7 +57,8 @@ class Reviews:
             # A vote that lags would take the verdict back if another observer went.
             target.warming.begin(now, verdict.conditions.admits)
         target.was_up = target.is_up
-        target.warming.review(view.sticky.slow_start, not backend_view.usable, now)
+        is_held_back = not backend_view.usable or self.stands_still(now)
+        target.warming.review(view.sticky.slow_start, is_held_back, now)
         if not (view.sticky.max_load and target.is_up and _takes_newcomers(backend_view)):
             target.full.holds = False
         target.asks = has_peers and (failing.is_watching or target.busy.is_watching(now))
@@ -77,7 +94,7 @@ class Reviews:
     def count(self, pool: str, held: Mapping[str, int], now: float) -> Iterator[BackendId]:
         """Weigh the sessions that each backend holds. Gives those whose votes are to change."""
         view = self._derived.views.get(pool)
-        if view is None or not view.sticky.max_load:
+        if view is None or not view.sticky.max_load or self.stands_still(now):
             return
         # One that is closed to newcomers has no share, or all the others would seem to be full.
         sharing = [each.backend for each in view.backends.values() if _takes_newcomers(each)]

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from stickylb import address
 from stickylb.cluster import authorities, capabilities
-from stickylb.cluster.records import Field, ListedPool, Override
+from stickylb.cluster.records import BackendId, Field, ListedPool, Override
 from stickylb.cluster.store import Store
 from stickylb.routing.layout import footprint
 from stickylb.settings import MAX_BACKENDS, MAX_POINTS, Backend
@@ -122,6 +122,14 @@ def unite(pool: str, listings: Mapping[str, ListedPool], store: Store) -> United
         if fields.get("evicted") and result.draining:
             united.evicted.add(name)
     return united
+
+
+def aliases(pools: Mapping[str, UnitedPool]) -> dict[BackendId, list[BackendId]]:
+    at: dict[address.Address, list[BackendId]] = {}
+    for pool, united in pools.items() if len(pools) > 1 else ():
+        for name, backend in united.backends.items():
+            at.setdefault(address.parse(backend.address), []).append((pool, name))
+    return {each: same for same in at.values() if len(same) > 1 for each in same}
 
 
 def _learned_by(listings: list[ListedPool]) -> str | None:

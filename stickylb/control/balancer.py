@@ -28,6 +28,7 @@ from stickylb.control.report import Readiness
 from stickylb.control.reporting import Reporter
 from stickylb.control.resolver import Resolver
 from stickylb.control.restarting import Restarter
+from stickylb.control.saturation import Saturation
 from stickylb.control.sockets import CannotStart, Port, Ports
 from stickylb.control.state import CannotSave, State
 from stickylb.control.supervisor import Supervisor
@@ -79,6 +80,7 @@ class Balancer:
         self._holds = holds = HoldKeeper(driver, publisher, supervisor, state, tasks)
         publisher.prepare, publisher.on_publish = holds.make_tables, holds.recount
         self._loads = loads = Loads(driver, holds.store, publisher, supervisor)
+        self._saturation = Saturation(driver, publisher, supervisor.tally, resolver)
         self._warnings = warnings = Warnings(driver.node, holds.store, history)
         self._overrides = overrides = Overrides(driver.node, state)
         apply = partial(applying.apply, driver, publisher, supervisor)
@@ -195,6 +197,7 @@ class Balancer:
         keep("overrides", self._overrides.run)
         keep("warnings", self._warnings.run)
         keep("loads", self._loads.run)
+        keep("saturation", self._saturation.run)
         keep("max_load", partial(self._loads.count_sessions, self._holds.is_filled))
         self._resolver.want("file", Driver.hosts(settings))
         await self._resolver.tried()

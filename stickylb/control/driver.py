@@ -191,7 +191,7 @@ class Driver:
     def saw_traffic(self, backends: list[Activity]) -> None:
         now = time.monotonic()
         for each in backends:
-            failures = [Failure(f.client % 2**32, f.sent, now, f.proven) for f in each.failures]
+            failures = [Failure(f.client % 2**62, f.sent, now, f.proven) for f in each.failures]
             if self.node.saw_traffic(
                 (each.pool, each.backend), each.heard, each.answered, failures
             ):

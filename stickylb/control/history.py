@@ -19,7 +19,7 @@ CAUSES = ("join", "removed", "down", "up", "drain", "enable", "weight", "setting
 _AVOIDED = {
     "failing": ("warning", "backend is failing; requests to it get no answer"),
     "busy": ("warning", "backend is busy; it keeps its sessions, and newcomers avoid it"),
-    "full": ("info", "backend is over sticky.max_load; newcomers avoid it"),
+    "full": ("info", "backend has reached sticky.max_load; newcomers avoid it"),
     "warming": ("info", "backend is warming"),
 }
 _MOST_UNACCOUNTED = 10_000

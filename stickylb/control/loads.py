@@ -51,8 +51,8 @@ class Loads:
             bounded = [pool for pool, view in node.derived.views.items() if view.sticky.max_load]
             for pool in bounded if is_filled() else ():
                 held = {name: self.held((pool, name)) for name in node.derived.views[pool].backends}
-                node.count_sessions(pool, held, monotonic())
-                self._driver.wake()
+                if node.count_sessions(pool, held, monotonic()):
+                    self._driver.wake()
             await asyncio.sleep(COUNT_EVERY if bounded else CHECK_LEAVING_EVERY)
 
     def _leaving_in_use(self) -> list[BackendId]:

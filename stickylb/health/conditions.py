@@ -17,6 +17,7 @@ _TRIAL_LASTS = 10.0  # and then other positions on the ring make the trickle
 _WATCHED_FOR = 10.0  # after a probe has timed out
 _LONGEST_PATIENCE = 60.0
 _FULL_AT_LEAST = 2.0
+_CLOSES_AT, _OPENS_AT = 0.9, 0.5  # of the margin between a fair share and `max_load`
 _STEP = 5  # percent
 
 
@@ -71,7 +72,7 @@ class Failing:
     def __init__(self) -> None:
         self.traffic = Traffic()
         self.holds = False
-        self.proven = False  # by more than hang-ups, and for more than a moment
+        self.proven = False  # surely enough to move its sessions
         self.trial = 0  # the offset of the trickle's gate
         self._suspected = math.inf  # since when
         self._answered = -math.inf  # the last answer that we knew of at the last review
@@ -112,12 +113,18 @@ class Failing:
             if not self.holds and now - self._suspected >= self._quiet:
                 self.holds, self._next_trial = True, now + _TRIAL_LASTS
         if self.holds:
-            ends = [each.ended for each in traffic.failures.values() if each.proven]
-            self.proven |= (
-                len(ends) >= _SEVERAL and max(ends) - traffic.failing_since >= _FIRST_QUIET
-            )
+            self.proven = self.proven or self._is_proven()
             if now >= self._next_trial:
                 self.trial, self._next_trial = (self.trial + TRICKLE) % 100, now + _TRIAL_LASTS
+
+    def _is_proven(self) -> bool:
+        """One client can make many sessions, and one slow endpoint can fail many at one moment.
+        Nor is a backend dead while its streams and tunnels carry data."""
+        traffic = self.traffic
+        sure = [f for f in traffic.failures.values() if f.proven and f.sent > traffic.heard]
+        if len({each.address for each in sure}) < _SEVERAL:
+            return False
+        return max(each.ended for each in sure) - traffic.failing_since >= _FIRST_QUIET
 
     def _end(self, now: float) -> None:
         if self.holds:
@@ -126,10 +133,11 @@ class Failing:
 
 
 class Full:
-    """It holds more than `max_load` times its share of the sessions.
+    """It holds `max_load` times its share of the sessions.
 
     The bound is that of Mirrokni, Thorup and Zadimoghaddam's consistent hashing with bounded loads.
-    It opens again at half the margin, and at once if it is down to its share.
+    It closes a little short of that, as newcomers keep coming while the vote spreads. It opens
+    again at half the margin, and at once if it is down to its share.
     """
 
     def __init__(self) -> None:
@@ -138,11 +146,10 @@ class Full:
 
     def review(self, held: int, total: int, share: float, max_load: float, now: float) -> None:
         fair = (total + 1) * share  # once one more has been placed
-        if not self.holds and held >= max_load * fair:
+        margin = (held / fair - 1) / max(max_load - 1, 1e-9)
+        if not self.holds and margin >= _CLOSES_AT:
             self.holds, self._since = True, now
-        elif held < fair or (
-            now - self._since >= _FULL_AT_LEAST and held < (1 + max_load) / 2 * fair
-        ):
+        elif margin < 0 or (margin < _OPENS_AT and now - self._since >= _FULL_AT_LEAST):
             self.holds = False
 
 
@@ -158,7 +165,7 @@ class Warming:
         self._progress = (percent - _STEP) / (100 - _STEP)
 
     def review(self, slow_start: float | None, is_held_back: bool, now: float) -> None:
-        """Its time does not run while it `is_held_back`, and so gets no newcomers anyway."""
+        """Its time does not run while it `is_held_back`."""
         elapsed, self._reviewed = 0 if is_held_back else now - self._reviewed, now
         self._progress = min(1.0, self._progress + elapsed / slow_start) if slow_start else 1.0
         steps = int(self._progress * (100 - _STEP) / _STEP)

@@ -1,6 +1,7 @@
 """What has become of real requests to one backend: evidence that probes cannot give."""
 
 import math
+from collections import Counter
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -11,10 +12,14 @@ _FORGOTTEN_AFTER = 300.0
 class Failure(NamedTuple):
     """A request that got no answer."""
 
-    client: int
+    client: int  # a hash of its session, if it has one, over 32 bits for its address
     sent: float
     ended: float
     proven: bool  # it was reset or timed out. If not, its client only gave up after a long wait.
+
+    @property
+    def address(self) -> int:
+        return self.client % 2**32
 
 
 class Traffic:
@@ -22,7 +27,7 @@ class Traffic:
         self.heard = -math.inf  # when it last sent anything
         self.answered = -math.inf  # when it last began a response
         self.failures: dict[int, Failure] = {}  # each client's latest, if sent since that answer
-        self.failing_since = math.inf  # when the first of all such requests was sent
+        self.failing_since = math.inf  # when the first of all such requests ended
         self._excused_until = -math.inf
 
     def add(self, heard: float, answered: float, failures: Iterable[Failure]) -> None:
@@ -37,9 +42,12 @@ class Traffic:
                 old.sent,
             ):
                 self.failures[failure.client] = failure
-                self.failing_since = min(self.failing_since, failure.sent)
+                self.failing_since = min(self.failing_since, failure.ended)
         while len(self.failures) > _MOST_CLIENTS:
-            weakest = min(self.failures.values(), key=lambda each: (each.proven, each.ended))
+            counts = Counter(each.address for each in self.failures.values())
+            weakest = min(
+                self.failures.values(), key=lambda f: (f.proven, -counts[f.address], f.ended)
+            )
             del self.failures[weakest.client]
 
     def excuse(self, until: float) -> None:
@@ -56,4 +64,4 @@ class Traffic:
 
     def _keep(self, failures: Iterable[Failure]) -> None:
         self.failures = {each.client: each for each in failures}
-        self.failing_since = min((each.sent for each in self.failures.values()), default=math.inf)
+        self.failing_since = min((each.ended for each in self.failures.values()), default=math.inf)

@@ -123,7 +123,8 @@ class HoldStore:
         for visit in visits:
             stored = table.stored(visit.key)
             old = stored if stored is not None and stored.expiry > expired_by else None
-            hold = hold_after(visit, old, router.pinned, expiry, born)
+            on_trial = router.named.get(visit.token) in router.gates
+            hold = hold_after(visit, old, router.pinned, expiry, born, on_trial)
             if hold is None:
                 continue
             result = table.add(hold) if stored is None else table.merge(hold, now, slack)

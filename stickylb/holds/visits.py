@@ -25,11 +25,17 @@ class Visit(NamedTuple):
 
 
 def hold_after(
-    visit: Visit, old: Hold | None, reachable: Container[int], expiry: float, born: int
+    visit: Visit,
+    old: Hold | None,
+    reachable: Container[int],
+    expiry: float,
+    born: int,
+    on_trial: bool = False,
 ) -> Hold | None:
     """The session's hold after a visit, or None if the visit changes nothing.
 
-    `reachable` has the tokens of the backends that holds still reach.
+    `reachable` has the tokens of the backends that holds still reach. A backend `on_trial` is
+    failing, but as it has answered this visit, holds are about to reach it again.
     """
     key, token, seen = visit
     if seen is Seen.ISSUED:
@@ -38,10 +44,11 @@ def hold_after(
         if old.token == token and old.state <= RETURNED:
             return old._replace(expiry=expiry)
         return old.succeeded_by(token, expiry, NEW)
+    can_hold = on_trial or token in reachable
     came_back = seen is Seen.REQUESTS or seen is Seen.TUNNEL
     if old is None:
         # Only the backend that issues a learned key can make its hold.
-        if key >= FIRST_LEARNED_KEY or token not in reachable or seen > Seen.TUNNEL:
+        if key >= FIRST_LEARNED_KEY or not can_hold or seen > Seen.TUNNEL:
             return None
         return Hold(key, token, expiry, born, 0, RETURNED if came_back else NEW)
     if old.state == ENDED:
@@ -54,7 +61,7 @@ def hold_after(
     # A request that failed over leaves the hold alone, as its backend may be merely busy. But a
     # tunnel stays where it opens, so its session must follow it.
     moves = seen is Seen.TUNNEL or old.token not in reachable
-    if moves and token != old.token and token in reachable:
+    if moves and token != old.token and can_hold:
         return old.succeeded_by(token, expiry, state)
     if old.state == REPLACED:  # it is still in use, and a merge would keep the later state
         return old.succeeded_by(old.token, expiry, state)

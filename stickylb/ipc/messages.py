@@ -140,7 +140,7 @@ class Troubled(_Message, frozen=True, tag="troubled"):
 class Failure(Struct, frozen=True, gc=False):
     """A request that a backend did not answer."""
 
-    client: int  # a hash of its session or its address
+    client: int  # a hash of its held session, if it has one, over 32 bits of one of its address
     sent: float  # on the monotonic clock, as the times below are
     proven: bool  # if not, the client only gave up after a long wait
 

@@ -419,12 +419,9 @@ class Exchange(Queued):
         if proven:
             self.pool.queue.served(backend, True, monotonic())
         if self._order is None and not backend.spec.relayed:
-            session = self.session
-            client = session.key if session and session.key and session.pinned else 0
-            client = client or mmh3.hash(
-                self._client.clients.limits.client_of(self._address), 0, False
-            )
-            backend.note_failure(Failure(client, sent, proven))
+            session, client = self.session, self._client.clients.limits.client_of(self._address)
+            key = session.key % 2**30 if session and session.pinned else 0
+            backend.note_failure(Failure(key << 32 | mmh3.hash(client, 0, False), sent, proven))
 
     def _replay(self) -> bool:
         """Send an unanswered request to the next backend, if that is allowed and there is one."""

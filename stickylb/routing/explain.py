@@ -19,7 +19,7 @@ _MOST_NAMED = 3  # unusable backends in one sentence
 _AVOIDED = {
     "failing": "is failing: requests to it get no answer",
     "busy": "is busy: its probes time out, though it answers requests",
-    "full": "is full: it holds more than sticky.max_load times its share of the sessions",
+    "full": "is full: it has reached sticky.max_load times its share of the sessions",
     "warming": "is warming up, and takes {}% of its share so far",
 }
 _PLACED = {
@@ -223,6 +223,10 @@ def _by_ring(
         if any(each.usable and not each.backend.backup for each in router.view.backends.values()):
             why = "every usable backend that is not one is failing"
         return f"{owner} owns this {noun}, and is a backup; {why}"
+    avoided = router.view.backends[chosen].avoided
+    if owner == chosen and avoided is not None:
+        why = "it lets this one in" if chosen in router.gates else "none is better placed"
+        return f"{owner} owns this {noun}, and {trouble(owner)}; {why}"
     if owner == chosen:
         return f"{owner} owns this {noun}"
     clauses = [f"{owner} owns this {noun} but {trouble(owner)}"]

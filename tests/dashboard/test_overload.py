@@ -113,7 +113,7 @@ async def test_full_and_warming(own, page):
     await visit(page, lb)
     await shows(page, "A", "full", "newcomers avoid it")
     await shows(page, "C", "warming", "gets 5% of its share")
-    await expect(event(page, "A is over sticky.max_load")).to_contain_text("of newcomers")
+    await expect(event(page, "A has reached sticky.max_load")).to_contain_text("of newcomers")
 
     await button(page, "Drain A").click()
     await expect(page.locator("#change-summary")).to_have_text("0% of new clients move for now.")

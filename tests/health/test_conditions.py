@@ -156,6 +156,32 @@ def test_failing_to_proven_once_failures_span_a_second():
     assert failing.proven
 
 
+def test_timeouts_that_end_together_are_not_proven_however_long_they_took():
+    failing = Failing()
+    failing.traffic.add(NEVER, NEVER, [Failure(each, each, 60, True) for each in range(3)])
+    for now in 60, 70:
+        failing.review(True, now)
+    assert (failing.holds, failing.proven) == (True, False)
+
+
+def test_many_sessions_at_one_address_make_it_failing_and_never_proven():
+    failing = Failing()
+    for now in range(10):
+        fail(failing, now, clients=[key << 32 | 7 for key in range(20)])
+    assert (failing.holds, failing.proven) == (True, False)
+    for address in 8, 9:
+        fail(failing, 10, clients=[address, *(key << 32 | 7 for key in range(20))])
+    assert failing.proven
+
+
+def test_it_is_not_proven_while_its_streams_carry_data():
+    failing = Failing()
+    for now in range(10):
+        failing.traffic.add(now + 0.1, NEVER, [])
+        fail(failing, now)
+    assert (failing.holds, failing.proven) == (True, False)
+
+
 def test_hang_ups_make_it_failing_and_never_proven():
     assert not failed(proven=False).proven
 
@@ -236,14 +262,14 @@ def holds_at(full, held, now):
     return full.holds
 
 
-def test_open_to_full_at_max_load():
+def test_open_to_full_just_short_of_max_load():
     full = Full()
-    assert [holds_at(full, held, 0) for held in (124, 125)] == [False, True]
+    assert [holds_at(full, held, 0) for held in (122, 123)] == [False, True]
 
 
 def test_full_to_open_at_half_the_margin():
     full = Full()
-    steps = (125, 0), (113, 10), (112, 11), (124, 12)
+    steps = (125, 0), (113, 10), (112, 11), (122, 12)
     assert [holds_at(full, *step) for step in steps] == [True, True, False, False]
 
 

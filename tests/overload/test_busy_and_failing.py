@@ -1,6 +1,7 @@
 """Busy is not dead, and Failing is not up."""
 
 import asyncio
+import signal
 from contextlib import suppress
 
 import aiohttp
@@ -55,6 +56,41 @@ async def test_a_backend_is_busy_though_no_observer_carries_its_requests(rig):
     for request in burst:
         request.cancel()
     await until_avoided(balancers, "A", None, state="up")
+
+
+async def test_a_burst_in_one_pool_moves_no_session_of_another_at_the_same_server(rig):
+    apps = await rig.strained("AB", threads=1)
+    lb = await rig.balancer(
+        apps,
+        pools={"quiet": {"backends": [app.entry() for app in apps]}},
+        routes=[{"path": "/quiet", "pool": "quiet"}],
+        sticky={"hold": "10m", "grace": "1s"},
+        health=HEALTH,
+    )
+    greedy = on("A", await placement(lb.url, addresses(20)))[0]
+    burst = asyncio.gather(*(fetch(f"{lb.url}/work?seconds=0.1", greedy) for _ in range(80)))
+    await lb.until_backend("A", "quiet", conditions=["busy"], released=False)
+    await burst
+
+
+async def test_a_backend_whose_every_slot_has_a_long_request_is_busy(rig):
+    a, b = await rig.strained("AB", threads=2)
+    entries = [app.entry(max_requests=2) for app in (a, b)]
+    lb = await rig.balancer(entries, sticky={"hold": "10m", "grace": "1s"}, health=HEALTH)
+    placed = await placement(lb.url, addresses(20))
+    long = asyncio.gather(*(fetch(f"{lb.url}/work?seconds=8", c) for c in on("A", placed)[:2]))
+    await until_avoided([lb], "A", "busy")
+    assert {(each.status, each.backend) for each in await long} == {(200, "A")}
+    assert await placement(lb.url, list(placed)) == placed
+
+
+async def test_a_frozen_backend_is_down_though_its_slots_are_taken(rig):
+    a, b = await rig.apps("AB", process=True)
+    entries = [app.entry(max_requests=1) for app in (a, b)]
+    lb = await rig.balancer(entries, sticky={"hold": "10m", "grace": "1s"}, health=HEALTH)
+    clients = on("A", await placement(lb.url, addresses(20)))
+    a.process.send_signal(signal.SIGSTOP)
+    assert set((await placement(lb.url, clients)).values()) == {"B"}
 
 
 async def test_on_a_bare_ring_a_busy_backend_keeps_every_client(rig):
@@ -127,9 +163,15 @@ async def test_a_failing_backends_sessions_move_after_grace_and_a_trickle_finds_
     assert [each.backend for each in replies].count("B") > len(victims) / 2
 
     a.fault = None
-    await placement(third.url, addresses(400, block=2))
+    for trial in addresses(1000, block=2):
+        if (await fetch(third.url, trial)).backend == "A":
+            break
     await until_avoided(balancers, "A", None, released=False)
     await agreed(balancers)
+    assert (
+        "a hold keeps this session on A"
+        in (await third.api("GET", f"/route?key={trial}"))["reason"]
+    )
 
 
 async def test_neither_one_client_nor_a_5xx_makes_a_backend_failing(rig):

@@ -139,7 +139,7 @@ def web(**changed):
     [
         ({"avoided": Avoidance("busy")}, "is busy: its probes time out"),
         ({"avoided": Avoidance("failing", 5)}, "is failing: requests to it get no answer"),
-        ({"avoided": Avoidance("full")}, "is full: it holds more than sticky.max_load"),
+        ({"avoided": Avoidance("full")}, "is full: it has reached sticky.max_load"),
         ({"avoided": Avoidance("warming", 40)}, "is warming up, and takes 40% of its share"),
         ({"backup": True}, "is a backup; next is web-1"),
     ],

@@ -3,7 +3,7 @@
 A balancer that is cut off or stalled, or whose packets are slow, judges by old evidence. So some
 of the checks rest until the cluster has been *calm*, free of those harms, for `CALM_AFTER`.
 Those of Full and warming also rest while a killed member still counts, and that of Full while an
-observer cannot vote yet. Otherwise restarts, joins and departures excuse nothing.
+observer cannot vote yet or a peer restarts in place. Nothing else is excused.
 """
 
 import math
@@ -63,6 +63,8 @@ class Watch:
         if any(len(each.node.membership.peers) >= len(balancers) for each in serving):
             self._bereaved = self._in_doubt = cluster.now
         targets = (target for each in serving for target in each.node.observer.targets.values())
+        if any(each.node.reviews.stands_still(each.now) for each in serving):
+            self._in_doubt = cluster.now
         if len(serving) < len(balancers) or not all(each.opinion.confirmed for each in targets):
             self._in_doubt = cluster.now
         for each in serving:
@@ -116,10 +118,10 @@ class Watch:
         total = sum(self._crowd.held[name] for name in loads)
         fair = (total + 1) / (sum(backends[name].backend.weight for name in loads) or 1)
         for name in backends:
-            load = loads.get(name, 0) / fair
-            if not (1 + most) / 2 <= load < most:
-                self.crossings[name] += self._side.get(name, False) != (load >= most)
-                self._side[name] = load >= most
+            margin = (loads.get(name, 0) / fair - 1) / (most - 1)
+            if not 0.5 <= margin < 0.9:
+                self.crossings[name] += self._side.get(name, False) != (margin >= 0.9)
+                self._side[name] = margin >= 0.9
 
 
 def _own(balancer, verdict):
