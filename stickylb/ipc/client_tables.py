@@ -4,7 +4,7 @@ Each table takes the last 4 MiB of a region of the counters, as 65,536 buckets o
 client's salted hash chooses the bucket, and other bits of it stand for the client there.
 """
 
-from mmh3 import hash64
+from mmh3 import mmh3_x64_128_utupledigest as _hash
 
 from stickylb.ipc.counters import HAS_CLIENTS, ROSTER, SALT, TABLE_WORDS, Rows
 from stickylb.ipc.sharing import fence
@@ -51,7 +51,7 @@ class Connections:
         self._open[client] = count
         if not count:
             del self._open[client]
-        low, high = hash64(client, self._rows.control[SALT], signed=False)
+        low, high = _hash(client, self._rows.control[SALT])
         start, tag = low & _START, high >> _COUNT_BITS or 1
         tags = [word >> _COUNT_BITS for word in self._table[start : start + _BUCKET]]
         if tag in tags or 0 in tags:
@@ -79,19 +79,22 @@ class Rates:
     def __init__(self, rows: Rows) -> None:
         self._table, self._salt = rows.control[-TABLE_WORDS:], rows.control[SALT]
 
-    def charge(self, client: bytes, count: int, seconds: float, now: float) -> float:
+    def charge(self, client: bytes, rate: tuple[int, float], now: float) -> float:
         """Zero if a request is within the rate. If not, the seconds until one would be."""
-        table, time, period = self._table, int(now * 1e9), int(seconds * 1e9)
-        low, tag = hash64(client, self._salt, signed=False)
+        table, time, period = self._table, int(now * 1e9), int(rate[1] * 1e9)
+        low, tag = _hash(client, self._salt)
         at = low & _START
         if table[at] != tag:
             at = self._find(at, tag)
-        # A reload may have shortened the period.
-        rested = table[at + 1] = min(max(table[at + 1], time), time + period)
-        rested += period // count
-        if rested > time + period:
-            return (rested - time - period) / 1e9
-        table[at + 1] = rested
+        debt = table[at + 1] - time
+        if debt < 0:
+            debt = 0
+        elif debt > period:  # a reload has shortened the period
+            debt, table[at + 1] = period, time + period
+        debt += period // rate[0]
+        if debt > period:
+            return (debt - period) / 1e9
+        table[at + 1] = time + debt
         return 0.0
 
     def _find(self, start: int, tag: int) -> int:

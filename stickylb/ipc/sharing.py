@@ -8,7 +8,8 @@ import os
 import signal
 from contextlib import suppress
 from threading import Lock
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from stickylb.ipc.counters import PID, QUEUE, RAN, ROSTER, Rows
 
@@ -25,7 +26,7 @@ def fence() -> None:
     _lock.release()
 
 
-class Other(NamedTuple):
+class Other(Struct, frozen=True):
     """Another worker's queue row."""
 
     words: memoryview
@@ -47,24 +48,24 @@ class Other(NamedTuple):
 class QueueRow:
     """This worker's queue row for a series, and those of the other workers."""
 
-    __slots__ = ("_others", "_roster", "_rows", "_series", "row", "words")
+    __slots__ = ("_rows", "_series", "known", "roster", "row", "words")
 
     def __init__(self, rows: Rows, series: int) -> None:
         self._rows, self._series = rows, QUEUE + series
         self.row = rows.take(self._series)
         self.words = self.row.words
-        self._roster, self._others = -1, list[Other]()
+        self.roster, self.known = -1, list[Other]()  # the others, as of that roster
 
     def others(self) -> list[Other]:
         rows = self._rows
-        if (roster := rows.control[ROSTER]) != self._roster:
-            self._roster = roster if rows.follow_seats() else -1
-            self._others = [
+        if (roster := rows.control[ROSTER]) != self.roster:
+            self.roster = roster if rows.follow_seats() else -1
+            self.known = [
                 Other(region[start:], region)
                 for seat, region in rows.others.items()
                 if (start := rows.start_of(self._series, seat))
             ]
-        return self._others
+        return self.known
 
     def give_back(self) -> None:
         self._rows.give_back(self.row)

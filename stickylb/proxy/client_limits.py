@@ -58,7 +58,8 @@ class ClientLimits:
 
     def check_rate(self, address: bytes, rate: tuple[int, float], now: float) -> None:
         """Raises the refusal of a request that is past the rate."""
-        wait = self._rates.charge(self.client_of(address), *rate, now)
+        client = address if len(address) == 4 else self.client_of(address)
+        wait = self._rates.charge(client, rate, now)
         if wait and address not in self._trusted:
             self._name(address, "client_rate", f"{rate[0]} in {rate[1]:g}s")
             raise Overload("client_rate", wait)

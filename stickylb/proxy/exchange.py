@@ -304,7 +304,7 @@ class Exchange(Queued):
         assert connection is not None and backend is not None
         self._connection = None
         backend.heard = backend.answered = now
-        if backend.slots is not None:
+        if self._status >= 500 or backend.faults_in_a_row:
             self.pool.queue.served(backend, self._status >= 500, now)
         # A backend that has declined an upgrade may no longer be reading HTTP.
         if client.uploading or (self.request.upgrade and not self._private):

@@ -34,7 +34,9 @@ class Queued(Dispatch):
     def _try(self, backend: LiveBackend, now: float) -> None:
         if self._client.clients.admission.crowded and self._is_backlog(backend):
             return self.fail(Overload("backend_backlog"))
-        if backend.slots is not None and not self.pool.queue.takes_at_once(backend):
+        if (slots := backend.slots) is not None and not self.pool.queue.takes_at_once(
+            backend, slots
+        ):
             return self._wait(backend, now)
         # As in Dispatch, but a call would cost every request.
         self.backend, self._has_slot = backend, True

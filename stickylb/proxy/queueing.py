@@ -11,7 +11,7 @@ from collections.abc import Iterable
 from time import monotonic
 from typing import NamedTuple, Protocol
 
-from stickylb.ipc.counters import IN_POOL, QUEUED, RESTS_UNTIL, SLOTS, TURN, Rows
+from stickylb.ipc.counters import IN_POOL, QUEUED, RESTS_UNTIL, ROSTER, SLOTS, TURN, Rows
 from stickylb.ipc.sharing import Other, QueueRow, fence
 from stickylb.ipc.snapshot import Pool
 from stickylb.proxy.backend import LiveBackend
@@ -46,6 +46,7 @@ class Ticket(NamedTuple):
 class Queue:
     def __init__(self, rows: Rows, series: int) -> None:
         self._rows, self._shared = rows, QueueRow(rows, series)
+        self._control = rows.control
         self.tickets: dict[Waiter, Ticket] = {}
         self._lines: dict[LiveBackend | None, Line[Waiter]] = {}  # those that are not empty
         self._for_any: dict[LiveBackend, None] = {}  # the backends that serve the pool's own line
@@ -86,14 +87,30 @@ class Queue:
 
     # Coming and going.
 
-    def takes_at_once(self, backend: LiveBackend) -> bool:
-        """Take a slot, if one is free and nobody waits in the pool."""
+    def takes_at_once(self, backend: LiveBackend, slots: QueueRow) -> bool:
+        """Take a slot, if one is free and nobody waits in the pool.
+
+        Every request to such a backend comes here, so a lone worker makes no further call.
+        """
         if self.tickets:
             return False
-        for other in self._shared.others():
+        taken = slots.words[SLOTS] = backend.working_on + 1
+        if slots.known:
+            fence()
+        if slots.roster != self._control[ROSTER]:
+            fence()
+            slots.others()
+            self._shared.others()
+        for other in slots.known:
+            taken += other.words[SLOTS]
+        for other in self._shared.known:
             if other.words[IN_POOL]:
-                return False
-        return self._take_slot(backend)
+                break
+        else:
+            if taken <= (backend.spec.max_requests or 0):
+                return True
+        backend.publish_slots()
+        return False
 
     def enter(
         self, waiter: Waiter, ticket: Ticket, choices: Iterable[LiveBackend], now: float
@@ -158,11 +175,11 @@ class Queue:
     def free_slot(self, backend: LiveBackend) -> None:
         """It is filled a moment later, as the request that had it is in the middle of ending."""
         backend.working_on -= 1
-        if backend.slots is None:
+        if (slots := backend.slots) is None:
             return
-        backend.publish_slots()
+        slots.words[SLOTS] = backend.working_on
         if not self.tickets:
-            for other in self._shared.others():
+            for other in self._shared.known:  # one that we have yet to meet looks for itself
                 if other.words[IN_POOL]:
                     break
             else:
@@ -240,7 +257,7 @@ class Queue:
     # A backend that fails quickly frees its slots first, and so would take the pool's whole line.
 
     def served(self, backend: LiveBackend, is_fault: bool, now: float) -> None:
-        if backend.slots is not None and (is_fault or backend.faults_in_a_row):
+        if backend.slots is not None:
             faults = backend.faults_in_a_row = backend.faults_in_a_row + 1 if is_fault else 0
             rest = min(_FIRST_REST * 2 ** min(faults - 2, 8), _LONGEST_REST)
             backend.slots.words[RESTS_UNTIL] = int((now + rest) * 1e6) if faults > 1 else 0
