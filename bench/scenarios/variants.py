@@ -1,6 +1,7 @@
 """stickylb against itself, with many clients named by a trusted X-Forwarded-For."""
 
 from dataclasses import replace
+from functools import partial
 
 from bench.abilities import able
 from bench.compare import Entry, interleave, throughput, warmed
@@ -31,6 +32,8 @@ def hold(rig: Rig) -> Report:
 
 
 def guards(rig: Rig) -> Report:
+    # A client's first two requests write its hold. A slower row would have more of those measured.
+    settled = partial(_holding, warm_up=9)
     entries, pairs = {}, []
     with http_origin(rig, 5) as addresses:
         for workers in 1, 2:
@@ -47,16 +50,16 @@ def guards(rig: Rig) -> Report:
             )
             for proxy in able(rig, rig.stickylbs, guarded):
                 without = f"{proxy.name}, workers: {workers}"
-                entries[without] = Entry(proxy, plain, _holding)
-                entries[f"{without}, guarded"] = Entry(proxy, guarded, _holding)
+                entries[without] = Entry(proxy, plain, settled)
+                entries[f"{without}, guarded"] = Entry(proxy, guarded, settled)
                 pairs.append((f"{without}, guarded", without, 0.9))
         runs = interleave(rig, entries)
     title = f"Every setting for overload on, and none reached, against `hold` alone: {WORK}."
     return throughput(rig, title, runs, pairs)
 
 
-def _holding(instance: Instance) -> Run:
-    run = warmed(LOAD, WARM_UP)(instance)
+def _holding(instance: Instance, warm_up: float = WARM_UP) -> Run:
+    run = warmed(LOAD, warm_up)(instance)
     held = run.figures["sessions_held"] = instance.metric("stickylb_sessions_held")
     if held < LOAD.clients / 2:
         run.faults.append(f"only {held:.0f} sessions were held")
