@@ -1,20 +1,22 @@
 """stickylb against itself, with many clients named by a trusted X-Forwarded-For."""
 
+from collections import defaultdict
+from contextlib import ExitStack
 from dataclasses import replace
-from functools import partial
 
 from bench.abilities import able
 from bench.compare import Entry, interleave, throughput, warmed
 from bench.configs import Setup
-from bench.instance import Instance
+from bench.instance import Instance, running
 from bench.origin import http_origin
-from bench.report import Report, Run
-from bench.rig import Rig
+from bench.report import Report, Run, Runs
+from bench.rig import Proxy, Rig
 from bench.wrk import Wrk
 
 LOAD = Wrk(clients=20_000)
 WORK = f"1 KiB replies to {LOAD.clients:,} clients over 64 connections"
 WARM_UP = 3.0  # long enough to meet the clients, and to dial every backend
+TURNS, TURN = 12, 0.6
 
 
 def hold(rig: Rig) -> Report:
@@ -32,9 +34,7 @@ def hold(rig: Rig) -> Report:
 
 
 def guards(rig: Rig) -> Report:
-    # A client's first two requests write its hold. A slower row would have more of those measured.
-    settled = partial(_holding, warm_up=9)
-    entries, pairs = {}, []
+    runs, pairs = defaultdict[str, list[Run]](list), []
     with http_origin(rig, 5) as addresses:
         for workers in 1, 2:
             plain = Setup(
@@ -50,16 +50,31 @@ def guards(rig: Rig) -> Report:
             )
             for proxy in able(rig, rig.stickylbs, guarded):
                 without = f"{proxy.name}, workers: {workers}"
-                entries[without] = Entry(proxy, plain, settled)
-                entries[f"{without}, guarded"] = Entry(proxy, guarded, settled)
                 pairs.append((f"{without}, guarded", without, 0.9))
-        runs = interleave(rig, entries)
-    title = f"Every setting for overload on, and none reached, against `hold` alone: {WORK}."
-    return throughput(rig, title, runs, pairs)
+                for _ in range(rig.rounds):
+                    _in_turns(rig, proxy, {without: plain, f"{without}, guarded": guarded}, runs)
+    title = (
+        f"Every setting for overload on, and none reached, against `hold` alone: {WORK}. In a round"
+        f" both run, and have the load in {TURNS} turns of {TURN} s each."
+    )
+    return throughput(rig, title, dict(runs), pairs)
 
 
-def _holding(instance: Instance, warm_up: float = WARM_UP) -> Run:
-    run = warmed(LOAD, warm_up)(instance)
+def _in_turns(rig: Rig, proxy: Proxy, setups: dict[str, Setup], runs: Runs) -> None:
+    """The difference is smaller than a virtual machine's drift from one process to the next."""
+    with ExitStack() as stack:
+        instances = {
+            name: stack.enter_context(running(rig, proxy, s)) for name, s in setups.items()
+        }
+        for instance in instances.values():
+            LOAD(instance, 3 * WARM_UP)  # a client's first two requests write its hold
+        for _ in range(TURNS):
+            for name, instance in instances.items():
+                runs[name].append(LOAD(instance, TURN))
+
+
+def _holding(instance: Instance) -> Run:
+    run = warmed(LOAD, WARM_UP)(instance)
     held = run.figures["sessions_held"] = instance.metric("stickylb_sessions_held")
     if held < LOAD.clients / 2:
         run.faults.append(f"only {held:.0f} sessions were held")

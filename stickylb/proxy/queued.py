@@ -136,6 +136,8 @@ class Queued(Dispatch):
         if (backend := self.backend) is not None:
             self.backend = None
             backend.row.words[IN_FLIGHT] -= 1
-            if self._has_slot:
-                self._has_slot = False
+            if backend.slots is None:
+                backend.working_on -= self._has_slot
+            elif self._has_slot:
                 self.pool.queue.free_slot(backend)
+            self._has_slot = False
