@@ -133,7 +133,7 @@ class Overload(Chaos):
             self.most[condition] = max(self.most[condition], changes)
             most = 0
             if condition == "full":  # One change may be left over from before.
-                most = watch.crossings[name] + 1
+                most = max(watch.crossings[each, name] for each in self.cluster) + 1
             elif cycles := MOST_CYCLES.get((self.cluster.servers[name].state, condition)):
                 own = watch.own_changes[balancer, name, condition]
                 self._limit(own, 2 * cycles + 1, name, f"{condition} in the vote of {balancer}")

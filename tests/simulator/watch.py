@@ -22,12 +22,14 @@ class Watch:
         self._cluster, self._crowd = cluster, crowd
         self.changes = Counter()  # of a verdict, by balancer, backend and condition
         self.own_changes = Counter()  # the same, of each balancer's own vote
-        self.crossings = Counter()  # by backend: of the band between Full's two thresholds
+        self.crossings = (
+            Counter()
+        )  # of the band between Full's thresholds, as each balancer sees it
         self.seen = set()  # every cause that has turned newcomers away
         self._suspects = set()  # the backends that have been other than innocent
         self._disturbed = self._bereaved = self._in_doubt = -math.inf
         self._said = {}  # by balancer and backend
-        self._side = {}  # of that band, by backend
+        self._side = {}  # of that band, by balancer and backend
         self._lightest_full = {}  # since when, by balancer and backend
         self._troubled = defaultdict(lambda: -math.inf)  # when a vote last said down or failing
 
@@ -71,7 +73,7 @@ class Watch:
             for name in each.backends:
                 self._follow(each, name)
             if each.router().view.sticky.max_load:
-                self._weigh(each, counts_crossings=each is serving[0])
+                self._weigh(each)
 
     def _follow(self, balancer, name):
         cluster, verdict = self._cluster, balancer.verdict(name)
@@ -94,7 +96,7 @@ class Watch:
             message = f"at {balancer}, {name} warms from {old.admits}% back to {new.admits}%"
             cluster.check(anew, message)
 
-    def _weigh(self, balancer, counts_crossings):
+    def _weigh(self, balancer):
         """The loads are those of the primaries that neither Busy nor Failing has closed."""
         now, held, loads = self._cluster.now, self._crowd.held, {}
         for name, each in balancer.backends.items():
@@ -110,18 +112,20 @@ class Watch:
                 self._cluster.check(now - since < NEWS, message)
             else:
                 self._lightest_full.pop((balancer, name), None)
-        if counts_crossings:
-            self._count_crossings(balancer, loads)
+        self._count_crossings(balancer, loads)
 
     def _count_crossings(self, balancer, loads):
         most, backends = balancer.router().view.sticky.max_load, balancer.backends
         total = sum(self._crowd.held[name] for name in loads)
-        fair = (total + 1) / (sum(backends[name].backend.weight for name in loads) or 1)
-        for name in backends:
-            margin = (loads.get(name, 0) / fair - 1) / (most - 1)
+        whole = sum(backends[name].backend.weight for name in loads) or 1
+        for name, each in backends.items():
+            # In the product's order of operations, as a load can be exactly at a threshold.
+            fair = (total + 1) * (each.backend.weight / whole)
+            margin = (self._crowd.held[name] * (name in loads) / fair - 1) / (most - 1)
             if not 0.5 <= margin < 0.9:
-                self.crossings[name] += self._side.get(name, False) != (margin >= 0.9)
-                self._side[name] = margin >= 0.9
+                key, is_over = (balancer, name), margin >= 0.9
+                self.crossings[key] += self._side.get(key, False) != is_over
+                self._side[key] = is_over
 
 
 def _own(balancer, verdict):
