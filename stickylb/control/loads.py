@@ -48,12 +48,16 @@ class Loads:
         """Until the tables are filled from disk and from peers, their counts mean nothing."""
         node = self._driver.node
         while True:
-            bounded = [pool for pool, view in node.derived.views.items() if view.sticky.max_load]
+            bounded = self._with_max_load()
             for pool in bounded if is_filled() else ():
                 held = {name: self.held((pool, name)) for name in node.derived.views[pool].backends}
                 if node.count_sessions(pool, held, monotonic()):
                     self._driver.wake()
             await asyncio.sleep(COUNT_EVERY if bounded else CHECK_LEAVING_EVERY)
+
+    def _with_max_load(self) -> list[str]:
+        views = self._driver.node.derived.views
+        return [pool for pool, view in views.items() if view.sticky.max_load]
 
     def _leaving_in_use(self) -> list[BackendId]:
         """The leaving backends that are busy, or have served a request since the last call."""

@@ -22,6 +22,8 @@ FAULTS = {
     "overrides": "control.overrides:Overrides.save",
     "warnings": "control.warnings:Warnings.review",
     "loads": "control.loads:Loads._leaving_in_use",
+    "max_load": "control.loads:Loads._with_max_load",
+    "saturation": "control.saturation:Saturation._saturated",
     "holds": "holds.replication:Replication.advance",
     "sweep": "holds.store:HoldStore.sweep",
     "saver": "control.saver:Saver._append",

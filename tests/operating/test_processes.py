@@ -78,7 +78,9 @@ async def test_at_the_deadline_a_stop_cuts_what_is_left(rig):
 
 
 async def test_workers_share_the_load_route_alike_and_lose_no_count_in_death(rig):
-    balancer, clients = await rig.balancer(await rig.apps("ABCD"), workers=3), addresses(90)
+    # The backends are in this process, and answer no probe while it opens connections.
+    balancer = await rig.balancer(await rig.apps("ABCD"), workers=3, health={"timeout": "1m"})
+    clients = addresses(90)
     expected = {client: Ring(list("ABCD")).owner(client) for client in clients}
     workers = balancer.workers()
     assert len(workers) == 3

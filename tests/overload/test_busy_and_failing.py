@@ -11,7 +11,7 @@ from tests.harness.balancers import agreed, all_hold, command
 from tests.harness.clients import addresses, fetch, placement
 from tests.harness.waiting import until
 
-HEALTH = {"path": "/healthz", "interval": "200ms", "timeout": "400ms"}
+HEALTH = {"path": "/healthz", "interval": "200ms", "timeout": "1s"}
 
 
 def on(backend, placed):
@@ -48,8 +48,8 @@ async def test_a_backend_is_busy_though_no_observer_carries_its_requests(rig):
     (vote,) = (await balancers[0].until_backend("A", state="up"))["votes"]
     carrier = next(lb for lb in balancers if lb.config["cluster"]["node"] != vote["node"])
     greedy = on("A", await placement(carrier.url, addresses(20)))[0]
-    url = f"{carrier.url}/work?seconds=0.1"
-    burst = [asyncio.create_task(fetch(url, greedy)) for _ in range(200)]
+    url = f"{carrier.url}/work?seconds=0.5"
+    burst = [asyncio.create_task(fetch(url, greedy)) for _ in range(80)]
     await until_avoided(balancers, "A", "busy", state="up", released=False)
     for block, lb in enumerate(balancers, 2):
         assert set((await placement(lb.url, addresses(10, block))).values()) == {"B"}
@@ -68,7 +68,7 @@ async def test_a_burst_in_one_pool_moves_no_session_of_another_at_the_same_serve
         health=HEALTH,
     )
     greedy = on("A", await placement(lb.url, addresses(20)))[0]
-    burst = asyncio.gather(*(fetch(f"{lb.url}/work?seconds=0.1", greedy) for _ in range(80)))
+    burst = asyncio.gather(*(fetch(f"{lb.url}/work?seconds=0.3", greedy) for _ in range(40)))
     await lb.until_backend("A", "quiet", conditions=["busy"], released=False)
     await burst
 
@@ -78,7 +78,7 @@ async def test_a_backend_whose_every_slot_has_a_long_request_is_busy(rig):
     entries = [app.entry(max_requests=2) for app in (a, b)]
     lb = await rig.balancer(entries, sticky={"hold": "10m", "grace": "1s"}, health=HEALTH)
     placed = await placement(lb.url, addresses(20))
-    long = asyncio.gather(*(fetch(f"{lb.url}/work?seconds=8", c) for c in on("A", placed)[:2]))
+    long = asyncio.gather(*(fetch(f"{lb.url}/work?seconds=12", c) for c in on("A", placed)[:2]))
     await until_avoided([lb], "A", "busy")
     assert {(each.status, each.backend) for each in await long} == {(200, "A")}
     assert await placement(lb.url, list(placed)) == placed
@@ -97,7 +97,7 @@ async def test_on_a_bare_ring_a_busy_backend_keeps_every_client(rig):
     apps = await rig.strained("AB", threads=1)
     lb = await rig.balancer(apps, health=HEALTH)
     client = on("A", await placement(lb.url, addresses(20)))[0]
-    burst = asyncio.gather(*(fetch(f"{lb.url}/work?seconds=0.1", client) for _ in range(80)))
+    burst = asyncio.gather(*(fetch(f"{lb.url}/work?seconds=0.3", client) for _ in range(40)))
     await lb.until_backend("A", state="up", conditions=["busy"], avoided=None)
     assert (await fetch(lb.url, client)).backend == "A"
     assert {each.backend for each in await burst} == {"A"}

@@ -289,7 +289,8 @@ async def test_keys_that_never_come_back_give_way_in_a_full_table(rig):
     await users.arrive(20)
     for _ in range(100):
         await begin(balancer.url)
-    await users.arrive(20)
+    for _ in range(20):  # one by one, or a key could give way before its first use
+        await users.arrive(1)
     await users.come_back()
     assert (users.lost, await balancer.metric("sessions_evicted_total")) == ([], 90)
     (warning,) = await until(lambda: warnings(balancer))
