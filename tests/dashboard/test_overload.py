@@ -69,12 +69,12 @@ async def test_busy_failing_queued_and_backup(own, page):
     await expect(row(page, "C").locator(".queue")).to_have_text("0 queued* · cap 2")
 
     clients = {name: clients_of(name, "ABCDZ") for name in "ABC"}
-    for _ in range(5):
-        own.send(f"{lb.url}/wait", clients["C"][0])
     for _ in range(100):
         own.send(f"{lb.url}/work?seconds=0.5", clients["A"][0])
     await lb.until_backend("A", conditions=["busy"])
     await make_failing(lb, failing, clients["B"][:3])
+    for _ in range(5):
+        own.send(f"{lb.url}/wait", clients["C"][0])
 
     await shows(page, "A", "busy", "newcomers avoid it")
     await shows(page, "B", "failing", "gets 5% of its share")
