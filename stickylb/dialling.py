@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 from stickylb import shortages
 from stickylb.address import join
 from stickylb.ipc.memory import Memory
-from stickylb.ipc.snapshot import Endpoint
+from stickylb.ipc.snapshot import Certificate, Endpoint
 
 _P = TypeVar("_P", bound=asyncio.Protocol)
 # What systems say when no local port is free. Each has other causes too.
@@ -23,7 +23,7 @@ _TCP_INFO = Struct("=2xBB40xI8xI")
 
 
 @lru_cache(maxsize=256)
-def tls_context(authorities: bytes | None, http: bool) -> ssl.SSLContext:
+def tls_context(authorities: bytes | None, http: bool, ours: Certificate | None) -> ssl.SSLContext:
     """Trusting these PEM certificates, or the system's. Clear the cache to read those again."""
     file = None if authorities is None else Memory.holding(authorities)
     shortages.require_descriptor()  # without one, OpenSSL would silently trust no authority
@@ -34,7 +34,14 @@ def tls_context(authorities: bytes | None, http: bool) -> ssl.SSLContext:
     context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
     if http:
         context.set_alpn_protocols(["http/1.1"])
+    if ours is not None:
+        present(ours, context)
     return context
+
+
+def present(certificate: Certificate, context: ssl.SSLContext) -> None:
+    chain, key = Memory.holding(certificate.chain), Memory.holding(certificate.key)
+    context.load_cert_chain(chain.path, key.path, password="")
 
 
 async def connect(

@@ -286,5 +286,11 @@ def _process(report: Report) -> Iterator[Family]:
         ("task",),
         (((task,), count) for task, count in sorted(report.task_failures.items())),
     )
+    yield _family(
+        "certificate_expiry_timestamp_seconds",
+        "When a certificate that is in use expires, or the first of its chain to do so.",
+        ("file",),
+        (((c.file,), c.validity.ends.timestamp()) for c in report.certificates if c.validity),
+    )
     build = (__version__, platform.python_version())
     yield _family("build_info", "Always 1.", ("version", "python"), [(build, 1)])

@@ -8,7 +8,14 @@ import msgspec
 from stickylb import __version__
 from stickylb.cluster.messages import Load
 from stickylb.cluster.records import BackendId
-from stickylb.control.report import BackendReport, BackendSources, PoolReport, Report, TableReport
+from stickylb.control.report import (
+    BackendReport,
+    BackendSources,
+    CertificateReport,
+    PoolReport,
+    Report,
+    TableReport,
+)
 from stickylb.ipc import counters
 from stickylb.routing.router import token
 from stickylb.routing.view import routing_digest
@@ -29,6 +36,7 @@ def status(report: Report) -> dict[str, object]:
         "config_drift": bool(report.drift),
         "drift": report.drift,
         "warnings": [warning._asdict() for warning in report.warnings],
+        "certificates": list(map(_certificate, report.certificates)),
         "members": [
             {"name": m.name, "state": m.state, "address": m.address, "incarnation": m.incarnation}
             for m in report.members
@@ -66,6 +74,18 @@ def across_the_cluster(
     }
 
 
+def _certificate(certificate: CertificateReport) -> dict[str, object]:
+    validity = certificate.validity
+    return {
+        "file": certificate.file,
+        "names": certificate.names,
+        "expires": validity and validity.ends.timestamp(),
+        "state": validity.state() if validity else "unknown",
+        "warning": validity and validity.warning(certificate.file),
+        "problem": certificate.problem,
+    }
+
+
 def _pool(name: str, pool: PoolReport, table: TableReport | None) -> dict[str, object]:
     sticky = pool.view.sticky
     return {
@@ -75,6 +95,7 @@ def _pool(name: str, pool: PoolReport, table: TableReport | None) -> dict[str, o
         | {"cookie": msgspec.structs.asdict(sticky.cookie), "place": sticky.placement},
         "sessions": None if table is None else table.held,
         "queued": pool.queue.words[counters.IN_POOL],
+        "maintenance": pool.maintenance,
         "backends": [_backend((name, b), pool.backends[b]) for b in sorted(pool.backends)],
         "absent": _absent(pool.absent),
     }

@@ -1,13 +1,15 @@
 """`stickylb check`: a file's faults, or each backend's share."""
 
-from collections.abc import Iterator, Sequence
-from itertools import product
+from collections.abc import Sequence
 from pathlib import Path
 
 from stickylb.cli import files, tables, text
 from stickylb.config import reach, warnings
+from stickylb.control.compiler import certificates
 from stickylb.routing import moves, plan
+from stickylb.routing.covering import Match, covering, match_of
 from stickylb.settings import Listener, Pool, Route
+from stickylb.validity import Validity
 
 
 def check(path: Path) -> None:
@@ -19,6 +21,9 @@ def check(path: Path) -> None:
     _warn_of_hidden(settings.routes)
     for doubt in warnings.about(settings):
         text.warn(doubt)
+    for pair, loaded in certificates.load(settings).items():
+        if (validity := Validity.of(loaded.chain)) and (warning := validity.warning(pair.cert)):
+            text.warn(warning)
 
 
 def _show(name: str, pool: Pool, tcp: Sequence[Listener]) -> None:
@@ -54,16 +59,9 @@ def _about_tcp(pool: Pool, listeners: Sequence[Listener]) -> list[str]:
 
 
 def _warn_of_hidden(routes: Sequence[Route]) -> None:
-    firsts: dict[tuple[str, str], int] = {}
+    firsts: dict[Match, int] = {}
     for index, route in enumerate(routes):
-        host, path = route.host or "*", route.path or ""
-        firsts.setdefault((host, path), index)
-        first = min(firsts.get(wider, index) for wider in _covering(host, path))
+        firsts.setdefault(match_of(route), index)
+        first = min(firsts.get(wider, index) for wider in covering(route))
         if first < index:
             text.warn(f"routes[{index}] never serves, as routes[{first}] matches first; move it up")
-
-
-def _covering(host: str, path: str) -> Iterator[tuple[str, str]]:
-    """Each host and path of a route that would match every request that these do."""
-    hosts = {"*", host, *("*" + host[at:] for at, each in enumerate(host) if each == ".")}
-    return product(hosts, {path, *(path[:at] for at, each in enumerate(path) if each == "/")})

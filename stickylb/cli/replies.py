@@ -64,6 +64,7 @@ class Pool(Struct):
     backends: list[Backend]
     absent: list[Absent]
     queued: int = 0
+    maintenance: bool = False
 
 
 class Member(Struct):
@@ -96,6 +97,12 @@ class FailingTask(Struct):
     reason: str
 
 
+class Certificate(Struct):
+    file: str
+    warning: str | None
+    problem: str | None
+
+
 class Status(Struct):
     node: str
     version: str
@@ -112,6 +119,7 @@ class Status(Struct):
     former_workers: tuple[FormerWorker, ...] = ()
     failing: tuple[FailingTask, ...] = ()
     absent_pools: dict[str, list[Absent]] = {}
+    certificates: tuple[Certificate, ...] = ()
 
 
 class Route(Struct):

@@ -69,6 +69,8 @@ def _attention(status: replies.Status) -> None:
         ("Restarting", "the new code has yet to serve" * (restart.state == "running")),
         ("The last restart failed", restart.reason),
         *((f"The {each.task} task is failing", each.reason) for each in status.failing),
+        *(("Certificate", each.warning) for each in status.certificates),
+        *((f"The new {each.file} is not in use", each.problem) for each in status.certificates),
     ):
         if detail:
             tables.paragraph(styled(heading, "bold yellow"), f": {detail}")
@@ -93,6 +95,8 @@ def _former_workers(workers: Sequence[replies.FormerWorker]) -> None:
 def _pool(name: str, pool: replies.Pool) -> None:
     held = [] if pool.sessions is None else [text.count(pool.sessions, "session")]
     tables.pool_heading(name, pool.ring, pool.sticky, *held)
+    if pool.maintenance:
+        tables.paragraph(styled("in maintenance", "bold yellow"), ": this balancer answers 503")
     if not any(backend.usable for backend in pool.backends):
         tables.paragraph(styled("no backend is usable", "bold red"))
     heads = ["BACKEND", "ADDRESS", "STATE", "WEIGHT", "SHARE", *["SESSIONS"] * len(held)]

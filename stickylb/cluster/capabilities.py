@@ -16,7 +16,7 @@ from stickylb.settings import Sticky
 ANY_FILE_HOLDS = "hold in any file"
 DAMPING = "damped votes"
 SEND_PROXY = "send_proxy"
-_BY = {"cookie:": "by: cookie:NAME", "path:": "by: path", "none": "by: none"}
+_BY = {"cookie:": "by: cookie:NAME", "path:": "by: path", "none": "by: none", "arg:": "by: arg"}
 _LEARN, _PLACE = "learn", "place"
 CONDITIONS = "busy and failing"
 BACKUP, _MAX_LOAD, _SLOW_START = "backup", "max_load", "slow_start"

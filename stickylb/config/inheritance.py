@@ -9,10 +9,12 @@ from stickylb.config.sections import V
 from stickylb.settings import Pool
 
 _OF_A_REQUEST = ("host", "status", "method", "expect")  # the keys of `health` that need its `path`
+# A pool has only its own of these. The top level's have more keys, and are the whole balancer's.
+_ONLY_ITS_OWN = ("timeouts", "limits", "headers")
 
 
 def top_level(file: schema.File) -> Pool:
-    return file.over(Pool(sticky=sticky.as_written(file.sticky)))
+    return _without(file.over(Pool(sticky=sticky.as_written(file.sticky))), *_ONLY_ITS_OWN)
 
 
 def inherit(top: Pool, root: Node, own: schema.Pool, at: Node, serves: bool) -> Pool:
@@ -26,6 +28,8 @@ def inherit(top: Pool, root: Node, own: schema.Pool, at: Node, serves: bool) -> 
         return _without(value, *keys)
 
     pool = own.over(top)
+    if isinstance(own, schema.File):
+        pool = _without(pool, *_ONLY_ITS_OWN)
     ring, stickiness, health = pool.ring, own.sticky.over(top.sticky), pool.health
     if own.given("health").get("status") == () and at["health"]["status"].intact:
         at["health"]["status"].fault("no status would pass; give one, such as 2xx")

@@ -14,10 +14,10 @@ from msgspec.structs import replace
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from stickylb.config import document, listeners, models, pools, schema
+from stickylb.config import document, listeners, models, policies, pools, schema
 from stickylb.config.document import Node
 from stickylb.config.machine import Files, cpus
-from stickylb.settings import Headers, Settings
+from stickylb.settings import Settings
 
 
 def load(path: str | Path, environ: Mapping[str, str] = os.environ) -> Settings:
@@ -28,7 +28,6 @@ def load(path: str | Path, environ: Mapping[str, str] = os.environ) -> Settings:
     plain = file.over(Settings(pools={}, state_dir=""))  # the keys that need no more work
     listen, admin, cluster = listeners.build(file, root, files, plain.trusted_proxies)
     named_pools = pools.build(file, root, files, listen, plain.routes)
-    _check_headers(plain.headers, root["headers"])
     settings = replace(
         plain,
         pools=named_pools,
@@ -39,6 +38,7 @@ def load(path: str | Path, environ: Mapping[str, str] = os.environ) -> Settings:
         trusted_proxies=tuple(dict.fromkeys(plain.trusted_proxies)),
         state_dir=files.state_dir(file.state_dir, root["state_dir"]),
     )
+    settings = policies.settle(settings, root, files)
     if root.faults:
         raise root.error(path)
     return settings
@@ -79,13 +79,3 @@ def _report(root: Node, error: ErrorDetails) -> Node:
         case _:
             node.fault(error["msg"].removeprefix("Value error, "))
     return node
-
-
-def _check_headers(section: Headers, at: Node) -> None:
-    for side, headers in ("request", section.request), ("response", section.response):
-        seen: dict[str, str] = {}
-        for name, value in headers.items():
-            if (first := seen.setdefault(name.lower(), name)) != name:
-                at[side][name].fault(f"also given as {first}; keep one")
-            if (side, name.lower()) == ("request", "host") and not value:
-                at[side][name].fault("every request needs a Host; give a value, or leave it out")

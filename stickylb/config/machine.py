@@ -1,4 +1,4 @@
-"""What a file's meaning takes from the machine: paths, certificates and CPUs."""
+"""What a file's meaning takes from the machine: paths, certificates, pages and CPUs."""
 
 import math
 import os
@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from stickylb.config.document import Node
-from stickylb.settings import Certificate
+from stickylb.settings import MAX_PAGE, Certificate
 
 
 @dataclass(frozen=True)
@@ -57,6 +57,25 @@ class Files:
                     "give a PEM certificate and its own private key"
                 )
         return Certificate(cert, key)
+
+    def page(self, path: str, at: Node) -> bytes:
+        """An HTML file, without its byte order mark."""
+        if path.startswith("<"):
+            at.fault("takes the path of an HTML file, not its content")
+            return b""
+        path = self.absolute(path)
+        try:
+            with open(path, "rb") as file:
+                content = file.read(MAX_PAGE + 1)
+            if 0 < len(content) <= MAX_PAGE:
+                return content.decode("utf-8-sig").encode()
+            size = f"over {MAX_PAGE >> 10} KiB" if content else "empty"
+            at.fault(f"{path} is {size}; give a small HTML file")
+        except OSError as error:
+            at.fault(f"cannot read {path}: {error.strerror}")
+        except UnicodeDecodeError:
+            at.fault(f"{path} is not UTF-8; save it as that")
+        return b""
 
 
 def _no_password() -> NoReturn:

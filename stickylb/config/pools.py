@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from stickylb import address
 from stickylb.config import inheritance, models, reach, schema
@@ -17,12 +17,15 @@ from stickylb.settings import (
     MAX_POINTS,
     MAX_POOLS,
     Backend,
+    Certificate,
     Discovery,
     Listener,
     Placement,
     Pool,
     Route,
 )
+
+_OF_TLS = ("ca", "server_name", "cert", "key")
 
 
 def build(
@@ -91,21 +94,32 @@ def _backends(
 
         path = entry.given().get("ca")
         ca = files.authorities(path, here["ca"]) if path and target.tls else None
+        paths = {"ca": ca, **_client_certificate(entry, here, files)} if target.tls else {}
         if entry.dns:
             identity, mend = f"the dns entry {target}", "keep one"
-            discoveries.append(replace(entry.over(Discovery(text)), ca=ca))
+            discoveries.append(replace(entry.over(Discovery(text)), **paths))
         else:
             name = entry.name or str(target)
             identity, mend = f"the name {name!r}", "give each backend its own name"
-            backends.append(replace(entry.over(Backend(name, text)), ca=ca))
+            backends.append(replace(entry.over(Backend(name, text)), **paths))
         if identity in lines and here["name"].intact:
             here.fault(f"{identity} is also on line {lines[identity]}; {mend}")
         lines.setdefault(identity, here.line)
     return tuple(backends), tuple(discoveries)
 
 
+def _client_certificate(entry: schema.Backend, at: Node, files: Files) -> dict[str, str]:
+    cert, key = map(entry.given().get, ("cert", "key"))
+    if cert and key:
+        return asdict(files.certificate(Certificate(cert, key), at))
+    given, lacking = ("cert", "key") if cert else ("key", "cert")
+    if (cert or key) and at[lacking].intact:
+        at[given].fault(f"needs `{lacking}` beside it; one file may be given as both")
+    return {}
+
+
 def _inapplicable(entry: schema.Backend, target: address.Address) -> dict[str, str]:
-    keys = {} if target.tls else dict.fromkeys(("ca", "server_name"), "is only for https://")
+    keys = {} if target.tls else dict.fromkeys(_OF_TLS, "is only for https://")
     if entry.dns:
         fields, why = Discovery.__struct_fields__, "is for one backend, not for `dns`"
     else:

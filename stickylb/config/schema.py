@@ -128,7 +128,8 @@ class File(Pool):
     shares = (settings.Pool, settings.Settings)
     order = (
         *("backends", "ring", "sticky", "health", "queue", "listen", "workers", "trusted_proxies"),
-        *("timeouts", "limits", "headers", "cluster", "admin", "log", "state_dir", "pools", ...),
+        *("client_ip_header", "timeouts", "limits", "headers", "request_id", "error_page"),
+        *("maintenance", "cluster", "admin", "log", "state_dir", "pools", ...),
     )
 
     listen: tuple[Listener, ...] = key(
@@ -143,5 +144,5 @@ class File(Pool):
     admin: Admin = key({}, Admin, "The listener for operators.")
     state_dir: str | None = key(None, FILE_PATH, "Where overrides and held sessions are saved.")
     pools: dict[str, Pool | None] = key(
-        {}, Pairs(POOL_NAME, Pool), "More pools. Each inherits ring, sticky, health, queue."
+        {}, Pairs(POOL_NAME, Pool), "More pools. Each inherits the top level's keys."
     )

@@ -5,6 +5,7 @@ from functools import cache
 from types import EllipsisType
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple, TypeVar, get_args, get_origin
 
+from msgspec import UNSET
 from msgspec.structs import FieldInfo, fields, replace
 
 from stickylb.settings import Value
@@ -100,4 +101,6 @@ def _implied_form(held: Any) -> Form:
 def _written_default(field: FieldInfo, form: Form) -> object:
     if field.required:
         return ...
+    if field.default is UNSET:
+        return None
     return form.write(field.default) if isinstance(form, Scalar | OneOrMore) else {}

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from itertools import combinations
 
 from stickylb import address
-from stickylb.config import reach
-from stickylb.settings import Backend, Cookie, Discovery, Route, Settings
+from stickylb.config import policy_warnings, reach
+from stickylb.settings import Cookie, Route, Settings
 
 
 def about(settings: Settings) -> Iterator[str]:
@@ -17,6 +17,7 @@ def about(settings: Settings) -> Iterator[str]:
     yield from _proxy_headers(settings)
     yield from _learning_apart(settings)
     yield from _without_effect(settings)
+    yield from policy_warnings.about(settings)
     cookies = {
         name: pool.sticky.cookie
         for name, pool in settings.pools.items()
@@ -72,14 +73,13 @@ def _proxy_headers(settings: Settings) -> Iterator[str]:
 def _without_effect(settings: Settings) -> Iterator[str]:
     tcp_only = reach.only_by_tcp(settings.listeners, settings.routes)
     for name, pool in settings.pools.items():
-        entries: list[Backend | Discovery] = [*pool.backends, *pool.discoveries]
-        capped = any(each.max_requests for each in entries)
+        capped = any(each.max_requests for each in pool.entries)
         if capped and name in tcp_only:
             yield (
                 f"pool {name}: max_requests does not count TCP connections, and no request reaches "
                 "the pool; remove it"
             )
-        if all(each.backup for each in entries):
+        if all(each.backup for each in pool.entries):
             yield f"pool {name}: every backend is a backup, so none is held back; remove `backup`"
         if pool.health.port and any(address.parse(each.address).path for each in pool.backends):
             yield (

@@ -20,10 +20,12 @@ from stickylb.control.history import Event, History
 from stickylb.control.holds import HoldKeeper
 from stickylb.control.inquiries import Inquiries
 from stickylb.control.loads import Loads
+from stickylb.control.maintenance import Maintenance
 from stickylb.control.operations import Operations
 from stickylb.control.overrides import Overrides
 from stickylb.control.publisher import Publisher
 from stickylb.control.reloading import File, Reloader
+from stickylb.control.renewal import Renewal
 from stickylb.control.report import Readiness
 from stickylb.control.reporting import Reporter
 from stickylb.control.resolver import Resolver
@@ -68,8 +70,9 @@ class Balancer:
         )
         self._history = history = History()
         self._resolver = resolver = Resolver(self._resolved, tasks)
+        self._renewal = renewal = Renewal(history)
         self._driver = driver = Driver(
-            settings, resolver, history, ports, tasks, self._node_changed
+            settings, resolver, renewal, history, ports, tasks, self._node_changed
         )
         if past is not None:
             driver.resume(past.gossip)
@@ -80,15 +83,16 @@ class Balancer:
         self._holds = holds = HoldKeeper(driver, publisher, supervisor, state, tasks)
         publisher.prepare, publisher.on_publish = holds.make_tables, holds.recount
         self._loads = loads = Loads(driver, holds.store, publisher, supervisor)
-        self._saturation = Saturation(driver, publisher, supervisor.tally, resolver)
+        self._saturation = Saturation(driver, publisher, supervisor.tally)
         self._warnings = warnings = Warnings(driver.node, holds.store, history)
         self._overrides = overrides = Overrides(driver.node, state)
         apply = partial(applying.apply, driver, publisher, supervisor)
         self._inquiries = inquiries = Inquiries(driver, overrides, loads, apply)
         self._reloader = reloader = Reloader(
-            path, file, ports, state, resolver, driver, publisher, supervisor, holds, history,
-            tasks, apply,
+            path, file, ports, state, resolver, driver, publisher, supervisor, holds, renewal,
+            history, tasks, apply,
         )  # fmt: skip
+        self._maintenance = Maintenance(holds, lambda: reloader.settings)
         self.restarter = restarter = Restarter(
             ports, resolver, driver, supervisor, reloader, history, tasks, self._hand_over
         )
@@ -196,6 +200,7 @@ class Balancer:
         keep("publisher", self._publisher.run)
         keep("overrides", self._overrides.run)
         keep("warnings", self._warnings.run)
+        keep("certificates", self._renewal.run)
         keep("loads", self._loads.run)
         keep("saturation", self._saturation.run)
         keep("max_load", partial(self._loads.count_sessions, self._holds.is_filled))
@@ -210,6 +215,7 @@ class Balancer:
                 async with asyncio.timeout(applying.APPLIED_WITHIN if self._is_restart else None):
                     await self._publisher.flush()
         self._supervisor.hear_inherited()
+        keep("maintenance", self._maintenance.run)
         keep("sweep", self._holds.sweep)
         if is_newcomer:
             slowest = max(pool.health.timeout for pool in settings.pools.values())

@@ -18,14 +18,17 @@ from stickylb.cluster.records import BackendId, ListedPool, Member
 from stickylb.cluster.stream import Stream
 from stickylb.cluster.transport import Transport
 from stickylb.control import handover, sockets
+from stickylb.control.compiler.own_backends import OwnBackends
 from stickylb.control.history import Event, History
+from stickylb.control.renewal import Renewal
 from stickylb.control.resolver import REFRESH, Resolver
 from stickylb.control.sockets import Port, Ports
 from stickylb.control.tasks import Tasks
 from stickylb.health import prober
+from stickylb.health.opinion import Result
 from stickylb.health.traffic import Failure
 from stickylb.ipc.messages import Activity
-from stickylb.settings import Backend, Pool, Settings
+from stickylb.settings import Backend, Health, Pool, Settings
 
 _LEAST_GAP = 0.01  # between steps, so that a flood of events is handled in batches
 _AFTER_A_FAILURE = 0.1
@@ -45,13 +48,15 @@ class Driver:
         self,
         settings: Settings,
         resolver: Resolver,
+        renewal: Renewal,
         history: History,
         ports: Ports,
         tasks: Tasks,
         on_change: Callable[[Changed], None],
     ) -> None:
         self._settings, self._resolver, self._tasks = settings, resolver, tasks
-        self._history, self._on_change = history, on_change
+        self._history, self._renewal, self._on_change = history, renewal, on_change
+        self._own = _own_backends(settings)
         self._loop = asyncio.get_running_loop()
         name = settings.cluster.node if settings.cluster else socket.gethostname()
         self.node = Node(name, NOWHERE, Random(), time.monotonic(), time.time())
@@ -119,7 +124,7 @@ class Driver:
     def configure(self, settings: Settings | None = None) -> None:
         """Take new settings, or new answers from the resolver."""
         if settings is not None:
-            self._settings = settings
+            self._settings, self._own = settings, _own_backends(settings)
             if self.transport and settings.cluster:
                 self.transport.rekey(settings.cluster)
         if not self._running:
@@ -253,19 +258,23 @@ class Driver:
                 self.transport.send(to, envelope)
 
     async def _probe(self, probe: Probe) -> None:
-        host, result = address.parse(probe.backend.address).host, None
+        result = None
         try:
             async with self._starting_probes:
                 await asyncio.sleep(0)
-            await self._resolver.tried([host])
-            ips = self._resolver.one_of_each_family(host)
-            result = await prober.probe(probe.backend, ips, probe.health)
+            result = await self.probe(probe.pool, probe.backend, probe.health)
         finally:
             self.node.probed(probe, result, time.monotonic())
             self.wake()
         key = probe.pool, probe.backend.name
         if result is not None and key in self.node.derived.verdicts:
             self.probes.setdefault(key, [0, 0])[result.passed] += 1
+
+    async def probe(self, pool: str, backend: Backend, health: Health) -> Result | None:
+        host, own = address.parse(backend.address).host, self._own.get(pool)
+        await self._resolver.tried([host])
+        ours = self._renewal.presented(own.certificate(backend) if own else None)
+        return await prober.probe(backend, self._resolver.one_of_each_family(host), health, ours)
 
     def leave(self) -> None:
         """Tell the peers, and say nothing more."""
@@ -281,9 +290,13 @@ class Driver:
             self.transport.close()
 
 
+def _own_backends(settings: Settings) -> dict[str, OwnBackends]:
+    return {name: OwnBackends(pool) for name, pool in settings.pools.items()}
+
+
 def _as_listed(backend: Backend) -> Backend:
-    if backend.max_requests:  # each balancer has its own, and peers may differ
-        backend = replace(backend, max_requests=None)
+    if backend.max_requests or backend.cert:  # each balancer has its own, and peers may differ
+        backend = replace(backend, max_requests=None, cert=None, key=None)
     if backend.ca is not None:
         # If the file cannot be read now, whoever dials the backend tries again and says why.
         with suppress(OSError):

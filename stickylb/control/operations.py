@@ -52,11 +52,13 @@ class Operations:
         return self._reloader.settings
 
     def admin_listener(self) -> Listener:
-        settings = self.settings
-        return compile_listener(settings.admin.listen, settings, self._reloader.certificates)
+        settings, renewal = self.settings, self._reloader.renewal
+        return compile_listener(
+            settings.admin.listen, settings, renewal.loaded, renewal.ticket_secret
+        )
 
     def on_reload(self, callback: Callable[[], None]) -> None:
-        """Have `callback` called whenever the file and the certificates have been read again."""
+        """Have `callback` called whenever the file or a certificate has been read again."""
         self._reloader.callbacks.append(callback)
 
     async def reload(self) -> Reloaded:

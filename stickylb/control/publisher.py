@@ -14,6 +14,7 @@ from msgspec.structs import replace
 from stickylb.cluster.node import Node
 from stickylb.control import handover
 from stickylb.control.compiler import certificates
+from stickylb.control.compiler.policies import connect_timeout, own_pool
 from stickylb.control.compiler.pools import LocalFacts, authorities_of, compile_pool
 from stickylb.control.compiler.setup import compile_setup, key_headers
 from stickylb.control.history import History
@@ -28,7 +29,6 @@ from stickylb.ipc.messages import Snapshot
 from stickylb.ipc.snapshot import Pool, Setup
 from stickylb.routing.router import Router
 from stickylb.routing.view import BackendView, View
-from stickylb.settings import Pool as OwnPool
 from stickylb.settings import Settings
 
 # Backends that arrive together are published together, if their first votes come this soon.
@@ -92,8 +92,10 @@ class Publisher:
         self._number(self.routers)
         self._history.begin_with(self.routers)
 
-    def configure(self, settings: Settings, loaded: certificates.Loaded) -> None:
-        self._settings, self._certificates, self._setup = settings, loaded, None
+    def configure(self, settings: Settings, loaded: certificates.Loaded, tickets: bytes) -> None:
+        """`tickets` is the secret for TLS session tickets."""
+        self._settings, self._certificates, self._tickets = settings, loaded, tickets
+        self._setup = None
 
     def allocate_table(self, pool: str, size: int) -> mmap:
         memory = Memory(size)
@@ -239,7 +241,7 @@ class Publisher:
 
     def _compile_setup(self, pools: Mapping[str, Pool]) -> Setup:
         if self._setup is None or key_headers(pools) != self._key_headers:
-            self._setup = compile_setup(self._settings, self._certificates, pools)
+            self._setup = compile_setup(self._settings, self._certificates, pools, self._tickets)
             self._key_headers = key_headers(pools)
         return self._setup
 
@@ -251,8 +253,8 @@ class Publisher:
             relayed={name for of, name in self._node.paths.relayed if of == pool},
             ring=ring,
             table=table,
-            connect_timeout=self._settings.timeouts.connect,
-            own=self._settings.pools.get(pool, OwnPool()),
+            connect_timeout=connect_timeout(self._settings, pool),
+            own=own_pool(self._settings, pool),
         )
         return compile_pool(router, local)
 

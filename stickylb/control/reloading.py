@@ -21,6 +21,7 @@ from stickylb.control.driver import Driver
 from stickylb.control.history import Event, History
 from stickylb.control.holds import HoldKeeper
 from stickylb.control.publisher import Publisher
+from stickylb.control.renewal import Renewal
 from stickylb.control.resolver import Resolver
 from stickylb.control.sockets import CannotStart, Ports
 from stickylb.control.state import CannotSave, State
@@ -73,6 +74,7 @@ class Reloader:
         publisher: Publisher,
         supervisor: Supervisor,
         holds: HoldKeeper,
+        renewal: Renewal,
         history: History,
         tasks: Tasks,
         apply: Apply,
@@ -82,7 +84,9 @@ class Reloader:
         self._supervisor, self._holds, self._history = supervisor, holds, history
         self._tasks, self._apply = tasks, apply
         self.turn = asyncio.Lock()
-        self.settings, self.certificates = file  # those in force
+        self.settings, self.renewal = file.settings, renewal  # those in force
+        renewal.configure(file.certificates)
+        renewal.on_change.append(self._renewed)
         self.needs_restart: list[str] = []  # the keys that differed in the last good file
         self.results: Counter[str] = Counter(success=0, failure=0)
         self.callbacks: list[Callable[[], None]] = []
@@ -128,8 +132,9 @@ class Reloader:
         except CannotStart as error:
             raise ConfigError([f"{self._path}: {error}"]) from None
         # The admin listener may stay as it was, and then so must its certificates.
-        kept = {each: self.certificates.get(each) for each in settings.admin.listen.certificates}
-        self.certificates = {k: v for k, v in kept.items() if v} | dict(file.certificates)
+        admins = settings.admin.listen.certificates
+        kept = {files: each for files, each in self.renewal.loaded.items() if files in admins}
+        self.renewal.configure(kept | dict(file.certificates))
         self.settings, self.needs_restart = settings, fixed
         self._configure(settings)
         try:
@@ -144,7 +149,13 @@ class Reloader:
         sockets.raise_descriptor_limit(settings, pids)
         self._ports.spread(settings.workers)
         self._supervisor.configure(settings.workers, settings.timeouts.handover)
-        self._publisher.configure(settings, self.certificates)
+        self._publisher.configure(settings, self.renewal.loaded, self.renewal.ticket_secret)
+
+    def _renewed(self) -> None:
+        self._publisher.configure(self.settings, self.renewal.loaded, self.renewal.ticket_secret)
+        self._publisher.refresh()
+        for callback in self.callbacks:
+            callback()
 
     def _configure(self, settings: Settings) -> None:
         logs.configure(settings.log.level, settings.log.format)

@@ -15,6 +15,7 @@ from stickylb.control.history import Event
 from stickylb.ipc.counters import Total
 from stickylb.routing.view import BackendView, View
 from stickylb.settings import Backend
+from stickylb.validity import Validity
 
 
 class Readiness(NamedTuple):
@@ -73,6 +74,7 @@ class PoolReport(NamedTuple):
     absent: Mapping[str, BackendSources]  # not in the pool, but with overrides: removed, mostly
     counters: Total  # of what belongs to no backend
     queue: Total  # of its queue rows
+    maintenance: bool  # on this balancer
 
 
 class TableReport(NamedTuple):
@@ -96,6 +98,15 @@ class PoolWarning(NamedTuple):
     pool: str
     kind: str
     message: str
+
+
+class CertificateReport(NamedTuple):
+    """A certificate that is in use."""
+
+    file: str
+    names: Sequence[str]
+    validity: Validity | None  # None if its dates cannot be read
+    problem: str | None  # why the files that are now on disk are not in use
 
 
 class Report(NamedTuple):
@@ -123,3 +134,4 @@ class Report(NamedTuple):
     needs_restart: Sequence[str]  # keys
     task_failures: Mapping[str, int]  # by task
     failing: Mapping[str, str]  # the tasks that have just failed, each with the reason
+    certificates: Sequence[CertificateReport]

@@ -9,6 +9,7 @@ from stickylb import shortages
 from stickylb.cluster import union
 from stickylb.cluster.records import BackendId
 from stickylb.cluster.wire import Rejected
+from stickylb.control.compiler.policies import own_pool
 from stickylb.control.driver import NOWHERE, Driver
 from stickylb.control.history import History
 from stickylb.control.loads import Loads
@@ -85,6 +86,7 @@ class Reporter:
             needs_restart=self._reloader.needs_restart,
             task_failures=dict(self._tasks.failures),
             failing=self._failing(),
+            certificates=self._reloader.renewal.report(),
         )
 
     def _failing(self) -> dict[str, str]:
@@ -134,6 +136,7 @@ class Reporter:
                 absent=absent.get(pool, {}),
                 counters=totals[series[pool, ""]],
                 queue=totals[QUEUE + series[pool, ""]],
+                maintenance=own_pool(self._reloader.settings, pool).maintenance,
             )
             for pool, router in self._publisher.routers.items()
         }

@@ -8,13 +8,10 @@ import asyncio
 import math
 from time import monotonic
 
-from stickylb import address
 from stickylb.cluster.records import BackendId
 from stickylb.control.driver import Driver
 from stickylb.control.publisher import Publisher
-from stickylb.control.resolver import Resolver
 from stickylb.control.tally import Tally
-from stickylb.health import prober
 from stickylb.ipc.counters import QUEUE, SLOTS
 from stickylb.settings import Health
 
@@ -23,15 +20,8 @@ _MOST_AT_ONCE = 64
 
 
 class Saturation:
-    def __init__(
-        self, driver: Driver, publisher: Publisher, tally: Tally, resolver: Resolver
-    ) -> None:
-        self._driver, self._publisher, self._tally, self._resolver = (
-            driver,
-            publisher,
-            tally,
-            resolver,
-        )
+    def __init__(self, driver: Driver, publisher: Publisher, tally: Tally) -> None:
+        self._driver, self._publisher, self._tally = driver, publisher, tally
 
     async def run(self) -> None:
         while True:
@@ -50,10 +40,8 @@ class Saturation:
         pool = self._driver.node.derived.pools.get(key[0])
         if pool is None or (backend := pool.backends.get(key[1])) is None:
             return
-        ips = self._resolver.one_of_each_family(address.parse(backend.address).host)
-        result = await prober.probe(
-            backend, ips, Health(timeout=min(pool.ruling.health.timeout, 1))
-        )
+        health = Health(timeout=min(pool.ruling.health.timeout, 1))
+        result = await self._driver.probe(key[0], backend, health)
         if result is not None and result.passed:
             self._driver.node.saw_traffic(key, monotonic(), -math.inf, [])
             self._driver.wake()

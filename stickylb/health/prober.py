@@ -16,6 +16,7 @@ from stickylb.health.opinion import CLOSED, UNCLOSED, Result
 from stickylb.http1.chunks import ChunkReader
 from stickylb.http1.response import Response, ResponseParser
 from stickylb.http1.syntax import CHUNKED, Malformed
+from stickylb.ipc.snapshot import Certificate
 from stickylb.settings import Backend, Health
 
 _MOST_BYTES = 65536
@@ -24,8 +25,10 @@ _BODY_WITHIN = 0.02
 _parser = ResponseParser(_MOST_BYTES)
 
 
-async def probe(backend: Backend, ips: Sequence[str], health: Health) -> Result | None:
-    """None if this host could not make the attempt."""
+async def probe(
+    backend: Backend, ips: Sequence[str], health: Health, ours: Certificate | None = None
+) -> Result | None:
+    """None if this host could not make the attempt. `ours` is the client certificate."""
     address, loop = parse(backend.address), asyncio.get_running_loop()
     result: asyncio.Future[Result] = loop.create_future()
     factory: Callable[[], _Connect] = partial(_Connect, result)
@@ -38,7 +41,7 @@ async def probe(backend: Backend, ips: Sequence[str], health: Health) -> Result 
         endpoint = endpoints.endpoint_of(backend, ips)
         endpoint = replace(endpoint, port=health.port) if elsewhere else endpoint
         ca = endpoints.trusted(backend) if endpoint.authorities else None
-        tls = dialling.tls_context(ca, bool(health.path)) if endpoint.server_name else None
+        tls = dialling.tls_context(ca, bool(health.path), ours) if endpoint.server_name else None
         preamble = proxy_protocol.LOCAL if backend.send_proxy else b""
         deadline = loop.time() + health.timeout
         connection = await dialling.connect(factory, endpoint, tls, health.timeout, preamble)

@@ -7,6 +7,7 @@ dropped only once it is empty.
 import math
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from itertools import islice
 from mmap import mmap
 from random import Random
 
@@ -32,6 +33,7 @@ from stickylb.settings import MAX_POOLS, Sticky
 
 MOST_TABLES = 3 * MAX_POOLS  # for pools that are gone; those of the present are always made
 _MOST_REFUSALS_REMEMBERED = 32_768
+_PROLONGED_AT_ONCE = 500
 
 
 class HoldStore:
@@ -140,6 +142,28 @@ class HoldStore:
                 self.moved[pool, router.cause(old.token)] += 1
         self.own.append(pool, records := pack(changes))
         self.all.append(pool, records)
+
+    def prolong(self, pool: str, clock: Callable[[], float]) -> Iterator[None]:
+        """Refresh each of a pool's sessions as if it were active, in short steps."""
+        table, view = self.tables.get(pool), self._views.get(pool)
+        if table is None or view is None or not (seconds := view.holds):
+            return
+        holds = iter(table)
+        while self.tables.get(pool) is table and (some := list(islice(holds, _PROLONGED_AT_ONCE))):
+            now, changes = clock(), []
+            due = (hold.key for hold in some if hold.expiry < now + seconds)
+            # The table may have changed since a bucket was read, so each is looked up again.
+            for hold in filter(None, map(table.stored, due)):
+                if hold.state <= RETURNED:
+                    changes.append(hold._replace(expiry=now + lifetime(seconds)))
+                    table.merge(changes[-1], now)
+            self.own.append(pool, records := pack(changes))
+            self.all.append(pool, records)
+            yield
+
+    def refresh_period(self, pool: str) -> float:
+        view = self._views.get(pool)
+        return view.holds / REFRESHES if view and view.holds else 0.0
 
     def _second_attempt(self, pool: str, hold: Hold, seen: Seen) -> Hold:
         """A session that was refused for lack of room, and is here again, has come back."""

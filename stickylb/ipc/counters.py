@@ -22,7 +22,7 @@ MOVE_CAUSES = ("removed", "down", "drain", "failover")
 DURATIONS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
 REFUSAL_CAUSES = (
     *("queue_full", "queue_timeout", "backend_backlog", "client_connections", "client_rate"),
-    *("connections", "shortage", "no_backend"),
+    *("connections", "shortage", "no_backend", "maintenance"),
 )
 BALANCER = 1  # the series of what belongs to no pool
 TCP = 1  # in place of a status code, for a TCP connection that has reached its backend

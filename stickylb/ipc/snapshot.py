@@ -9,6 +9,8 @@ from typing import Literal
 from msgspec import Struct
 
 Placement = Literal["random", "ip", "least_requests", "least_sessions"]
+# What a header's value can be computed from. `prefix` is what has been stripped from the target.
+Source = Literal["client", "scheme", "host", "port", "request_id", "backend", "forwarded", "prefix"]
 
 
 class _Part(Struct, frozen=True, gc=False):
@@ -41,11 +43,16 @@ class Listener(_Part, frozen=True):
     redirect: bool  # to HTTPS,
     https_port: int | None  # on this port unless the client came to the default one
     tcp: int | None  # the route that takes its raw bytes; None for HTTP
+    ticket_secret: bytes  # from which all workers derive the same keys for TLS session tickets
+
+    def __repr__(self) -> str:
+        return f"<Listener {self.name}>"  # so that no secret reaches a log
 
 
 class HeaderEdits(_Part, frozen=True):
     remove: tuple[bytes, ...]
     add: tuple[tuple[bytes, bytes], ...]
+    computed: tuple[tuple[bytes, Source], ...]
 
 
 class Claims(_Part, frozen=True):
@@ -55,6 +62,7 @@ class Claims(_Part, frozen=True):
     prefixes: tuple[bytes, ...]
     forbidden: tuple[bytes, ...]  # these cross from nobody
     exempt: bytes | None  # the pool's key, which crosses from anybody
+    client: bytes  # the one that names the client
 
 
 class Policy(_Part, frozen=True):
@@ -69,11 +77,29 @@ class Policy(_Part, frozen=True):
     request_headers: HeaderEdits
     response_headers: HeaderEdits
     access_log: bool
+    rate_scope: bytes  # policies with the same one count a client's requests together
+    page: int | None  # for our own 502, 503 and 504; the number of one of the setup's pages
+    maintenance: bool
+    request_id: bool  # each request gets one
 
 
 class Route(_Part, frozen=True):
     pool: str  # which the snapshot may lack
     policy: int
+    name: str  # for the log, and to find it again after a reload
+    prefix: str  # to strip from the target; empty for none
+    exempt_from: tuple[str, ...]  # the names of guards
+
+
+class Guard(_Part, frozen=True):
+    """Only these clients may ask for anything that a backend could read as this host and path."""
+
+    name: str  # of its route
+    host: str  # as in the index of routes
+    segments: tuple[str, ...]  # of a prefix, in the form that routing/readings.py gives
+    # If set, the guard is for the targets that this pool's backends get, once they are stripped.
+    pool: str | None
+    allow: tuple[Network, ...]
 
 
 class Setup(_Part, frozen=True):
@@ -96,6 +122,9 @@ class Setup(_Part, frozen=True):
     shutdown_timeout: float
     log_level: Literal["debug", "info", "warning", "error"]
     log_format: Literal["text", "json"]
+    guards: tuple[Guard, ...]
+    pages: tuple[bytes, ...]  # HTML, in UTF-8
+    client_certificates: dict[str, Certificate]  # for backends
 
 
 # What follows from the cluster's views.
@@ -128,6 +157,7 @@ class Backend(_Part, frozen=True):
     # of them has heard from it for this long.
     frozen_after: float | None
     move_cause: str  # what is counted when a session leaves it
+    client_certificate: str | None  # a key of Setup.client_certificates
 
 
 class KeySource(_Part, frozen=True):
@@ -137,6 +167,7 @@ class KeySource(_Part, frozen=True):
     name: str  # for all but a path
     segments: tuple[str | None, ...]  # a path's, decoded, with None for the key
     ends_on_delete: bool  # a successful DELETE ends the session
+    verbatim: bool  # a query's value is not decoded, and its name may be in any letter case
 
 
 class Cookie(_Part, frozen=True):

@@ -5,7 +5,7 @@ from time import monotonic
 from stickylb import logs
 from stickylb.ipc.client_tables import Connections, Rates
 from stickylb.ipc.counters import Rows
-from stickylb.ipc.snapshot import Setup
+from stickylb.ipc.snapshot import Policy, Setup
 from stickylb.proxy.admission import Admission
 from stickylb.proxy.refusal import Overload
 from stickylb.routing.clients import Networks, format_ip, masked
@@ -56,10 +56,12 @@ class ClientLimits:
             self._name(address, "client_connections", self._most)
         return claim
 
-    def check_rate(self, address: bytes, rate: tuple[int, float], now: float) -> None:
-        """Raises the refusal of a request that is past the rate."""
+    def check_rate(self, address: bytes, policy: Policy, now: float) -> None:
+        """Raises the refusal of a request that is past the policy's rate."""
+        rate = policy.client_rate
+        assert rate is not None
         client = address if len(address) == 4 else self.client_of(address)
-        wait = self._rates.charge(client, rate, now)
+        wait = self._rates.charge(client + policy.rate_scope, rate, now)
         if wait and address not in self._trusted:
             self._name(address, "client_rate", f"{rate[0]} in {rate[1]:g}s")
             raise Overload("client_rate", wait)

@@ -9,7 +9,7 @@ from typing import TypeVar
 
 from stickylb import dialling, logs, shortages
 from stickylb.ipc.counters import RELAYS
-from stickylb.ipc.snapshot import Endpoint
+from stickylb.ipc.snapshot import Backend, Certificate, Endpoint
 from stickylb.proxy.backend import LiveBackend
 from stickylb.proxy.control import ControlLink
 
@@ -22,11 +22,12 @@ class Dialler:
         """`backends` gives those of every pool."""
         self._control, self._backends = control, backends
         self.authorities: Mapping[str, bytes] = {}
-        self.reconfigure()
+        self.reconfigure({})
 
-    def reconfigure(self) -> None:
+    def reconfigure(self, certificates: Mapping[str, Certificate]) -> None:
         """After a reload, the system's authorities are read again, and old faults are news."""
         dialling.tls_context.cache_clear()
+        self._certificates = certificates
         self._complaints = logs.Throttle(10)
 
     async def dial(
@@ -69,7 +70,7 @@ class Dialler:
         preamble: bytes,
     ) -> tuple[_P, bool]:
         spec = backend.spec
-        tls = self._tls(spec.endpoint, http)
+        tls = self._tls(spec, http)
 
         async def relayed() -> _P:
             while True:
@@ -119,12 +120,14 @@ class Dialler:
             shortages.require_descriptor()  # control may have sent one that we had no room for
             raise
 
-    def _tls(self, endpoint: Endpoint, http: bool) -> ssl.SSLContext | None:
-        if endpoint.server_name is None:
+    def _tls(self, backend: Backend, http: bool) -> ssl.SSLContext | None:
+        if (endpoint := backend.endpoint).server_name is None:
             return None
         # A backend that has just been removed may name a file that the snapshot no longer has.
         pem = endpoint.authorities and self.authorities.get(endpoint.authorities, b"")
-        return dialling.tls_context(pem, http)
+        return dialling.tls_context(
+            pem, http, self._certificates.get(backend.client_certificate or "")
+        )
 
     def blame(self, backend: LiveBackend, kind: str, message: str, reason: str) -> None:
         backend.row.count_error(kind)

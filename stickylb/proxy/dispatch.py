@@ -11,12 +11,14 @@ or when a pin reaches no backend: in each case the peers may know what we do not
 import asyncio
 import ssl
 from abc import ABC, abstractmethod
-from collections.abc import Coroutine, Iterator
+from collections.abc import Awaitable, Coroutine, Iterator
 from time import monotonic
+from typing import TypeVar
 
 from stickylb import dialling, shortages
 from stickylb.http1.request import Request
 from stickylb.ipc.counters import FAILOVERS, IN_FLIGHT
+from stickylb.proxy import access_log
 from stickylb.proxy.backend import LiveBackend
 from stickylb.proxy.control import CATCH_UP, ControlLink
 from stickylb.proxy.dialler import Dialler
@@ -24,6 +26,7 @@ from stickylb.proxy.pool import LivePool
 from stickylb.proxy.refusal import Overload, Refusal
 from stickylb.proxy.sticky.session import Session
 
+_T = TypeVar("_T")
 MOST_DIALLED = 32  # backends, within three connect timeouts
 UNREACHABLE = "no backend could be reached"
 
@@ -33,14 +36,13 @@ class Dispatch(ABC):
 
     # Without slots, an object with this many attributes gets a dictionary, at 7% of a request.
     __slots__ = (
-        "_address", "_control", "_dialled", "_dialler", "_dialling", "_given_up", "_has_caught_up",
-        "_https", "_order", "_position", "_started", "_task", "backend", "pool", "request",
-        "session",
+        "_address", "_connecting", "_control", "_dial_began", "_dialled", "_dialler", "_given_up",
+        "_has_caught_up", "_https", "_order", "_position", "_retries", "_started", "_task",
+        "backend", "pool", "request", "session",
     )  # fmt: skip
     pool: LivePool
     _address: bytes
     _https: bool
-    _dialling: float  # the seconds that failed dials have taken, once there has been one
 
     def __init__(self, control: ControlLink, dialler: Dialler, request: Request | None) -> None:
         self._control, self._dialler, self.request = control, dialler, request
@@ -49,7 +51,8 @@ class Dispatch(ABC):
         self.session: Session | None = None
         self._task: asyncio.Task[None] | None = None
         self._order: Iterator[str] | None = None
-        self._dialled = 0
+        self._dialled = self._retries = 0
+        self._connecting = self._dial_began = 0.0  # what dials have taken, and one under way
         self._has_caught_up = self._given_up = False
 
     # What HTTP and TCP each do in their own way.
@@ -134,13 +137,20 @@ class Dispatch(ABC):
             reason = dialling.describe(error)
             self._dialler.blame(backend, kind, "cannot connect to a backend", reason)
             self._note_failure(backend, began, proven=True)
-            self._dialling = monotonic() - began + (self._dialling if self._dialled else 0)
             self._dialled += 1
             # One backend that has gone silent can use up all the time by itself.
-            in_time = self._dialled == 1 or self._dialling < 3 * self.pool.spec.connect_timeout
+            in_time = self._dialled == 1 or self._connecting < 3 * self.pool.spec.connect_timeout
             if not (self._dialled < MOST_DIALLED and in_time and self._fail_over()):
                 self._unreachable()
         return None
+
+    async def _timed(self, dial: Awaitable[_T]) -> _T:
+        self._dial_began = monotonic()
+        try:
+            return await dial
+        finally:
+            self._connecting += monotonic() - self._dial_began
+            self._dial_began = 0.0
 
     def _unreachable(self) -> None:
         self._release()  # no backend was sent it, so it counts against none
@@ -160,6 +170,7 @@ class Dispatch(ABC):
         if failed.spec.relayed and session is not None and (session.key or session.pin):
             self.session = session.unpinnable(failed.name)
         failed.row.words[FAILOVERS] += 1
+        self._retries += 1
         self._release()
         self._try(backend, monotonic())
         return True
@@ -168,6 +179,21 @@ class Dispatch(ABC):
         return monotonic() - self._started
 
     # Ending.
+
+    def _trace(self, pool: LivePool | None, now: float) -> access_log.Fields:
+        """How it came to its backend, for the log."""
+        backend, chosen_by = self.backend, ""
+        if pool and backend and self._order is None:
+            chosen_by = access_log.chosen_by(pool, self._position, self.session, backend.name)
+        key = pool.key_text(self.request, self._address, self.session) if pool else ""
+        return {
+            "pool": pool.name if pool else "",
+            "backend": backend.name if backend else "",
+            "chosen_by": chosen_by if self._order is None else "failover",
+            "retries": self._retries,
+            "session": access_log.digest(key),
+            "connect_seconds": round(self._connecting + now - (self._dial_began or now), 4),
+        }
 
     def _release(self) -> None:
         """It is no longer in flight at its backend."""

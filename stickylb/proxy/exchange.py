@@ -1,10 +1,11 @@
 """The life of one request, from its head to the end of its response.
 
-    start -> dispatch -> _send -> body_received ... response_began ... -> _finish
+    start -> screen -> dispatch -> _send -> body_received ... response_began ... -> _finish
 
 Each step is called by one of the two connections, and runs to its end at once. The framing is
-theirs, the choice of a backend is `Dispatch`'s, and the wait for a slot there is `Queued`'s. A
-response that issues a key waits until the peers have its hold.
+theirs, the choice of a backend is `Dispatch`'s, the wait for a slot there is `Queued`'s, and the
+evidence against it is `Witness`'s. A response that issues a key waits until the peers have its
+hold.
 
 What may be tried again:
 - If nothing was sent, any request moves to the next backend on its preference list.
@@ -20,27 +21,26 @@ from collections.abc import Sequence
 from functools import partial
 from time import monotonic
 
-import mmh3
-
 from stickylb import dialling, logs
 from stickylb.http1 import chunks, syntax
 from stickylb.http1.request import Request
 from stickylb.http1.response import Response
 from stickylb.http1.syntax import CHUNKED, Field
 from stickylb.ipc.counters import UNCONFIRMED
-from stickylb.ipc.messages import Failure
-from stickylb.proxy import sockets
+from stickylb.proxy import access_log, screening, sockets
+from stickylb.proxy.access_log import TunnelRecord
 from stickylb.proxy.backend import LiveBackend
 from stickylb.proxy.control import ControlLink
 from stickylb.proxy.dialler import Dialler
 from stickylb.proxy.dispatch import Dispatch
+from stickylb.proxy.http import own_responses
 from stickylb.proxy.http.backend import BackendConnection, PrivateConnections
 from stickylb.proxy.http.client import ClientConnection
-from stickylb.proxy.http.own_responses import require_https
-from stickylb.proxy.queued import Queued
-from stickylb.proxy.refusal import Overload, Refusal
+from stickylb.proxy.http.rewriting import Rewrite
+from stickylb.proxy.refusal import Forbidden, Overload, Refusal
 from stickylb.proxy.routes import Route
 from stickylb.proxy.tunnel import Side, Tunnels
+from stickylb.proxy.witness import Witness
 from stickylb.routing.clients import format_ip
 
 IDEMPOTENT = frozenset({"GET", "HEAD", "OPTIONS", "TRACE", "PUT", "DELETE"})  # RFC 9110 9.2.2
@@ -49,7 +49,6 @@ MOST_SENT = 3  # backends, so that a request which kills them does not kill them
 # Were a relay used for ever, a peer that stops would have to cut it under a request.
 RELAY_USED_FOR = 3.0
 HUNG_UP = 499  # the status that is counted when the client left before any response
-LONG_WAIT = 5.0  # a client that hangs up after this long with no answer casts doubt on the backend
 _EVENT_STREAM = re.compile(rb"\ncontent-type:[ \t]*text/event-stream(?![^ \t;\r])", re.IGNORECASE)
 _NEVER = float("inf")
 _BODY_TOO_LARGE = "the request's body is too large"
@@ -60,12 +59,12 @@ _FAILURES = {
 }
 
 
-class Exchange(Queued):
+class Exchange(Witness):
     __slots__ = (
-        "_awaiting_continue", "_awaits_upload", "_body", "_connection", "_downloaded",
+        "_answered", "_awaiting_continue", "_awaits_upload", "_body", "_connection", "_downloaded",
         "_failed_after_sending", "_has_learned", "_head", "_heard", "_policy", "_private",
-        "_replayable", "_route", "_sent", "_status", "_tunnels", "_uploaded", "asks_for_head",
-        "may_wait", "parser",
+        "_replayable", "_rewrite", "_route", "_status", "_tunnels", "_uploaded",
+        "asks_for_head", "may_wait", "parser",
     )  # fmt: skip
     request: Request
 
@@ -87,7 +86,8 @@ class Exchange(Queued):
         self._failed_after_sending = self._uploaded = self._downloaded = 0
         self._awaiting_continue = self._awaits_upload = False
         self._has_learned = self.may_wait = self._has_slot = self.is_queued = False
-        self.waited = 0.0
+        self._rewrite: Rewrite | None = None
+        self.waited = self._answered = 0.0
         self.asks_for_head = request.method == "HEAD"
         self._replayable = request.method in IDEMPOTENT
 
@@ -100,15 +100,19 @@ class Exchange(Queued):
         try:
             forwarded = route.forwarder.forward(request, fields, client.sender)
         except Refusal as refusal:
-            self._address = client.sender.address
+            sender = client.sender
+            self._address = sender.address
+            self._rewrite = Rewrite(self._policy, "", None, sender, sender.address, sender.https)
             return self.fail(refusal)
         self._address, self._https = forwarded.address, forwarded.https
         self._head, self._private = forwarded.head, forwarded.logs_connection_in
+        if route.rewrites:
+            self._rewrite = Rewrite(
+                self._policy, route.spec.prefix, request, client.sender, self._address, self._https
+            )
         try:
-            if rate := self._policy.client_rate:
-                client.clients.limits.check_rate(self._address, rate, self._started)
-            if client.listener.redirect and not self._https:
-                require_https(request, client.listener.https_port)
+            if route.screens or client.listener.redirect:
+                screening.screen(route, client, request, forwarded, self._started)
             if route.pool is None:
                 raise Refusal(404, "no route matches this request")
             if request.length:
@@ -151,7 +155,8 @@ class Exchange(Queued):
         self._client.deadline = _NEVER
         factory = partial(BackendConnection, backend.idle.epoch)
         timeout = self.pool.spec.connect_timeout
-        connection, relayed = await self._dialler.dial(backend, factory, timeout, http=True)
+        dial = self._dialler.dial(backend, factory, timeout, http=True)
+        connection, relayed = await self._timed(dial)
         if connection.transport.is_closing():
             raise ConnectionResetError("connection closed")
         if relayed:
@@ -165,12 +170,18 @@ class Exchange(Queued):
             self.may_wait = self.pool.issues is not None
             if session.has_second_cookie and self.pool.cookie is not None:
                 self._head = self.pool.cookie.without_second(self._head)
-        connection.transport.write(self._head + self._body)
+        head = self._head
+        if self._rewrite is not None:
+            head = self._rewrite.request_head(head, self._backend_name())
+        connection.transport.write(head + self._body)
         if self.request.length:
             self.may_wait |= self._private or bool(self.request.upgrade)
             self._uploading_went_on(connection)
         else:
             self._heard, self._client.deadline = now, now + self._route.first_look
+
+    def _backend_name(self) -> str:
+        return self.backend.name if self.backend else ""
 
     def body_received(self, data: bytes) -> None:
         client, connection, limit = self._client, self._connection, self._policy.body_limit
@@ -220,7 +231,7 @@ class Exchange(Queued):
         if session is None or self._has_learned or is_interim:
             return False
         assert backend is not None
-        self._has_learned = True
+        self._has_learned, self._answered = True, monotonic()
         if not self.pool.learn(session, backend, self.request, response):
             return False
         if self._control.confirmation.join(self._confirmed):
@@ -248,7 +259,11 @@ class Exchange(Queued):
 
     def response_began(self, response: Response, body: bytes, trailers: bytes | None) -> None:
         """`trailers` is None until the body is all in."""
-        head = response.head if self.session is None else self._pinning(response.head, False)
+        head = response.head
+        if self._rewrite is not None:
+            head = self._rewrite.response_head(head, self._head, self._backend_name())
+        if self.session is not None:
+            head = self._pinning(head, tunnel=False)
         self._status, self._downloaded = response.status, len(body)
         if response.upgrade and self._status == 426:  # which must say to what (RFC 9110 15.5.22)
             head += b"\r\nConnection: Upgrade\r\nUpgrade: " + response.upgrade
@@ -257,6 +272,7 @@ class Exchange(Queued):
 
     def _stream_began(self, response: Response) -> None:
         self._backend_spoke()
+        self._answered = self._answered or self._heard
         if (backend := self.backend) is not None:
             backend.answered = self._heard
             if _EVENT_STREAM.search(response.head):  # which may stay open for hours
@@ -286,16 +302,22 @@ class Exchange(Queued):
             return client.abort()
         if connection.transport.is_closing() and not connection.ended_while_deferred:
             return self.backend_failed("reset", "connection closed")
-        head = self._pinning(response.head, tunnel=True)
+        head = response.head
+        if self._rewrite is not None:
+            head = self._rewrite.response_head(head, self._head, backend.name)
+        head = self._pinning(head, tunnel=True)
         head += b"\r\nConnection: Upgrade\r\nUpgrade: %b\r\n\r\n" % chosen
         self._status, self._connection, connection.asking = 101, None, None
         far = Side.taking(connection.transport, head + rest, connection.congested)
         far.lost = connection.ended_while_deferred
         behind = client.writing_paused
         claim, near = client.take_claim(), Side.taking(*client.hand_over(), behind)
-        tunnel = self._tunnels.join(near, far, backend, self._policy.tunnel_timeout, raw=False)
+        tunnel = self._tunnels.join(near, far, backend, self._route.spec.name, raw=False)
         tunnel.attribute(self.pool, backend, self.session, claim)
         now = backend.heard = backend.answered = monotonic()
+        if self._policy.access_log:
+            line = self._log(now, self._answered or now)
+            tunnel.record = TunnelRecord(line, len(head), chosen.lower() == b"websocket")
         self._account(now)
         return tunnel.begin()
 
@@ -314,6 +336,8 @@ class Exchange(Queued):
             client.private.keep(connection, self._address, backend.spec.series, now)
         else:
             backend.idle.keep(connection, now)
+        if self._policy.access_log:
+            self._log(now, self._answered or now)
         self._account(now)
         client.finished(now)
 
@@ -404,6 +428,7 @@ class Exchange(Queued):
         connection.close()
         unanswered = kind == "reset" and not connection.answered
         if unanswered and self._replayable and connection.idle_since:
+            self._retries += 1
             return self._spawn(self._dial(backend))
         self._dialler.blame(backend, kind, "a backend failed a request", reason)
         if kind != "malformed":
@@ -413,15 +438,6 @@ class Exchange(Queued):
             if self._replay():
                 return None
         return self.fail(Refusal(*_FAILURES[kind]))
-
-    def _note_failure(self, backend: LiveBackend, sent: float, proven: bool) -> None:
-        """A request that has failed elsewhere may be at fault itself, and so may a relay."""
-        if proven:
-            self.pool.queue.served(backend, True, monotonic())
-        if self._order is None and not backend.spec.relayed:
-            session, client = self.session, self._client.clients.limits.client_of(self._address)
-            key = session.key % 2**30 if session and session.pinned else 0
-            backend.note_failure(Failure(key << 32 | mmh3.hash(client, 0, False), sent, proven))
 
     def _replay(self) -> bool:
         """Send an unanswered request to the next backend, if that is allowed and there is one."""
@@ -439,13 +455,15 @@ class Exchange(Queued):
         self._status = begun or refusal.status
         if isinstance(refusal, Overload):
             self._client.clients.admission.count_refusal(refusal.cause)
-        self.abandon()
+        computed = self._rewrite.response_fields(self._backend_name()) if self._rewrite else ()
+        self.abandon(refusal)
         if begun:
-            self._client.cut()
-        else:
-            self._client.refuse(refusal, self._policy.response_headers, not self.asks_for_head)
+            return self._client.cut()
+        page = own_responses.page_for(refusal, self.request, self._route.page)
+        edits, with_body = self._policy.response_headers, not self.asks_for_head
+        return self._client.refuse(own_responses.render(refusal, edits, computed, page, with_body))
 
-    def abandon(self) -> None:
+    def abandon(self, refusal: Refusal | None = None) -> None:
         now = monotonic()
         self._give_up()
         if self.is_queued:
@@ -455,21 +473,10 @@ class Exchange(Queued):
             if self._status or connection.answered or self._client.uploading:
                 connection.close()
             else:
-                self._client_gave_up(connection, now)
+                self._client_gave_up(connection, self._heard, self._policy.response_timeout, now)
+        if self._policy.access_log:
+            self._log(now, self._answered, refusal)
         self._account(now)
-
-    def _client_gave_up(self, connection: BackendConnection, now: float) -> None:
-        """The backend has the whole request, and has yet to say anything."""
-        backend = self.backend
-        assert backend is not None
-        if now - self._heard >= LONG_WAIT:
-            self._note_failure(backend, self._sent, proven=False)
-        if backend.slots is None or connection.transport.is_closing():
-            connection.close()
-        else:
-            self._leave_slot_to(
-                connection, backend, self._heard + self._policy.response_timeout - now
-            )
 
     def _account(self, now: float) -> None:
         self._client.serving = None
@@ -477,16 +484,27 @@ class Exchange(Queued):
         self._release()
         row = (backend or pool or self._route).row
         row.count_request(status, None if status == 101 else now - self._started)
-        if self._policy.access_log:
-            logs.access(
-                "request",
-                client=format_ip(self._address),
-                method=self.request.method[:64],
-                host=self.request.host[:255],
-                path=self.request.path[:1000],  # a query often holds a secret
-                status=status,
-                bytes=self._downloaded,
-                seconds=round(now - self._started, 4),
-                pool=pool.name if pool else "",
-                backend=backend.name if backend else "",
-            )
+
+    def _log(
+        self, now: float, answered: float, refusal: Refusal | None = None
+    ) -> access_log.Fields:
+        """`answered` is when the response's head came, or zero. Returns the line."""
+        line = {
+            "client": format_ip(self._address),
+            **access_log.of_request(self.request),
+            "status": self._status or HUNG_UP,
+            "bytes": self._downloaded,
+            "seconds": round(now - self._started, 4),
+            **self._trace(self._route.pool, now),
+            "queue_seconds": round(self.waited, 4),
+        }
+        if answered:
+            line["first_byte_seconds"] = round(answered - self._sent, 4)
+        if self._rewrite and self._rewrite.request_id:
+            line["request_id"] = self._rewrite.request_id
+        if refusal is not None:
+            line["reason"] = refusal.reason
+        if isinstance(refusal, Forbidden):
+            line["guard"] = refusal.guard
+        logs.access("request", **line, **access_log.of_client(self.request))
+        return line

@@ -41,18 +41,18 @@ class Acceptor:
         self._tls: ssl.SSLContext | None = None
         self._complaints = logs.Throttle()
         self.greeting: dict[asyncio.Task[None], None] = {}  # the oldest first
-        self._loaded: tuple[Certificate, ...] = ()
+        self._loaded: tuple[tuple[Certificate, ...], bytes] | None = None
         self.configure(listener)
         sock.setblocking(False)
 
     def configure(self, listener: Listener) -> None:
-        """If its certificates are as they were, so are the keys of its session tickets."""
         self._listener = listener
         self._proxies = Networks((each.address, each.length) for each in listener.proxies or ())
-        if listener.certificates != self._loaded:
+        certificates, secret = wanted = listener.certificates, listener.ticket_secret
+        if certificates and wanted != self._loaded:
             try:
-                self._tls = tls.server_context(listener.certificates, http=listener.tcp is None)
-                self._loaded = listener.certificates
+                self._tls = tls.server_context(certificates, listener.tcp is None, secret)
+                self._loaded = wanted
             except OSError as error:
                 reason = dialling.describe(error)
                 logs.log("error", "cannot load certificates", listener=listener.name, reason=reason)

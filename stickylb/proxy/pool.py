@@ -133,6 +133,16 @@ class LivePool:
             return self._choose(position, session)
         return position, session.pinned or self.tiers.first(position), session
 
+    def key_text(self, request: Request | None, address: bytes, session: Session | None) -> str:
+        """What identifies the session, for the log. Empty if a backend has yet to issue that."""
+        if session is not None and (known := session.issued_key or session.text):
+            return known
+        if self._keys and request and (texts := self._keys(request)):
+            return texts[0]
+        if self.spec.learns and request:
+            return ""
+        return address_key(address, self.spec.ipv4_prefix, self.spec.ipv6_prefix, "stickylb").text
+
     def _unknown_session(self, request: Request, address: bytes, now: float) -> Session:
         """It may have begun before `learn`, and be pinned by its address's hold or our cookie."""
         assert self.holding is not None

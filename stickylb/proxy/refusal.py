@@ -10,6 +10,13 @@ class Refusal(Exception):
         self.status, self.reason, self.location = status, reason, location
 
 
+class Forbidden(Refusal):
+    def __init__(self, guard: str) -> None:
+        """`guard` names the route whose `allow` it is. It is for the log, not for the client."""
+        super().__init__(403, "this client's address is not allowed here")
+        self.guard = guard
+
+
 _FOR_NOW = {
     "queue_full": (503, "the queue for the backend is full"),
     "queue_timeout": (503, "the backend had no free slot in time"),
@@ -19,6 +26,7 @@ _FOR_NOW = {
     "connections": (503, "the balancer has too many connections"),
     "shortage": (503, "the balancer is overloaded"),
     "no_backend": (503, "there is no backend"),
+    "maintenance": (503, "the service is down for maintenance"),
 }
 
 

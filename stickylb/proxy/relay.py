@@ -8,7 +8,7 @@ from stickylb.proxy.admission import Admission
 from stickylb.proxy.backend import LiveBackend
 from stickylb.proxy.control import ControlLink
 from stickylb.proxy.dialler import CONFIRMED
-from stickylb.proxy.tunnel import Side, Tunnels
+from stickylb.proxy.tunnel import RELAY, Side, Tunnels
 
 _DOUBTFUL_CONNECT = 0.25  # seconds that a peer is kept waiting on a path that seems broken
 
@@ -18,9 +18,7 @@ class Relays:
         self._control, self._admission, self._tunnels = control, admission, tunnels
         self._dialling: set[asyncio.Task[None]] = set()
 
-    def serve(
-        self, peer: socket.socket, backend: LiveBackend, connect_timeout: float, timeout: float
-    ) -> None:
+    def serve(self, peer: socket.socket, backend: LiveBackend, connect_timeout: float) -> None:
         """Confirm to the peer once the backend is connected, or else just close."""
         if not self._admission.admits():
             return peer.close()
@@ -28,12 +26,12 @@ class Relays:
         if backend.spec.relayed:
             connect_timeout = min(connect_timeout, _DOUBTFUL_CONNECT)
         self._admission.opened()
-        task = asyncio.create_task(self._join(peer, backend, connect_timeout, timeout))
+        task = asyncio.create_task(self._join(peer, backend, connect_timeout))
         self._dialling.add(task)
         return task.add_done_callback(self._dialling.discard)
 
     async def _join(
-        self, peer: socket.socket, backend: LiveBackend, connect_timeout: float, timeout: float
+        self, peer: socket.socket, backend: LiveBackend, connect_timeout: float
     ) -> None:
         loop, near = asyncio.get_running_loop(), None
         try:
@@ -47,4 +45,4 @@ class Relays:
         finally:
             self._admission.closed()
         far.early = CONFIRMED + far.early
-        return self._tunnels.join(near, far, backend, timeout, raw=True).begin()
+        return self._tunnels.join(near, far, backend, RELAY, raw=True).begin()

@@ -1,11 +1,14 @@
 """Routes: finding a request's in the index that control has compiled, and what it brings."""
 
 from collections.abc import Mapping
+from functools import cache, partial
 
 from stickylb.http1.request import AUTHORITY
 from stickylb.http1.response import ResponseParser
+from stickylb.ipc import snapshot
 from stickylb.ipc.counters import Row
-from stickylb.ipc.snapshot import Policy, Setup
+from stickylb.ipc.snapshot import HeaderEdits, Setup
+from stickylb.proxy.guards import Guards
 from stickylb.proxy.http.forwarding import Forwarder
 from stickylb.proxy.pool import LivePool
 from stickylb.routing.clients import Networks
@@ -19,29 +22,64 @@ _OfHost = tuple[int, list[dict[str, int]]]
 class Route:
     """A pool, and how its requests are treated."""
 
-    __slots__ = ("first_look", "forwarder", "idle_timeout", "parser", "policy", "pool", "row")
+    __slots__ = (
+        "first_look", "forwarder", "guards", "idle_timeout", "page", "parser", "policy", "pool",
+        "rewrites", "row", "screens", "spec",
+    )  # fmt: skip
 
-    def __init__(self, policy: Policy, setup: Setup, trusted: Networks, row: Row) -> None:
-        self.policy, self.idle_timeout = policy, setup.idle_timeout
+    def __init__(
+        self,
+        spec: snapshot.Route,
+        setup: Setup,
+        forwarder: Forwarder,
+        parser: ResponseParser,
+        guards: Guards | None,
+        row: Row,
+    ) -> None:
+        self.spec, self.forwarder, self.parser, self.guards = spec, forwarder, parser, guards
+        self.policy = policy = setup.policies[spec.policy]
         self.pool: LivePool | None = None
         self.row = row  # counts what has no pool
-        self.forwarder = Forwarder(policy, trusted)
-        edits = policy.response_headers
-        added = b"".join(b"\r\n%b: %b" % field for field in edits.add)
-        self.parser = ResponseParser(setup.head_limit, edits.remove, added)
+        self.idle_timeout = setup.idle_timeout
+        self.page = None if policy.page is None else setup.pages[policy.page]
         # How long a backend may be silent before we look whether anything is wrong.
         self.first_look = min(policy.response_timeout, policy.acknowledgement_timeout)
+        # Whether its requests need these two steps at all.
+        self.screens = bool(policy.client_rate or guards or policy.maintenance or spec.prefix)
+        computes = policy.request_headers.computed or policy.response_headers.computed
+        self.rewrites = bool(computes or spec.prefix or policy.request_id)
+
+
+def _parser(head_limit: int, edits: HeaderEdits) -> ResponseParser:
+    added = b"".join(b"\r\n%b: %b" % field for field in edits.add)
+    return ResponseParser(head_limit, edits.remove, added)
+
+
+def host_patterns(authority: str) -> list[str] | None:
+    """The hosts in the index that this one matches. None if it is not the name of a host."""
+    if not (match := AUTHORITY.fullmatch(authority)):
+        return None
+    host = match[1].lower().rstrip(".")
+    labels = host[-_LONGEST_HOST:].split(".")
+    return ["", host, *("." + ".".join(labels[at:]) for at in range(1, len(labels)))]
 
 
 class Routes:
     """A lookup takes a step for each segment of the longest prefix, however many routes exist."""
 
     def __init__(self, setup: Setup, trusted: Networks, row: Row) -> None:
-        self._distinct = {
-            each: Route(setup.policies[each.policy], setup, trusted, row)
-            for each in set(setup.routes)
-        }
-        self.numbered = [self._distinct[each] for each in setup.routes]
+        guards = Guards(setup.guards) if setup.guards else None
+        # Each of these remembers what it has seen, so routes share them where they can.
+        forwarder = cache(partial(Forwarder, trusted=trusted))
+        parser = cache(partial(_parser, setup.head_limit))
+        self.numbered = []
+        for spec in setup.routes:
+            policy = setup.policies[spec.policy]
+            heads = (
+                forwarder(policy.claims, policy.request_headers),
+                parser(policy.response_headers),
+            )
+            self.numbered.append(Route(spec, setup, *heads, guards, row))
         self._index, self._depth = setup.index, setup.depth
         self._by_host: dict[str, _OfHost] = {}
         # The route of every request, if neither host nor path can make a difference.
@@ -49,8 +87,8 @@ class Routes:
         self.only = None if matter else self.numbered[setup.index[""][""]]
 
     def bind(self, pools: Mapping[str, LivePool]) -> None:
-        for spec, route in self._distinct.items():
-            route.pool = pools.get(spec.pool)
+        for route in self.numbered:
+            route.pool = pools.get(route.spec.pool)
 
     def find(self, authority: str, target: str) -> Route:
         """Paths match as they were sent, by whole segments. There is a route that takes any."""
@@ -65,10 +103,7 @@ class Routes:
         return self.numbered[best]
 
     def _look_up_host(self, authority: str) -> _OfHost:
-        match = AUTHORITY.fullmatch(authority)
-        host = match[1].lower().removesuffix(".") if match else ""
-        dots = range(max(0, len(host) - _LONGEST_HOST), len(host))
-        patterns = {"", host, *(host[at:] for at in dots if host[at] == ".")}
+        patterns = set(host_patterns(authority) or [""])
         tables = [self._index[pattern] for pattern in patterns if pattern in self._index]
         best = min(table[""] for table in tables if "" in table)
         found = best, [table for table in tables if len(table) > ("" in table)]

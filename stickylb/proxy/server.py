@@ -127,7 +127,7 @@ class Server:
         self._limits.configure(setup, trusted)
         self._clients.configure(setup, trusted)
         self._tunnels.configure(setup)
-        self._dialler.reconfigure()
+        self._dialler.reconfigure(setup.client_certificates)
         self._control.reconfigure()
         self._secure_hosts.certified = set(setup.secure_hosts)
         kinds = set(map(kind, setup.listeners))
@@ -160,8 +160,7 @@ class Server:
         live = self._pools.get(pool)
         if live is None or name not in live.backends or self._clients.stopping:
             return peer.close()
-        longest = max(policy.tunnel_timeout for policy in self._setup.policies)
-        return self._relays.serve(peer, live.backends[name], live.spec.connect_timeout, longest)
+        return self._relays.serve(peer, live.backends[name], live.spec.connect_timeout)
 
     def _look_at_queues(self) -> None:
         for pool in self._pools.values():
@@ -279,5 +278,5 @@ class Server:
             else:
                 client.abort(reset=True)
         for tunnel in list(self._tunnels.open):
-            tunnel.abort()
+            tunnel.abort("shutdown")
         self._control.flush()

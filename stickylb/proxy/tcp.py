@@ -1,9 +1,11 @@
 """The life of one connection to a TCP listener, until it is a tunnel to its backend."""
 
 import asyncio
+from time import monotonic
 
 from stickylb import logs, proxy_protocol
 from stickylb.ipc.counters import TCP
+from stickylb.proxy.access_log import Fields, TunnelRecord
 from stickylb.proxy.admission import Admission
 from stickylb.proxy.backend import LiveBackend
 from stickylb.proxy.client_limits import Claim, ClientLimits
@@ -56,8 +58,10 @@ class TcpConnection(Dispatch, asyncio.Protocol):
         if not admitted:  # which has been counted
             return self._close(Overload("client_connections" if is_greedy else "connections"))
         try:
-            if rate := self._route.policy.client_rate:
-                self._limits.check_rate(self._address, rate, self._started)
+            if self._route.policy.client_rate:
+                self._limits.check_rate(self._address, self._route.policy, self._started)
+            if self._route.policy.maintenance:
+                raise Overload("maintenance")
             if self._route.pool is None:
                 raise Overload("no_backend")
         except Overload as refusal:
@@ -68,16 +72,17 @@ class TcpConnection(Dispatch, asyncio.Protocol):
     async def _connect(self, backend: LiveBackend) -> None:
         preamble = proxy_protocol.header_for(self._ends) if backend.spec.send_proxy else b""
         timeout = self.pool.spec.connect_timeout
-        far, _ = await self._dialler.dial(backend, Side, timeout, http=False, preamble=preamble)
+        dial = self._dialler.dial(backend, Side, timeout, http=False, preamble=preamble)
+        far, _ = await self._timed(dial)
         self._task = None
         if self._is_health_check:  # whose hold would never end, nor let a drain finish
             self.session = None
         if self.session is not None:
             self.pool.served(self.session, backend, tunnel=True)
-        idle_for = self._route.policy.tunnel_timeout
-        tunnel = self._tunnels.join(self._near, far, backend, idle_for, raw=True)
+        tunnel = self._tunnels.join(self._near, far, backend, self._route.spec.name, raw=True)
         tunnel.attribute(self.pool, backend, self.session, self._claim)
-        self._account(TCP, backend=backend.name)
+        if line := self._account(TCP):
+            tunnel.record = TunnelRecord(line)
         tunnel.begin()
         self._admission.closed()  # the tunnel counts in its place
 
@@ -94,14 +99,16 @@ class TcpConnection(Dispatch, asyncio.Protocol):
         """There is no way to tell the client why."""
         self._give_up()
         self._release_claim()
-        self._account(refusal.status, backend="", reason=refusal.reason)
+        self._account(refusal.status, reason=refusal.reason)
         self._admission.closed()
         self._near.transport.abort()
 
-    def _account(self, code: int, **fields: str) -> None:
-        pool = self._route.pool
+    def _account(self, code: int, **fields: str) -> Fields | None:
+        """Returns what it has logged."""
+        pool, line = self._route.pool, None
         (self.backend or pool or self._route).row.count_request(code, None)
-        self._release()
         if self._route.policy.access_log:
-            client = format_ip(self._address)
-            logs.access("connection", client=client, pool=pool.name if pool else "", **fields)
+            line = {"client": format_ip(self._address), **self._trace(pool, monotonic()), **fields}
+            logs.access("connection", **line)
+        self._release()
+        return line

@@ -5,12 +5,15 @@ import ssl
 import sys
 from functools import lru_cache
 
-from stickylb.ipc.memory import Memory
+from stickylb import dialling
 from stickylb.ipc.snapshot import Certificate
+from stickylb.proxy import tickets
 
 
-@lru_cache(maxsize=16)  # so that the sockets of one listener share the keys of its session tickets
-def server_context(certificates: tuple[Certificate, ...], http: bool) -> ssl.SSLContext:
+@lru_cache(maxsize=16)  # so that the sockets of one listener share one
+def server_context(
+    certificates: tuple[Certificate, ...], http: bool, ticket_secret: bytes = b""
+) -> ssl.SSLContext:
     """The first certificate is the default."""
     contexts = [_load(certificate, http) for certificate in certificates]
     by_name: dict[str, ssl.SSLContext] = {}
@@ -25,6 +28,10 @@ def server_context(certificates: tuple[Certificate, ...], http: bool) -> ssl.SSL
 
     if len(contexts) > 1:
         contexts[0].sni_callback = choose
+    if ticket_secret:
+        # OpenSSL uses the first context's keys, whichever one SNI chooses. They depend on the
+        # certificates, so that no session outlives the one that it began with.
+        tickets.set_keys(contexts[0], b"".join((ticket_secret, *(c.chain for c in certificates))))
     return contexts[0]
 
 
@@ -54,6 +61,5 @@ def _load(certificate: Certificate, http: bool) -> ssl.SSLContext:
     context.num_tickets = 1
     if http:
         context.set_alpn_protocols(["http/1.1"])
-    chain, key = Memory.holding(certificate.chain), Memory.holding(certificate.key)
-    context.load_cert_chain(chain.path, key.path, password="")
+    dialling.present(certificate, context)
     return context

@@ -16,6 +16,7 @@ from typing import Self
 from stickylb.ipc.counters import TUNNELS
 from stickylb.ipc.snapshot import Setup
 from stickylb.proxy import sockets
+from stickylb.proxy.access_log import TunnelRecord
 from stickylb.proxy.admission import Admission
 from stickylb.proxy.backend import LiveBackend
 from stickylb.proxy.client_limits import Claim
@@ -26,6 +27,7 @@ from stickylb.proxy.sticky.session import Session
 SWEPT_WITHIN = 2.0
 SWEPT_AT_LEAST = 200  # and at least this many in one sweep
 _POLL = 0.02  # how often to look whether a side that is to be reset has taken all that it is due
+RELAY = ""  # in place of a route's name. The peer's own timeout is to end a relay, so ours is long.
 
 
 def _discard(data: bytes) -> None:
@@ -130,7 +132,7 @@ class Side(asyncio.Protocol):
 class Tunnel:
     __slots__ = (
         "_closing", "_cut", "_raw", "_sides", "_swept", "_tunnels", "backend", "claim", "deadline",
-        "pool", "session", "target", "timeout",
+        "pool", "record", "route", "session", "target", "timeout",
     )  # fmt: skip
 
     def __init__(
@@ -139,15 +141,17 @@ class Tunnel:
         near: Side,
         far: Side,
         target: LiveBackend,
-        timeout: float,
+        route: str,
         raw: bool,
     ) -> None:
         """`far` leads to `target`, which counts the tunnel as its own only after `attribute`."""
         self.target: LiveBackend | None = target
-        self._tunnels, self._sides, self.timeout, self._raw = tunnels, (near, far), timeout, raw
+        self._tunnels, self._sides, self._raw = tunnels, (near, far), raw
+        self.route, self.timeout = route, tunnels.timeouts.get(route) or tunnels.timeouts[RELAY]
+        self.record: TunnelRecord | None = None
         self._closing = self._cut = False
         self._swept = monotonic()
-        self.deadline = self._swept + timeout
+        self.deadline = self._swept + self.timeout
         self.claim: Claim | None = None
         self.pool: LivePool | None = None
         self.backend: LiveBackend | None = None
@@ -165,6 +169,8 @@ class Tunnel:
         near, far = self._sides
         for side, other in (near, far), (far, near):
             side.tunnel, side.far, side.forward = self, other, other.transport.write
+            if self.record is not None:
+                side.forward = self.record.counting(self._name(side), side.forward)
         for side in self._sides:
             # Under TLS the socket is out of reach by the end, but a missing goodbye shows a cut.
             side.resets = self._raw and not side.lost and side.transport.can_write_eof()
@@ -192,15 +198,24 @@ class Tunnel:
                 wait = min(self._tunnels.idle_timeout, self.timeout) if is_leaving else self.timeout
                 self.deadline = now + wait
         if self.deadline <= now:
-            self.abort()
+            self.abort("idle")
         elif self.backend is not None and self.backend.spec.evicted:
+            self._ended("balancer", "evicted")
             self._cut_short()
         elif self.session and now >= self.session.refresh_at and self.pool and self.backend:
             self.pool.keep_alive(self.session, self.backend, now)
 
     # Ending.
 
+    def _name(self, side: Side) -> str:
+        return "client" if side is self._sides[0] else "backend"
+
+    def _ended(self, by: str, reason: str) -> None:
+        if self.record is not None:
+            self.record.ended(by, reason)
+
     def side_ended(self, side: Side) -> None:
+        self._ended(self._name(side), "closed")
         far = side.far
         if self._closing:
             if not self._cut:
@@ -211,6 +226,7 @@ class Tunnel:
             far.transport.write_eof()
 
     def side_lost(self, side: Side) -> None:
+        self._ended(self._name(side), "reset" if side.failed else "closed")
         if not self._closing:
             self._cut_short() if side.failed else self._finish()
         if side.far.lost:
@@ -234,12 +250,14 @@ class Tunnel:
         near, far = self._sides
         if near.behind:
             return False
+        self._ended("balancer", "frozen")
         self._cut_short()
         sockets.reset_on_close(far.transport)  # it would never take what is still unsent
         far.transport.abort()
         return True
 
-    def abort(self) -> None:
+    def abort(self, reason: str) -> None:
+        self._ended("balancer", reason)
         self._cut = True
         for side in self._stop_forwarding():
             sockets.reset_on_close(side.transport, self._raw)
@@ -254,7 +272,9 @@ class Tunnel:
             )
             if self.backend is not None:
                 self.backend.row.words[TUNNELS] -= 1
-            self.pool = self.backend = self.target = self.session = None
+            if self.record is not None:
+                self.record.write()
+            self.pool = self.backend = self.target = self.session = self.record = None
             for side in self._sides:
                 side.forward = _discard
         return [side for side in self._sides if not side.lost]
@@ -267,23 +287,24 @@ class Tunnels:
         self._admission = admission
         self.open: set[Tunnel] = set()
         self._unswept: list[Tunnel] = []  # in this round
-        self._usual_timeout, self.stopping = 0.0, False
+        self.stopping = False
 
     def configure(self, setup: Setup) -> None:
-        """Open tunnels that go by the file's own timeout take the new one."""
-        was, self._usual_timeout = self._usual_timeout, setup.policies[0].tunnel_timeout
+        """Open tunnels take their routes' new timeouts, or keep their own if those have gone."""
+        policies = setup.policies
+        self.timeouts = {r.name: policies[r.policy].tunnel_timeout for r in reversed(setup.routes)}
+        self.timeouts[RELAY] = max(each.tunnel_timeout for each in policies)
         self.idle_timeout = setup.idle_timeout
         self._shortest = min(setup.idle_timeout, *(each.tunnel_timeout for each in setup.policies))
-        for tunnel in self.open if was != self._usual_timeout else ():
-            if tunnel.timeout == was:
-                tunnel.timeout = self._usual_timeout
+        for tunnel in self.open:
+            tunnel.timeout = self.timeouts.get(tunnel.route, tunnel.timeout)
 
     def keep_alive(self, holds: Iterable[float]) -> None:
         """Sweep often enough for holds of these lengths."""
         self._within = min(SWEPT_WITHIN, self._shortest / 4, *(hold / 4 for hold in holds))
 
-    def join(self, near: Side, far: Side, target: LiveBackend, timeout: float, raw: bool) -> Tunnel:
-        self.open.add(tunnel := Tunnel(self, near, far, target, timeout, raw))
+    def join(self, near: Side, far: Side, target: LiveBackend, route: str, raw: bool) -> Tunnel:
+        self.open.add(tunnel := Tunnel(self, near, far, target, route, raw))
         self._admission.opened()
         return tunnel
 

@@ -80,6 +80,12 @@ class Networks:
         return False
 
 
+def forwarded_node(element: str) -> str:
+    """What one element of a Forwarded header has for the client (RFC 7239 5.2)."""
+    pairs = (pair.strip(" \t").partition("=") for pair in element.split(";"))
+    return next((value for name, _, value in pairs if name.lower() == "for" and value), "unknown")
+
+
 def forwarded_client(forwarded_for: str, proxy: bytes, trusted: Networks) -> bytes:
     """The client behind a trusted `proxy`: the rightmost entry that is not itself trusted.
 

@@ -14,7 +14,7 @@ section needs no form. The other fields are worked out by the loader, mostly fro
 from hashlib import sha256
 from typing import Annotated, Literal, Self
 
-from msgspec import Struct
+from msgspec import UNSET, Struct, UnsetType
 from msgspec.structs import replace
 
 from stickylb.address import Address
@@ -24,6 +24,8 @@ from stickylb.settings.forms import (
     FILE_PATH,
     NAME,
     POOL_NAME,
+    STRIPPED_PREFIX,
+    HeaderValue,
     OneOrMore,
     Pairs,
     Scalar,
@@ -46,12 +48,15 @@ MAX_WEIGHT = 1000
 MAX_POINTS = 5_000_000  # on one ring
 MAX_HOLD = 30 * 86_400
 MAX_CAPACITY = 100_000_000
+MAX_PAGE = 256 << 10  # bytes of an error page
 
 _WEIGHT = 1.0  # the default, for one backend and for a DNS name alike
 _TIMEOUT = duration("10ms", "30d")
 _WAIT = duration("0s", "1d")
 _COUNT = whole(1, 100)
-_HEADERS = Pairs(Scalar(values.header_name, strip=False), Scalar(values.header_value))
+_BODY = or_off(size("1B", "1024TiB"))
+_RATE = or_off(text_only(values.rate))
+_NETWORKS = OneOrMore(text_only(values.network), commas=True)
 
 
 class Value(Struct, frozen=True, omit_defaults=True):
@@ -95,6 +100,10 @@ class Backend(Value, frozen=True):
         "Requests at once from this balancer, over all its workers. More wait in the queue.",
     ] = None
     backup: Annotated[bool, "Gets new clients only while no other backend is usable."] = False
+    cert: Annotated[
+        str | None, FILE_PATH, "For https: PEM file with our client certificate, then its chain."
+    ] = None
+    key: Annotated[str | None, FILE_PATH, "PEM file with its private key, not encrypted."] = None
 
 
 class Discovery(Value, frozen=True):
@@ -111,6 +120,8 @@ class Discovery(Value, frozen=True):
     send_proxy: bool = False
     max_requests: int | None = None
     backup: bool = False
+    cert: str | None = None
+    key: str | None = None
 
 
 class Placement(Value, frozen=True):
@@ -162,7 +173,7 @@ class Sticky(Value, frozen=True):
         str,  # with a header's name in lower case
         text_only(values.sticky_by),
         "What identifies a session: ip, cookie, cookie:NAME, header:NAME, query:NAME, "
-        "path:/rooms/{key} or none.",
+        "arg:NAME, path:/rooms/{key} or none.",
     ] = "ip"
     cookie: Annotated[Cookie, "The cookie that `by: cookie` sets."] = Cookie()
     ipv4_prefix: Annotated[int, whole(0, 32), "Bits of an IPv4 address in the key."] = 32
@@ -250,6 +261,52 @@ class Queue(Value, frozen=True):
     timeout: Annotated[float, _TIMEOUT, "The longest that one waits."] = 30.0
 
 
+class Computed(Value, frozen=True):
+    """A header's value that is written `{from: SOURCE}`."""
+
+    source: str
+
+
+_SOURCE = choice("client", "scheme", "host", "port", "request_id", "backend", "forwarded")
+_HEADERS = Pairs(Scalar(values.header_name, strip=False), HeaderValue(_SOURCE, Computed))
+HeaderValues = dict[str, str | Computed | None]
+
+
+class Headers(Value, frozen=True):
+    request: Annotated[
+        HeaderValues, _HEADERS, "Headers to set on each request. Null removes one."
+    ] = {}
+    response: Annotated[
+        HeaderValues, _HEADERS, "Headers to set on each response. Null removes one."
+    ] = {}
+
+
+# A pool and a route have only what the file says of them. For the rest, a route goes by its pool,
+# and a pool by the top level.
+
+
+class RouteTimeouts(Value, frozen=True):
+    response: Annotated[
+        float | UnsetType | None, _TIMEOUT, "The longest silence from a backend."
+    ] = UNSET
+    tunnel: Annotated[float | UnsetType | None, _TIMEOUT, "An idle WebSocket or other tunnel."] = (
+        UNSET
+    )
+
+
+class PoolTimeouts(RouteTimeouts, frozen=True):
+    connect: Annotated[float | UnsetType | None, _TIMEOUT, "Connecting to a backend."] = UNSET
+
+
+class RequestLimits(Value, frozen=True):
+    body: Annotated[int | UnsetType | None, _BODY, "A request's body."] = UNSET
+    client_rate: Annotated[
+        tuple[int, float] | UnsetType | None,
+        _RATE,
+        "Requests from one client, such as 100/s, counted apart from its other requests.",
+    ] = UNSET
+
+
 class Pool(Value, frozen=True):
     backends: tuple[Backend, ...] = ()
     discoveries: tuple[Discovery, ...] = ()
@@ -257,6 +314,19 @@ class Pool(Value, frozen=True):
     sticky: Sticky = Sticky()
     health: Annotated[Health, "How backends are probed."] = Health()
     queue: Annotated[Queue, "Where requests wait for a backend with max_requests."] = Queue()
+    timeouts: Annotated[PoolTimeouts, "In place of the top level's."] = PoolTimeouts()
+    limits: Annotated[RequestLimits, "In place of the top level's."] = RequestLimits()
+    headers: Annotated[Headers, "Beside the top level's, or in their place."] = Headers()
+    error_page: Annotated[
+        str | None,
+        or_off(FILE_PATH),
+        "An HTML file for our own 502, 503 and 504, to clients that accept text/html.",
+    ] = None
+    maintenance: Annotated[bool, "Answer 503, and keep the held sessions meanwhile."] = False
+
+    @property
+    def entries(self) -> tuple[Backend | Discovery, ...]:
+        return *self.backends, *self.discoveries
 
 
 class Route(Value, frozen=True):
@@ -271,11 +341,35 @@ class Route(Value, frozen=True):
         Scalar(values.route_path),
         "A prefix of whole segments. By default, any path.",
     ] = None
+    strip_prefix: Annotated[
+        bool | str,
+        STRIPPED_PREFIX,
+        "Give the backend the target without `path`, or without this start of it.",
+    ] = False
+    allow: Annotated[
+        tuple[str, ...],  # as ADDRESS/LENGTH
+        _NETWORKS,
+        "The addresses or networks that may use it. Anyone else gets 403. Empty allows all.",
+    ] = ()
+    timeouts: Annotated[RouteTimeouts, "In place of the pool's."] = RouteTimeouts()
+    limits: Annotated[RequestLimits, "In place of the pool's."] = RequestLimits()
+    headers: Annotated[Headers, "Beside the pool's, or in their place."] = Headers()
+
+    @property
+    def prefix(self) -> str:
+        """What is stripped from a target."""
+        return (self.path if self.strip_prefix is True else self.strip_prefix) or ""
+
+    def __str__(self) -> str:
+        return (self.host or "") + (self.path or "/")
 
 
 class Certificate(Value, frozen=True):
     cert: Annotated[str, FILE_PATH, "PEM file with the certificate, then its chain."]
     key: Annotated[str, FILE_PATH, "PEM file with the private key, not encrypted."]
+
+    def __str__(self) -> str:
+        return f"{self.cert} with {self.key}"
 
 
 class Listener(Value, frozen=True):
@@ -323,7 +417,7 @@ class Timeouts(Value, frozen=True):
 class Limits(Value, frozen=True):
     connections: Annotated[int, whole(1, 10_000_000), "Open client connections."] = 20_000
     head: Annotated[int, size("1KiB", "1MiB"), "A request's or response's head."] = 65_536
-    body: Annotated[int | None, or_off(size("1B", "1024TiB")), "A request's body."] = None
+    body: Annotated[int | None, _BODY, "A request's body."] = None
     client_connections: Annotated[
         int | None,
         or_off(whole(1, 10_000_000)),
@@ -331,21 +425,12 @@ class Limits(Value, frozen=True):
     ] = None
     client_rate: Annotated[
         tuple[int, float] | None,  # so many requests in so many seconds
-        or_off(text_only(values.rate)),
+        _RATE,
         "Requests from one client, such as 100/s or 600/m, with a burst of that many.",
     ] = None
     ipv6_prefix: Annotated[
         int, whole(0, 128), "Bits of an IPv6 address that make one client, for these limits."
     ] = 64
-
-
-class Headers(Value, frozen=True):
-    request: Annotated[
-        dict[str, str | None], _HEADERS, "Headers to set on each request. Null removes one."
-    ] = {}
-    response: Annotated[
-        dict[str, str | None], _HEADERS, "Headers to set on each response. Null removes one."
-    ] = {}
 
 
 class Cluster(Value, frozen=True):
@@ -386,12 +471,40 @@ class Settings(Value, frozen=True):
     workers: int = DEFAULT_WORKERS
     trusted_proxies: Annotated[
         tuple[str, ...],  # as ADDRESS/LENGTH
-        OneOrMore(text_only(values.network), commas=True),
-        "Addresses or networks whose X-Forwarded-For or PROXY header is believed.",
+        _NETWORKS,
+        "Addresses or networks whose client_ip_header or PROXY header is believed.",
     ] = ()
+    client_ip_header: Annotated[
+        str,  # in lower case
+        Scalar(values.client_ip_header, write=str.title),
+        "The header in which a trusted proxy names the client.",
+    ] = "x-forwarded-for"
     timeouts: Annotated[Timeouts, "How long to wait."] = Timeouts()
     limits: Annotated[Limits, "How much to take."] = Limits()
     headers: Annotated[Headers, "Headers to set or remove."] = Headers()
+    request_id: Annotated[
+        bool, "Give each request an X-Request-Id: to the backend, in the response and in the log."
+    ] = False
+    # The top level's, for a request whose pool this file lacks.
+    error_page: str | None = None
+    maintenance: bool = False
+    pages: dict[str, bytes] = {}  # what each `error_page` holds, by its path
     cluster: Cluster | None = None
     admin: Admin = Admin()
     log: Annotated[Log, "What goes to stderr."] = Log()
+
+    @property
+    def client_certificates(self) -> list[Certificate]:
+        entries = (each for pool in self.pools.values() for each in pool.entries)
+        return list(dict.fromkeys(filter(None, map(client_certificate, entries))))
+
+    @property
+    def certificates(self) -> list[Certificate]:
+        """Those that we present: to clients, to operators and to backends."""
+        listeners = (*self.listeners, self.admin.listen)
+        served = (each for listener in listeners for each in listener.certificates)
+        return list(dict.fromkeys((*served, *self.client_certificates)))
+
+
+def client_certificate(entry: Backend | Discovery) -> Certificate | None:
+    return Certificate(entry.cert, entry.key) if entry.cert and entry.key else None

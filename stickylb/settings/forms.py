@@ -54,6 +54,27 @@ class Scalar:
         return self.parse(str(value).strip() if self.strip else str(value))
 
 
+class HeaderValue(Scalar):
+    """Text, or `{from: SOURCE}`, which `computed` is given."""
+
+    def __init__(self, source: Scalar, computed: Callable[[Any], object]) -> None:
+        def shapes() -> list[Json]:
+            keys = {"properties": {"from": {"anyOf": source.shapes()}}, "required": ["from"]}
+            return [*_any_scalar(), {"type": "object", **keys, "additionalProperties": False}]
+
+        super().__init__(values.header_value, shapes)
+        self._source, self._computed = source, computed
+
+    def read(self, value: object) -> Any:
+        if not isinstance(value, dict):
+            return super().read(value)
+        if list(value) != ["from"] or not value["from"]:
+            raise ValueError(
+                "takes text or a source, such as {from: client}; put text in quotes if it has { }"
+            )
+        return self._computed(self._source.read(value["from"]))
+
+
 class OneOrMore(NamedTuple):
     """A list, for which a lone item may stand or, with `commas`, one text of several."""
 
@@ -178,6 +199,7 @@ def or_auto(form: Scalar) -> Scalar:
 BOOLEAN = Scalar(
     values.boolean, lambda: [{"type": "boolean"}, *_words(*values.TRUE, *values.FALSE)]
 )
+STRIPPED_PREFIX = Scalar(values.stripped_prefix, lambda: [*BOOLEAN.shapes(), _strings("/.*")])
 NAME = Scalar(values.name, strip=False)
 FILE_PATH = matching(r"[^\x00-\x1f]+", "a path has no control characters")
 POOL_NAME = matching(values.POOL_NAME, "a pool's name is 1 to 64 letters, digits, _ - or .")

@@ -170,10 +170,13 @@ def sticky_by(text: str) -> str:
             return f"cookie:{argument}"
         case "query" if re.fullmatch(r"(?:(?![&=#])[!-~])+", argument):
             return f"query:{argument}"
+        case "arg" if re.fullmatch(r"(?:(?![&=#$])[!-~])+", argument):
+            return f"arg:{argument.lower()}"
         case "path":
             return f"path:{_path_template(argument)}"
     raise ValueError(
-        "must be ip, cookie, cookie:NAME, header:NAME, query:NAME, path:/rooms/{key} or none"
+        "must be ip, cookie, cookie:NAME, header:NAME, query:NAME, arg:NAME, path:/rooms/{key} "
+        "or none"
     )
 
 
@@ -213,6 +216,22 @@ def route_path(text: str) -> str | None:
     if not re.fullmatch(r"/(?:(?![?#*])[!-~])*", text):
         raise ValueError("must be a prefix such as /chat, percent-encoded, with no ? # or *")
     return text.rstrip("/") or None
+
+
+def stripped_prefix(text: str) -> bool | str:
+    if text.startswith("/"):
+        return route_path(text) or False
+    if text.lower() not in TRUE + FALSE:
+        raise ValueError("must be true, false, or the start of the route's path, such as /app")
+    return boolean(text)
+
+
+def client_ip_header(text: str) -> str:
+    if not re.fullmatch(TOKEN, text) or text.lower() in _CONNECTION_HEADERS | {"host", "cookie"}:
+        raise ValueError("must be a header that has the client's address, such as X-Real-IP")
+    if text.lower() == "proxy_protocol":
+        raise ValueError("is not a header; give the listener `proxy_protocol: true` instead")
+    return text.lower()
 
 
 def header_name(text: str) -> str:

@@ -73,7 +73,7 @@ def _snapshot():
         "chat": _pool("chat", Sticky("path:/chat/{key}"), 20),
     }
     loaded = {FILES: snapshot.Certificate(b"chain", b"key", ("example.com",))}
-    setup = compile_setup(SETTINGS, loaded, pools)
+    setup = compile_setup(SETTINGS, loaded, pools, b"tickets")
     authorities, sockets = {"/etc/ca.pem": b"pem"}, {1: 0, 2: 1, 3: 2}
     return messages.Snapshot(5, setup, pools, authorities, True, sockets, (1, 2, 3, 10, 11, 20))
 

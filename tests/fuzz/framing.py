@@ -22,7 +22,8 @@ RESPONSES = [
 ]
 CHUNKS = [b"2 ; a=b\r\nab\r\n01\r\nc\r\n0\r\nX: 1\r\n 2\r\n\r\nGET", b"1\na\n0\n\n"]
 NOBODY = Networks([])
-FORWARDER = Forwarder(compile_setup(Settings({}, "", listeners=()), {}, {}).policies[0], NOBODY)
+POLICY = compile_setup(Settings({}, "", listeners=()), {}, {}, b"").policies[0]
+FORWARDER = Forwarder(POLICY.claims, POLICY.request_headers, NOBODY)
 PARSER = ResponseParser(1024)
 
 
@@ -42,7 +43,7 @@ def requests(data):
         return
     try:
         parsed, fields, meaning = _meaning(data[: blank.end()])
-        head = FORWARDER.forward(parsed, fields, Sender("127.0.0.1", False, "h", NOBODY)).head
+        head = FORWARDER.forward(parsed, fields, Sender("127.0.0.1", False, "h", 80, NOBODY)).head
     except (Malformed, Refusal):
         return
     assert _is_clean(head)

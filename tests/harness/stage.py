@@ -7,6 +7,7 @@ from itertools import count
 from msgspec.structs import replace
 
 from stickylb.control.compiler import certificates
+from stickylb.control.compiler.policies import connect_timeout
 from stickylb.control.compiler.pools import LocalFacts, authorities_of, compile_pool
 from stickylb.control.compiler.setup import compile_setup
 from stickylb.holds import slots
@@ -98,7 +99,10 @@ class Stage:
         """Send the worker a snapshot with these changes, and wait until it has applied that.
 
         `listeners` take the places, and so the sockets, of the first so many that there are.
+        `own` has what the file says of each pool.
         """
+        if "own" in settings:
+            settings["pools"] = settings.pop("own")
         given = settings.get("listeners", ())
         listeners = (*given, *self._settings.listeners[len(given) :])
         placed = zip(listeners, self.ports, strict=True)
@@ -110,7 +114,7 @@ class Stage:
         compiled, routers = {}, {}
         for name, members in self._pools.items():
             compiled[name], routers[name] = self._pool(name, members)
-        setup = compile_setup(now, certificates.load(now), compiled)
+        setup = compile_setup(now, certificates.load(now), compiled, b"tickets")
         authorities = authorities_of(compiled, routers)
         sockets = {n: index for index, n in enumerate(self._sockets) if index not in self._withheld}
         self._snapshot = Snapshot(0, setup, compiled, authorities, self._has_peers, sockets, ())
@@ -167,7 +171,7 @@ class Stage:
             relayed=relayed,
             ring=shared.number,
             table=table and table.number,
-            connect_timeout=self._settings.timeouts.connect,
+            connect_timeout=connect_timeout(self._settings, pool),
             own=Pool(tuple(each.backend for each in statuses.values()), queue=self._queue),
         )
         learned_by = self._sticky.by if self._sticky.learn else None

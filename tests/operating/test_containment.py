@@ -24,6 +24,8 @@ FAULTS = {
     "loads": "control.loads:Loads._leaving_in_use",
     "max_load": "control.loads:Loads._with_max_load",
     "saturation": "control.saturation:Saturation._saturated",
+    "certificates": "control.renewal:Renewal._tell_of_expiry",
+    "maintenance": "control.maintenance.own_pool",
     "holds": "holds.replication:Replication.advance",
     "sweep": "holds.store:HoldStore.sweep",
     "saver": "control.saver:Saver._append",

@@ -26,7 +26,7 @@ runpy.run_module("stickylb.runtime.worker", run_name="__main__")
 @pytest.fixture
 async def supervise(monkeypatch):
     workers, running = supervisor.Supervisor(lambda worker, message: None), []
-    setup = compile_setup(Settings({}, "", listeners=()), {}, {})
+    setup = compile_setup(Settings({}, "", listeners=()), {}, {}, b"")
     workers.publish(Snapshot(1, setup, {}, {}, False, {}, ()), [], [])
     monkeypatch.setattr(supervisor, "LOOK_EVERY", 0.02)
     monkeypatch.setattr(supervisor, "FROZEN_AFTER", 10**9)

@@ -36,10 +36,18 @@ function choosePool() {
   return chosen;
 }
 
-function showWarnings({ warnings }) {
-  const lines = warnings.map(({ pool, message }) => `Pool ${pool}: ${message}.`);
+function showWarnings({ warnings, pools, certificates }) {
+  const closed = Object.keys(pools).filter((name) => pools[name].maintenance);
+  const lines = [
+    ...warnings.map(({ pool, message }) => `Pool ${pool}: ${message}.`),
+    ...closed.map((name) => `Pool ${name} is in maintenance: this balancer answers 503.`),
+    ...certificates.flatMap(({ file, warning, problem }) => [
+      ...(warning ? [`${warning.replace("the", "The")}.`] : []),
+      ...(problem ? [`The new ${file} is not in use: ${problem}.`] : []),
+    ]),
+  ];
   byId("warnings").hidden = lines.length === 0;
-  reconcile(byId("warnings"), lines, String, (text) => element("li", "", text));
+  reconcile(byId("warnings"), [...new Set(lines)], String, (text) => element("li", "", text));
 }
 
 function show() {

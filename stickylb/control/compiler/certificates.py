@@ -1,4 +1,4 @@
-"""The listeners' certificates, read once, so that no worker depends on what is on disk later."""
+"""The certificates that we present, by value, so that no worker depends on what is on disk."""
 
 from collections.abc import Mapping
 from contextlib import suppress
@@ -16,8 +16,12 @@ Loaded = Mapping[Certificate, snapshot.Certificate]
 
 
 def load(settings: Settings) -> Loaded:
-    listeners = (*settings.listeners, settings.admin.listen)
-    return {each: _load(each) for listener in listeners for each in listener.certificates}
+    loaded = {}
+    for files in settings.certificates:
+        loaded[files] = snapshot.Certificate(b"", b"", ())
+        with suppress(OSError):
+            loaded[files] = read(files)
+    return loaded
 
 
 def load_checked(settings: Settings) -> Loaded:
@@ -26,18 +30,21 @@ def load_checked(settings: Settings) -> Loaded:
     loaded = load(settings)
     for files, certificate in loaded.items():
         try:
-            tls.server_context((certificate,), True)
+            check(certificate)
         except OSError as error:
-            reason = dialling.describe(error)
-            raise ConfigError([f"cannot use {files.cert} with {files.key}: {reason}"]) from None
+            raise ConfigError([f"cannot use {files}: {dialling.describe(error)}"]) from None
     return loaded
 
 
-def _load(files: Certificate) -> snapshot.Certificate:
-    chain = key = b""
-    with suppress(OSError):
-        chain, key = Path(files.cert).read_bytes(), Path(files.key).read_bytes()
+def read(files: Certificate) -> snapshot.Certificate:
+    """Raises OSError."""
+    chain, key = Path(files.cert).read_bytes(), Path(files.key).read_bytes()
     return snapshot.Certificate(chain, key, _names(chain))
+
+
+def check(certificate: snapshot.Certificate) -> None:
+    """Raises OSError if a worker could not load it."""
+    tls.server_context((certificate,), True)
 
 
 def _names(chain: bytes) -> tuple[str, ...]:

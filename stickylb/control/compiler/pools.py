@@ -4,11 +4,12 @@ from collections.abc import Callable, Container, Mapping, Sequence
 from typing import NamedTuple, get_args
 
 from stickylb import address, endpoints
+from stickylb.control.compiler.own_backends import OwnBackends
 from stickylb.ipc import snapshot
 from stickylb.ipc.snapshot import KeySource, Placement
 from stickylb.routing.router import Router, token
 from stickylb.routing.sources import PATH_KEY, path_segments
-from stickylb.settings import Backend, Cookie, Discovery, Pool
+from stickylb.settings import Cookie, Pool
 
 _PLACEMENTS: dict[str, Placement] = {each: each for each in get_args(Placement)}
 _LEAST_SILENCE = 1.0  # however short `grace` is, a gap between two reads is no freeze
@@ -30,14 +31,16 @@ def compile_pool(router: Router, local: LocalFacts) -> snapshot.Pool:
     view, sticky = router.view, router.view.sticky
     # A later release's peer may name a way that no worker of this one knows.
     placement = _PLACEMENTS.get(sticky.placement, "random") if sticky.chooses else None
-    caps = _Caps(local.own)
+    own = OwnBackends(local.own)
     return snapshot.Pool(
         series=local.series[""],
-        backends=tuple(_backend(router, name, local, caps) for name in view.backends),
+        backends=tuple(_backend(router, name, local, own) for name in view.backends),
         ring=local.ring,
         tiers=tuple(tuple(sorted(tier)) for tier in router.tiers),
         gates={name: snapshot.Gate(g.offset, g.percent) for name, g in router.gates.items()},
-        overflow=tuple(name for name in router.overflow if caps.of(view.backends[name].backend)),
+        overflow=tuple(
+            name for name in router.overflow if own.max_requests(view.backends[name].backend)
+        ),
         layout=view.ring.layout,
         ipv4_prefix=sticky.ipv4_prefix,
         ipv6_prefix=sticky.ipv6_prefix,
@@ -56,24 +59,10 @@ def compile_pool(router: Router, local: LocalFacts) -> snapshot.Pool:
     )
 
 
-class _Caps:
-    """Each balancer has its own `max_requests`, so only its own file counts."""
-
-    def __init__(self, own: Pool) -> None:
-        self._by_name = {each.name: each.max_requests for each in own.backends}
-        self._by_source = {each.dns: each.max_requests for each in own.discoveries}
-        entries: list[Backend | Discovery] = [*own.backends, *own.discoveries]
-        # One that is leaving, or that an operator or a peer has added, is probably like the rest.
-        self._otherwise = min((each.max_requests or 0 for each in entries), default=0) or None
-
-    def of(self, backend: Backend) -> int | None:
-        by_source = self._by_source.get(backend.source or "", self._otherwise)
-        return self._by_name.get(backend.name, by_source)
-
-
-def _backend(router: Router, name: str, local: LocalFacts, caps: _Caps) -> snapshot.Backend:
+def _backend(router: Router, name: str, local: LocalFacts, own: OwnBackends) -> snapshot.Backend:
     backend_view, its_token = router.view.backends[name], token(router.pool, name)
     backend = backend_view.backend
+    certificate = own.certificate(backend)
     return snapshot.Backend(
         name=name,
         token=its_token,
@@ -81,13 +70,14 @@ def _backend(router: Router, name: str, local: LocalFacts, caps: _Caps) -> snaps
         weight=backend.weight,
         endpoint=endpoints.endpoint_of(backend, local.ips(address.parse(backend.address).host)),
         send_proxy=backend.send_proxy,
-        max_requests=caps.of(backend),
+        max_requests=own.max_requests(backend),
         down=backend_view.state == "down",
         relayed=name in local.relayed,
         keeps_sessions=its_token in router.pinned,
         evicted=backend_view.evicted or backend_view.abandoned,
         frozen_after=max(router.view.sticky.grace, _LEAST_SILENCE) if backend_view.frozen else None,
         move_cause=router.cause(its_token),
+        client_certificate=str(certificate) if certificate else None,
     )
 
 
@@ -105,15 +95,15 @@ def authorities_of(
 def key_source(by: str) -> KeySource | None:
     match by.partition(":"):
         case "path", _, template if PATH_KEY in template.split("/"):
-            return KeySource("path", "", path_segments(template), False)
+            return KeySource("path", "", path_segments(template), False, False)
         case "header", _, name if name:
             # In MCP's Streamable HTTP transport a DELETE ends the session. Elsewhere it deletes
             # something else.
-            return KeySource("header", name, (), name == "mcp-session-id")
+            return KeySource("header", name, (), name == "mcp-session-id", False)
         case "cookie", _, name if name:
-            return KeySource("cookie", name, (), False)
-        case "query", _, name if name:
-            return KeySource("query", name, (), False)
+            return KeySource("cookie", name, (), False, False)
+        case "query" | "arg" as kind, _, name if name:
+            return KeySource("query", name, (), False, verbatim=kind == "arg")
     return None
 
 

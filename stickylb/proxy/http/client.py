@@ -18,7 +18,7 @@ from stickylb.http1 import chunks, request
 from stickylb.http1.request import TOO_LARGE, Request
 from stickylb.http1.syntax import CHUNKED, Field, Malformed, find_blank_line
 from stickylb.ipc.counters import Row
-from stickylb.ipc.snapshot import HeaderEdits, Listener, Setup
+from stickylb.ipc.snapshot import Listener, Setup
 from stickylb.proxy import sockets
 from stickylb.proxy.admission import Admission
 from stickylb.proxy.client_limits import Claim, ClientLimits
@@ -26,6 +26,7 @@ from stickylb.proxy.http import own_responses
 from stickylb.proxy.http.backend import PrivateConnections
 from stickylb.proxy.http.forwarding import Sender
 from stickylb.proxy.http.heads import HeadParser
+from stickylb.proxy.http.rewriting import Rewrite
 from stickylb.proxy.refusal import Overload, Refusal
 from stickylb.proxy_protocol import Ends
 from stickylb.routing.clients import Networks, format_ip
@@ -113,8 +114,9 @@ class ClientConnection(web.RequestHandler):
         self.write = self.transport.write
         ip = (ends.source if ends else info("peername") or ("",))[0]
         https = bool(self.listener.certificates or (ends and ends.tls))
-        local = join(*(info("sockname") or ("localhost", 80))[:2])
-        self.sender = Sender(ip, https, local, clients.trusted)
+        host, port = (info("sockname") or ("localhost", 80))[:2]
+        asked_port = ends.destination[1] if ends else port
+        self.sender = Sender(ip, https, join(host, port), asked_port, clients.trusted)
         self.idle_since = monotonic()
         self.deadline = self.idle_since + clients.idle_timeout
         claim = self._claim = self._claim or clients.limits.claim(self.sender.address)
@@ -328,13 +330,17 @@ class ClientConnection(web.RequestHandler):
     def reject(self, refusal: Refusal) -> None:
         """Refuse what never became a request."""
         self.clients.row.count_request(refusal.status, None)
-        if self.clients.policy.access_log:
-            client = format_ip(self.sender.address)
-            logs.access("request", client=client, status=refusal.status, reason=refusal.reason)
-        self.refuse(refusal, self.clients.policy.response_headers)
+        policy, sender = self.clients.policy, self.sender
+        rewrite = Rewrite(policy, "", None, sender, sender.address, sender.https)
+        if policy.access_log:
+            fields = {"client": format_ip(sender.address), "status": refusal.status}
+            named = {"request_id": rewrite.request_id} if policy.request_id else {}
+            logs.access("request", **fields, reason=refusal.reason, **named)
+        computed = rewrite.response_fields("")
+        self.refuse(own_responses.render(refusal, policy.response_headers, computed))
 
-    def refuse(self, refusal: Refusal, edits: HeaderEdits, with_body: bool = True) -> None:
-        self.write(own_responses.render(refusal, edits, with_body))
+    def refuse(self, response: bytes) -> None:
+        self.write(response)
         self._linger()
 
     def cut(self) -> None:

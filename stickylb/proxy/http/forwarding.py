@@ -5,16 +5,17 @@ The target and the end-to-end headers cross as they came. Hop-by-hop headers sto
 """
 
 import re
-from collections.abc import Container, Sequence
+from collections.abc import Container, Iterable, Sequence
 
 from msgspec import Struct
 
+from stickylb import logs
 from stickylb.http1 import syntax
 from stickylb.http1.request import Request
 from stickylb.http1.syntax import CHUNKED, HOP_BY_HOP, Field
-from stickylb.ipc.snapshot import Policy
+from stickylb.ipc.snapshot import Claims, HeaderEdits
 from stickylb.proxy.refusal import Refusal
-from stickylb.routing.clients import Networks, format_ip, forwarded_client, parse_ip
+from stickylb.routing.clients import Networks, format_ip, forwarded_client, forwarded_node, parse_ip
 
 _DROPPED = HOP_BY_HOP | {b"trailer"}  # a request's trailers are dropped, so their announcement is
 _OURS = _FOR, _PROTO, _HOST = b"x-forwarded-for", b"x-forwarded-proto", b"x-forwarded-host"
@@ -28,14 +29,22 @@ _DASHED = re.sub(rb"[^a-z0-9]", b"-", bytes(range(256)))  # a table for `transla
 _LEFT_OUT = b"%.0b"  # takes a value, and writes none of it
 _MOST_PLANS = 256
 _LARGEST_PLAN = 2048  # bytes of names
+_REAL_IP_IGNORED = (
+    "a trusted proxy names the client only in X-Real-IP, so its clients count as one; "
+    "set `client_ip_header: X-Real-IP`"
+)
+_complaints = logs.Throttle(3600)
 
 
 class Sender:
     """The other end of a client connection, which may be a proxy for many clients."""
 
-    __slots__ = ("address", "host", "host_bytes", "https", "local", "scheme", "text", "trusted")
+    __slots__ = (
+        "address", "host", "host_bytes", "https", "local", "port", "scheme", "text", "trusted",
+    )  # fmt: skip
 
-    def __init__(self, ip: str, https: bool, local: str, trusted: Networks) -> None:
+    def __init__(self, ip: str, https: bool, local: str, port: int, trusted: Networks) -> None:
+        self.port = port  # that the client connected to
         self.address = parse_ip(ip) or bytes(4)
         self.text = format_ip(self.address).encode()
         self.https, self.scheme = https, b"https" if https else b"http"
@@ -67,12 +76,14 @@ class _Plan(Struct, gc=False):
     options: list[int]  # Connection
     credentials: list[int]  # Authorization
     chain: list[int]  # a trusted X-Forwarded-For
+    clients: list[int]  # a trusted client_ip_header, unless that is X-Forwarded-For
     schemes: list[int]  # a trusted X-Forwarded-Proto
 
 
 class Forwarder:
-    def __init__(self, policy: Policy, trusted: Networks) -> None:
-        self._claims, self._edits, self._trusted = policy.claims, policy.request_headers, trusted
+    def __init__(self, claims: Claims, edits: HeaderEdits, trusted: Networks) -> None:
+        self._claims, self._edits, self._trusted = claims, edits, trusted
+        self._chain_names_client = claims.client == _FOR
         self._removed = set(map(_plain, self._edits.remove))
         # For senders that are not trusted, and for those that are.
         self._plans: tuple[dict[tuple[bytes, ...], _Plan], ...] = {}, {}
@@ -94,8 +105,13 @@ class Forwarder:
 
         address, https, chain, logs_in = sender.address, sender.https, sender.text, False
         if plan.chain and (theirs := b", ".join(filter(None, map(values.__getitem__, plan.chain)))):
-            address = forwarded_client(theirs.decode("latin-1"), address, self._trusted)
+            if self._chain_names_client:
+                address = forwarded_client(theirs.decode("latin-1"), address, self._trusted)
             chain = b"%b, %b" % (theirs, chain)
+        if plan.clients:
+            address = self._named_client(map(values.__getitem__, plan.clients), address)
+            if chain == sender.text and address != sender.address:
+                chain = b"%b, %b" % (format_ip(address).encode(), chain)
         if plan.schemes:
             scheme = next(filter(None, map(values.__getitem__, plan.schemes)), b"")
             https = scheme.lower().startswith((b"https", b"wss"))
@@ -107,6 +123,12 @@ class Forwarder:
         line = f"{request.method} {request.target}".encode("utf-8", "surrogateescape")
         head = plan.template % (line, *values, chain, sender.scheme, sender.host_bytes, framing)
         return Forwarded(head, address, https, logs_in)
+
+    def _named_client(self, values: Iterable[bytes], proxy: bytes) -> bytes:
+        entries = b",".join(values).decode("latin-1")
+        if self._claims.client == b"forwarded":
+            entries = ",".join(map(forwarded_node, entries.split(",")))
+        return forwarded_client(entries, proxy, self._trusted)
 
     def _remember(self, names: tuple[bytes, ...], trusted: bool) -> _Plan:
         plan, plans = self._plan(names, trusted, ()), self._plans[trusted]
@@ -136,8 +158,12 @@ class Forwarder:
             return [at for at, name in enumerate(lowered) if name == wanted]
 
         chain, schemes = (where(_FOR), where(_PROTO)) if trusted else ([], [])
+        clients = where(self._claims.client) if trusted and not self._chain_names_client else []
+        if trusted and self._claims.client not in lowered and b"x-real-ip" in lowered:
+            _complaints.log("warning", _REAL_IP_IGNORED, wanted=self._claims.client.decode())
         template = b"".join([*parts, b"%b\r\n\r\n"])
-        return _Plan(template, where(b"connection"), where(b"authorization"), chain, schemes)
+        credentials = where(b"authorization")
+        return _Plan(template, where(b"connection"), credentials, chain, clients, schemes)
 
     def _crosses(self, name: bytes, trusted: bool) -> bool:
         claims, plain = self._claims, _plain(name)
@@ -145,6 +171,8 @@ class Forwarder:
             return False
         if name == claims.exempt:
             return True
+        if name == claims.client:
+            return trusted
         if plain in claims.names or plain.startswith(claims.prefixes):
             return trusted and plain == name
         return plain not in claims.forbidden and (plain == name or plain not in _BODY_FRAMING)

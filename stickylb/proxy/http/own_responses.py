@@ -1,21 +1,39 @@
 """The responses that we make ourselves. Each ends its connection."""
 
 import re
+from collections.abc import Iterable
 from email.utils import formatdate
 from http import HTTPStatus
 
-from stickylb.http1.request import AUTHORITY, Request
+from stickylb.http1.request import Request
+from stickylb.http1.syntax import Field
 from stickylb.ipc.snapshot import HeaderEdits
 from stickylb.proxy.refusal import Overload, Refusal
 
-_ACME_CHALLENGE = re.compile(r"/\.well-known/acme-challenge/(?![^?]*(\.\.|%|\\))")
+_WITH_A_PAGE = (502, 503, 504)
+# Programs send */*, so only the name counts, unless its weight is zero (RFC 9110 12.4.2).
+_ACCEPTS_HTML = re.compile(
+    r"(?:^|,)[ \t]*text/html[ \t]*+(?![^,;])(?![^,]{0,99};[ \t]*q=0(?:\.0*+)?+(?![\d.]))", re.I
+).search
 
 
-def render(refusal: Refusal, edits: HeaderEdits, with_body: bool) -> bytes:
-    body = f"{refusal.reason}\n".encode()
+def page_for(refusal: Refusal, request: Request, page: bytes | None) -> bytes | None:
+    """`page`, if it is to stand for this refusal."""
+    is_due = page and refusal.status in _WITH_A_PAGE
+    return page if is_due and any(map(_ACCEPTS_HTML, request.headers("Accept"))) else None
+
+
+def render(
+    refusal: Refusal,
+    edits: HeaderEdits,
+    computed: Iterable[Field],
+    page: bytes | None = None,
+    with_body: bool = True,
+) -> bytes:
+    body = page or f"{refusal.reason}\n".encode()
     headers = [
         (b"Date", formatdate(usegmt=True).encode()),
-        (b"Content-Type", b"text/plain; charset=utf-8"),
+        (b"Content-Type", b"text/%b; charset=utf-8" % (b"html" if page else b"plain")),
         (b"Content-Length", b"%d" % len(body)),
         (b"Connection", b"close"),
     ]
@@ -23,19 +41,10 @@ def render(refusal: Refusal, edits: HeaderEdits, with_body: bool) -> bytes:
         headers.append((b"Retry-After", b"%d" % refusal.retry_after))
     if refusal.location:
         headers.append((b"Location", refusal.location.encode("utf-8", "surrogateescape")))
-    headers = [each for each in headers if each[0].lower() not in edits.remove] + list(edits.add)
+    headers = [each for each in headers if each[0].lower() not in edits.remove]
+    headers += [*edits.add, *computed]
+    if page:  # A route's own Cache-Control was meant for what its backends send.
+        headers = [each for each in headers if each[0].lower() != b"cache-control"]
+        headers.append((b"Cache-Control", b"no-store"))
     first = f"HTTP/1.1 {refusal.status} {HTTPStatus(refusal.status).phrase}".encode()
     return b"\r\n".join((first, *map(b": ".join, headers), b"", body * with_body))
-
-
-def require_https(request: Request, https_port: int | None) -> None:
-    """Raises the redirect, unless the request is a certificate authority's challenge."""
-    if _ACME_CHALLENGE.match(request.target):
-        return
-    match = AUTHORITY.fullmatch(request.host)
-    if match is None or not request.target.startswith("/"):
-        raise Refusal(400, "this server needs HTTPS, and the request names no valid host")
-    # A client that came to the default port is sent to the default port, which may well be
-    # mapped to a different one of ours.
-    port = f":{https_port}" if https_port and match[2] not in (None, "", "80") else ""
-    raise Refusal(308, "this server needs HTTPS", f"https://{match[1]}{port}{request.target}")

@@ -94,6 +94,7 @@ class Holding:
         for text in new:
             session.key = learned_key(text)
             self._tell(session.key, backend, Seen.ISSUED)
+        session.issued_key, session.had_lost_its_backend = new[-1], session.pinned != backend.name
         session.pinned, session.reported, session.issued = backend.name, True, True
         session.refresh_at = monotonic() + min(_LOOK_AGAIN, (self._hold or 0) / 8)
         return True

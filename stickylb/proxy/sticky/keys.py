@@ -23,6 +23,10 @@ def reader(source: KeySource | None) -> KeyReader | None:
     name = source.name
     if source.kind == "header":
         return lambda request: _present(request.header(name))
+    if source.kind == "query" and source.verbatim:
+        # As nginx reads $arg_NAME: the first that has an equals sign, even if it is empty.
+        find = re.compile(rf"[^?#]*+\?(?:[^&#]*+&)*?{re.escape(name)}=([^&#]*)", re.I | re.A).match
+        return lambda request: _present(found[1] if (found := find(request.target)) else None)
     if source.kind == "query":
         return lambda request: _present(_parameter(request.target, name))
     if source.kind == "cookie":

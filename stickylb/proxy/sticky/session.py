@@ -8,6 +8,8 @@ class Session:
     text: str | None = None  # the key as the client sent it, where a backend may issue another
     unknown = False  # it is a learned key that has no hold
     issued = False  # its response has issued a key, which has yet to count as having come back
+    issued_key: str | None = None  # that key, for the log
+    had_lost_its_backend = False  # its pin reached none, until that key gave it another
     reported = False  # control has been told of this request
     refresh_at = 0.0  # its hold needs no look before this
     cookie: str | None = None  # the name under which ours may be set

@@ -1,0 +1,80 @@
+"""Doubts about how requests are treated: headers, prefixes, `allow` and maintenance."""
+
+import re
+from collections.abc import Iterator
+
+from stickylb.routing.covering import Match, covering, match_of
+from stickylb.settings import DEFAULT_POOL, Headers, Route, Settings
+
+# nginx's variables, and HAProxy's samples.
+_VARIABLE = re.compile(
+    r"\$(?:[a-z]+(?:_[a-z0-9]+)+|host|hostname|scheme|uri|args|https|msec)\b|%\[\w+.*\]"
+)
+_SOURCES = {
+    "client": ("$remote_addr", "%[src]"),
+    "scheme": ("$scheme",),
+    "host": ("$host", "$http_host", "$server_name"),
+    "port": ("$server_port", "%[dst_port]"),
+    "request_id": ("$request_id", "%[unique-id]"),
+    "backend": ("$proxy_host", "$upstream_addr"),
+}
+
+
+def about(settings: Settings) -> Iterator[str]:
+    yield from _variables(settings.headers, "")
+    for name, pool in settings.pools.items():
+        yield from _variables(pool.headers, f"pools.{name}.")
+    firsts: dict[Match, int] = {}
+    routes = (*settings.routes, Route(DEFAULT_POOL))
+    for number, route in enumerate(routes):
+        firsts.setdefault(match_of(route), number)
+    for number, route in enumerate(settings.routes):
+        yield from _variables(route.headers, f"routes[{number}].")
+        wider = sorted(firsts[each] for each in covering(route) if firsts.get(each, 0) > number)
+        for doubt in _of_route(route, [routes[each] for each in wider]):
+            yield f"routes[{number}]: {doubt}"
+    if settings.client_ip_header != "x-forwarded-for" and not settings.trusted_proxies:
+        yield (
+            "client_ip_header is believed only from trusted_proxies, and there are none; "
+            "list the proxies that send it"
+        )
+    for name in (name for name, pool in settings.pools.items() if pool.maintenance):
+        yield f"pool {name} is in maintenance, and serves nobody until `maintenance` is removed"
+
+
+def _variables(headers: Headers, where: str) -> Iterator[str]:
+    for side, values in ("request", headers.request), ("response", headers.response):
+        for name, value in values.items():
+            if not (isinstance(value, str) and (found := _VARIABLE.search(value))):
+                continue
+            source = next((each for each, its in _SOURCES.items() if found[0] in its), None)
+            mend = f"write {{from: {source}}}" if source else "give fixed text or a {from: ...}"
+            if found[0] == "$proxy_add_x_forwarded_for":
+                mend = "remove it, as X-Forwarded-For is always sent"
+            yield f"{where}headers.{side}.{name}: {found[0]} is sent as it is written; {mend}"
+
+
+def _of_route(route: Route, wider: list[Route]) -> Iterator[str]:
+    """`wider` are the later routes that match all that this one does, in their order."""
+    if route.strip_prefix and not route.prefix:
+        yield "strip_prefix has nothing to strip, as the route has no path; give it one"
+    outer = wider[0] if wider else route
+    if outer.pool == route.pool and outer.prefix and outer.prefix != route.prefix:
+        got = (route.path or "").removeprefix(route.prefix) or "/"
+        usual = (route.path or "").removeprefix(outer.prefix) or "/"
+        yield (
+            f"pool {route.pool} gets {route.path} as {got}, though it gets the rest of "
+            f"{outer.prefix} without that prefix; for {usual}, write `strip_prefix: {outer.prefix}`"
+        )
+    any_host = next((each for each in wider if each.host is None), None)
+    if (
+        route.allow
+        and route.host
+        and any_host
+        and any_host.pool == route.pool
+        and not any_host.allow
+    ):
+        yield (
+            f"`allow` guards only the host {route.host}, and anyone who names another reaches "
+            f"pool {route.pool} too; remove `host`, or give the other hosts another pool"
+        )

@@ -1,0 +1,101 @@
+"""The fields of the access log that take some working out. docs/metrics.md has them all."""
+
+from collections.abc import Callable
+from hashlib import sha256
+from time import monotonic
+
+from stickylb import logs
+from stickylb.http1.request import Request
+from stickylb.proxy.pool import LivePool
+from stickylb.proxy.sticky.session import Session
+from stickylb.routing.ring import owner_at
+
+Fields = dict[str, object]
+_DIGEST_LENGTH = 12  # hex digits
+_REPEATED = {"client", "host", "path", "pool", "backend", "session", "request_id"}
+_CLOSE_FRAME = 0x88  # its first byte (RFC 6455 5.2)
+
+
+def of_request(request: Request) -> Fields:
+    """A client chooses the length of each of these, so each is cut."""
+    return {
+        "method": request.method[:64],
+        "host": request.host[:255],
+        "path": request.path[:1000],  # a query often holds a secret
+    }
+
+
+def of_client(request: Request) -> Fields:
+    return {
+        "protocol": "HTTP/1.1" if request.modern else "HTTP/1.0",
+        "user_agent": (request.header("User-Agent") or "")[:256],
+    }
+
+
+def digest(key: str) -> str:
+    """It follows a session from line to line, but is too short to give its key away."""
+    return key and sha256(key.encode("utf-8", "surrogateescape")).hexdigest()[:_DIGEST_LENGTH]
+
+
+def chosen_by(pool: LivePool, position: int, session: Session | None, backend: str) -> str:
+    """Why `backend` was the first to be tried."""
+    if session is not None and session.pin is not None and session.pin > 0:
+        if session.pinned != backend or session.had_lost_its_backend:
+            return "failover"
+        return "hold" if session.cookie is None else "cookie"
+    if session is not None and session.unbound and pool.spec.placement not in (None, "ip"):
+        return str(pool.spec.placement)
+    owner = pool.backends.get(owner_at(pool.tiers.ring, position)) if pool.tiers.eligible else None
+    return "failover" if owner and owner.name != backend and owner.spec.down else "ring"
+
+
+class TunnelRecord:
+    """What is logged of a tunnel when it closes."""
+
+    __slots__ = ("_began", "_closer", "_ending", "_fields", "_is_websocket", "_sent")
+
+    def __init__(self, opened: Fields, head: int = 0, is_websocket: bool = False) -> None:
+        """`opened` is the line that was logged for the request or the connection. `head` is the
+        size of the response that opened the tunnel, which is not counted."""
+        self._fields = {name: value for name, value in opened.items() if name in _REPEATED}
+        self._is_websocket, self._began = is_websocket, monotonic()
+        self._sent = {"client": 0, "backend": -head}
+        self._closer: str | None = None
+        self._ending: tuple[str, str] | None = None
+
+    def counting(self, side: str, write: Callable[[bytes], None]) -> Callable[[bytes], None]:
+        """`write`, for what the client or the backend sends."""
+
+        def forward(data: bytes) -> None:
+            self._sent[side] += len(data)
+            # Whichever side sends the first Close frame, it is the server that ends the connection.
+            if self._is_websocket and self._closer in (None, side):
+                self._closer = side if _is_close_frame(data) else None
+            write(data)
+
+        return forward
+
+    def ended(self, by: str, reason: str) -> None:
+        """The first word counts, as all else follows from it."""
+        self._ending = self._ending or ((self._closer, "closed") if self._closer else (by, reason))
+
+    def write(self) -> None:
+        assert self._ending is not None
+        logs.access(
+            "tunnel closed",
+            **self._fields,
+            bytes_from_client=self._sent["client"],
+            bytes_from_backend=max(0, self._sent["backend"]),
+            seconds=round(monotonic() - self._began, 4),
+            ended_by=self._ending[0],
+            reason=self._ending[1],
+        )
+
+
+def _is_close_frame(data: bytes) -> bool:
+    """Whether one read is just such a frame. Frames are not parsed, so one that shares a read with
+    others is missed."""
+    if len(data) < 2 or data[0] != _CLOSE_FRAME:
+        return False
+    is_masked, length = divmod(data[1], 128)
+    return len(data) == 2 + 4 * is_masked + length

@@ -1,0 +1,47 @@
+"""What a backend could take a path for, so that no spelling gets round a route's `allow`.
+
+Servers differ in what they decode, fold and drop, and in which order. So no one server is imitated:
+a path is reduced to the least that any of them keeps. Where the result would depend on the order,
+as it does with `..`, the path counts as any that can be made from its segments.
+"""
+
+import re
+from typing import NamedTuple
+from unicodedata import normalize
+from urllib.parse import unquote_to_bytes
+
+_MOST_DECODINGS = 4  # a chain of proxies may each decode once
+_is_plain = re.compile(r"(?:/[\w~-]+(?:\.[\w~-]+)*)*/?", re.ASCII).fullmatch
+# A path parameter, or what a server takes for the path's end once it has decoded it.
+_TAIL = re.compile(r"[;?#\0][^/]*")
+_IGNORED = re.compile(r"[\x01-\x1f\x7f\ufeff]")  # as URL parsers do with a tab
+
+
+class Reading(NamedTuple):
+    segments: tuple[str, ...] | None  # None if it could be read as any path
+    in_order: bool = True  # if not, a server may drop any of the segments
+
+
+def read(path: str) -> Reading:
+    if _is_plain(path):
+        return Reading(tuple(path.lower().replace("/", " ").split()))
+    if (text := _decoded(path)) is None:
+        return Reading(None, False)
+    whole = [each.strip() for each in _TAIL.sub("", text).split("/")]
+    segments = (each.rstrip(". ") for each in whole)  # as Windows does
+    climbs = any(".." in each and not each.strip(". ") for each in whole)
+    names_a_host = text.startswith("//")  # to a server that reads it as a URL (RFC 3986 4.2)
+    # Whether a parameter takes an encoded slash with it depends on which is dealt with first.
+    hides_a_slash = ";" in text and text.count("/") != path.count("/")
+    return Reading(tuple(filter(None, segments)), not (climbs or names_a_host or hides_a_slash))
+
+
+def _decoded(path: str) -> str | None:
+    """In lower case, and with plain slashes. None if it is encoded too many times over."""
+    data = path.encode("utf-8", "surrogateescape")
+    for _ in range(_MOST_DECODINGS):
+        data = unquote_to_bytes(data)
+    if unquote_to_bytes(data) != data:
+        return None
+    text = normalize("NFKC", data.decode(errors="ignore")).upper().casefold()
+    return _IGNORED.sub("", text).replace("\\", "/")

@@ -1,0 +1,41 @@
+"""When a certificate is valid, and what an operator is told of that."""
+
+from datetime import UTC, datetime, timedelta
+from typing import Literal, NamedTuple, Self
+
+from cryptography import x509
+
+SOON = timedelta(days=14)  # examples/prometheus/alerts.yml has the same
+State = Literal["valid", "expiring", "expired", "not yet valid"]
+
+
+class Validity(NamedTuple):
+    begins: datetime
+    ends: datetime
+
+    @classmethod
+    def of(cls, chain: bytes) -> Self | None:
+        """The time in which every certificate of a chain is valid. None if it cannot be read."""
+        try:
+            certificates = x509.load_pem_x509_certificates(chain)
+            begins = max(each.not_valid_before_utc for each in certificates)
+            return cls(begins, min(each.not_valid_after_utc for each in certificates))
+        except (ValueError, x509.InvalidVersion):  # OpenSSL takes some that this library does not
+            return None
+
+    def state(self) -> State:
+        now = datetime.now(UTC)
+        if now >= self.ends:
+            return "expired"
+        if now < self.begins:
+            return "not yet valid"
+        return "expiring" if self.ends - now < SOON else "valid"
+
+    def warning(self, path: str) -> str | None:
+        begins, ends = (f"{each:%Y-%m-%d %H:%M} UTC" for each in self)
+        return {
+            "expired": f"the certificate in {path} expired on {ends}; renew it",
+            "expiring": f"the certificate in {path} expires soon, on {ends}; renew it",
+            "not yet valid": f"the certificate in {path} is not valid until {begins}; "
+            "check this machine's clock",
+        }.get(self.state())
