@@ -19,12 +19,22 @@ from pydantic_core import CoreSchema, core_schema
 
 from stickylb.config import schema
 from stickylb.config.sections import Key, Section
-from stickylb.settings import Value, values
+from stickylb.settings import Limits, Timeouts, Value, values
 from stickylb.settings.forms import Form, Json, OneOrMore, Pairs, Scalar
 from stickylb.settings.spelling import closest, suggest
 
 _S = TypeVar("_S", bound=Section)
 _TITLES = {"File": "stickylb", "Placement": "Ring"}  # where the class's name is not the file's word
+_IN_A_POOL, _AT_THE_TOP = "in a pool, or at the top level", "at the top level"
+# By section: keys that look as if they belonged there, each with where it does.
+_WIDER = {
+    "Pool": {"request_id": _AT_THE_TOP, "allow": "on a route", "strip_prefix": "on a route"},
+    "Route": dict.fromkeys(("error_page", "maintenance", "sticky", "queue"), _IN_A_POOL),
+    "PoolTimeouts": dict.fromkeys(Timeouts.__struct_fields__, _AT_THE_TOP),
+    "RouteTimeouts": dict.fromkeys(Timeouts.__struct_fields__, _AT_THE_TOP)
+    | {"connect": _IN_A_POOL},
+    "RequestLimits": dict.fromkeys(Limits.__struct_fields__, _AT_THE_TOP),
+}
 
 
 def read(section: type[_S], data: object) -> _S:
@@ -76,6 +86,8 @@ class _Model(BaseModel):
         ]
         if homes and not closest(unknown, cls.model_fields):
             return f"indent it under {' or '.join(homes)}"
+        if unknown in (wider := _WIDER.get(cls.__name__, {})):
+            return f"set it {wider[unknown]}"
         return suggest(unknown, cls.model_fields)
 
     @classmethod

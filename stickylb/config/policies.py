@@ -16,8 +16,8 @@ def settle(settings: Settings, root: Node, files: Files) -> Settings:
     """With the error pages read."""
     for headers, at in _headers(settings, root):
         _check_headers(headers, at["headers"])
-    if root["routes"].intact:  # or else a route's number is not its place in the file
-        for number, route in enumerate(settings.routes):
+    for number, route in enumerate(settings.routes):
+        if root["routes"][number]["path"].intact:
             _check_prefix(route, root["routes"][number]["strip_prefix"])
 
     pages: dict[str, bytes] = {}

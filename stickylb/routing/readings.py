@@ -28,9 +28,10 @@ def read(path: str) -> Reading:
     if (text := _decoded(path)) is None:
         return Reading(None, False)
     whole = [each.strip() for each in _TAIL.sub("", text).split("/")]
-    segments = (each.rstrip(". ") for each in whole)  # as Windows does
+    segments = [each.rstrip(". ") for each in whole]  # as Windows does
     climbs = any(".." in each and not each.strip(". ") for each in whole)
-    names_a_host = text.startswith("//")  # to a server that reads it as a URL (RFC 3986 4.2)
+    # To a server that reads it as a URL, what follows two slashes is a host (RFC 3986 4.2).
+    names_a_host = len(segments) > 2 and not segments[1]
     # Whether a parameter takes an encoded slash with it depends on which is dealt with first.
     hides_a_slash = ";" in text and text.count("/") != path.count("/")
     return Reading(tuple(filter(None, segments)), not (climbs or names_a_host or hides_a_slash))

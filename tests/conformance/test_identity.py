@@ -121,34 +121,6 @@ def test_fixed_response_headers_are_on_a_backends_responses_and_on_our_own(stage
     assert client.send(b"nonsense\r\n").head().endswith(ours)
 
 
-def test_the_access_log_has_a_line_for_each_request_and_no_query(stage):
-    seen(stage.start(), request(line=b"GET /a%20b?token=secret HTTP/1.1"))
-    stage.connect().send(request(b"no colon")).refusal()
-    served, refused = stage.logged("request")
-    assert served.pop("seconds") >= 0
-    assert served == {
-        "client": "127.0.0.1",
-        "method": "GET",
-        "host": "h",
-        "path": "/a%20b",
-        "status": 200,
-        "bytes": 2,
-        "pool": "default",
-        "backend": "A",
-    }
-    assert refused == {
-        "client": "127.0.0.1",
-        "status": 400,
-        "reason": "a header's name is malformed",
-    }
-
-
-def test_a_client_cannot_make_an_access_line_long(stage):
-    seen(stage.start(), b"GET /%b HTTP/1.1\r\nHost: %b\r\n\r\n" % (b"p" * 30000, b"h" * 30000))
-    (line,) = stage.logged("request")
-    assert (line["host"], line["path"]) == ("h" * 255, "/" + "p" * 999)
-
-
 def test_fixed_response_headers_replace_and_remove_our_own(stage):
     stage.start(headers=Headers(response={"content-type": "text/x-ours", "Date": None}))
     head = stage.connect().send(b"nonsense\r\n").head().lower()

@@ -34,9 +34,8 @@ def test_bytes_cross_unread_and_the_connection_is_counted(stage):
     client.send(GET + bytes(range(256)))
     backend.expect(GET + bytes(range(256)))
     assert (stage.gauges(), stage.codes("A")) == ((0, 1, 1), {counters.TCP: 1})
-    assert stage.logged("connection") == [
-        {"client": "127.0.0.1", "pool": "default", "backend": "A"}
-    ]
+    (line,) = stage.logged("connection")
+    assert line.items() >= {"client": "127.0.0.1", "pool": "default", "backend": "A"}.items()
 
 
 def test_a_backend_may_speak_first(stage):

@@ -1,5 +1,6 @@
 """One test's use of a real worker: it plays control, the clients and the backends."""
 
+import re
 import socket
 from collections import Counter
 from itertools import count
@@ -43,6 +44,15 @@ def post(length, *headers, method=b"POST"):
 def forwarded(head):
     """As a backend gets it, if it has no hop-by-hop header."""
     return head[:-2] + FORWARDED + b"\r\n"
+
+
+def get(target, *headers):
+    return request(*headers, line=b"GET %b HTTP/1.1" % target)
+
+
+def values(head, name):
+    """Of each header with this name, in whatever letter case."""
+    return re.findall(rb"\r\n%b: *([^\r]*)" % name, head, re.I)
 
 
 def closing(response):
@@ -220,6 +230,14 @@ class Stage:
     def ask(self, head=GET):
         """A new client and a new backend connection, once the head has crossed."""
         return self.connect().send(head), self.backend.asked()
+
+    def cross(self, head=GET, response=OK, origin=None, **client):
+        """One exchange on new connections. Returns its two heads, each as the far side got it."""
+        wire = self.connect(**client).send(head)
+        backend = (origin or self.backend).accept()
+        sent = backend.head()
+        backend.send(closing(response)).close()
+        return sent, wire.head()
 
     # What the worker tells control.
 

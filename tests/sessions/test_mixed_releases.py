@@ -138,3 +138,23 @@ async def test_an_older_peer_routes_alike_beside_send_proxy_and_is_named(rig, fi
     assert await until(warnings) == [("send_proxy", True)]
     await upgrade(old)
     await until(is_quiet)
+
+
+async def test_an_older_peer_holds_arg_back_and_knows_nothing_of_policies(rig, first_release):
+    new, old = cluster = rig.prepare_cluster(2, await rig.apps("ABC"))
+    new.config |= {"sticky": {"by": "arg:room"}, "request_id": True, "limits": {"body": "1MB"}}
+    await start(cluster, first_release, old=[old])
+    await until(lambda: new.logged("by: arg"))
+    clients = addresses(20)
+    for balancer in cluster:
+        placed = await placement(f"{balancer.url}/?room=1", clients)
+        assert placed == {client: OF_THREE.owner(client) for client in clients}
+    await upgrade(old)
+    await agreed(cluster)
+
+    async def goes_by_the_key():
+        return set((await placement(f"{old.url}/?ROOM=a+b", clients)).values()) == {
+            OF_THREE.owner("a+b")
+        }
+
+    await until(goes_by_the_key)
