@@ -37,6 +37,7 @@ health:
 
 # Behind a CDN or a cloud balancer, list it here. Otherwise all its clients look like one.
 # trusted_proxies: [10.0.0.0/8]
+# client_ip_header: X-Forwarded-For
 
 # workers: auto               # a process for each CPU
 
@@ -55,6 +56,7 @@ health:
 #   listen: 127.0.0.1:9180
 #   token: ${STICKYLB_TOKEN}  # without one, the API answers loopback callers only
 
+# request_id: true            # X-Request-Id to the backend, in the response and in the log
 # log:
 #   format: json
 #   access: true              # a line for every request

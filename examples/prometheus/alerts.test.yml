@@ -453,3 +453,27 @@ tests:
           - exp_labels: {severity: warning, job: stickylb, instance: lb-1}
             exp_annotations:
               summary: "A worker of lb-1 died, and its connections with it."
+
+  - name: one certificate runs out after two hours, and another has 15 days
+    interval: 1m
+    input_series:
+      - series: stickylb_certificate_expiry_timestamp_seconds{job="stickylb", instance="lb-1", file="a.pem"}
+        values: 7200x130
+      - series: stickylb_certificate_expiry_timestamp_seconds{job="stickylb", instance="lb-1", file="b.pem"}
+        values: 1296000x130
+    alert_rule_test:
+      - {alertname: StickylbCertificateExpiring, eval_time: 59m, exp_alerts: []}
+      - alertname: StickylbCertificateExpiring
+        eval_time: 60m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: stickylb, instance: lb-1, file: a.pem}
+            exp_annotations:
+              summary: "a.pem on lb-1 expires within 14 days."
+      - {alertname: StickylbCertificateExpired, eval_time: 119m, exp_alerts: []}
+      - {alertname: StickylbCertificateExpiring, eval_time: 120m, exp_alerts: []}
+      - alertname: StickylbCertificateExpired
+        eval_time: 120m
+        exp_alerts:
+          - exp_labels: {severity: critical, job: stickylb, instance: lb-1, file: a.pem}
+            exp_annotations:
+              summary: "a.pem on lb-1 has expired."

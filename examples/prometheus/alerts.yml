@@ -170,6 +170,19 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} has run out of {{ $labels.resource }}."
 
+      - alert: StickylbCertificateExpiring
+        expr: 0 < (stickylb_certificate_expiry_timestamp_seconds - time()) < 14 * 86400
+        for: 1h
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.file }} on {{ $labels.instance }} expires within 14 days."
+
+      - alert: StickylbCertificateExpired
+        expr: stickylb_certificate_expiry_timestamp_seconds <= time()
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.file }} on {{ $labels.instance }} has expired."
+
       - alert: StickylbWorkerDied
         expr: increase(stickylb_worker_deaths_total[15m]) > 0
         labels: {severity: warning}

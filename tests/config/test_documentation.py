@@ -34,7 +34,8 @@ def variables(text):
 
 @pytest.mark.parametrize("block", BLOCKS)
 def test_every_example_in_the_manual_loads(load, pems, block):
-    for key, file in {"cert": "a.pem", "key": "a.key", "ca": "ca.pem"}.items():
+    files = {"cert": "a.pem", "key": "a.key", "ca": "ca.pem", "error_page": "ca.pem"}
+    for key, file in files.items():
         block = re.sub(rf"\b{key}: +[^\s,}}]+", f"{key}: {file}", block)
     if not re.search(r"^(backends|pools):", block, re.M):
         block += "backends: [127.0.0.1:9001]\n"
@@ -68,6 +69,8 @@ SECTIONS = {  # the name in the schema of each section that has a table, by the 
     "backends": "Backend",
     "pools and routes": "Route",
 }
+# The keys of these have their rows under listen, the top level, timeouts and limits.
+NARROWER = "AdminListener", "Pool", "PoolTimeouts", "RouteTimeouts", "RequestLimits"
 INNER = {"tls": "Certificate", "cookie": "Cookie"}  # whose rows are in the outer section's table
 
 
@@ -88,7 +91,7 @@ def declared_defaults():
         (name, key): entry.get("default", "required")
         for name, section in ({None: schema} | schema["$defs"]).items()
         for key, entry in section["properties"].items()
-        if name not in ("AdminListener", "Pool")  # their keys have rows under listen and the top
+        if name not in NARROWER
     }
 
 

@@ -10,7 +10,7 @@ import aiohttp
 from prometheus_client.parser import text_string_to_metric_families
 from ruamel.yaml import YAML
 
-from tests.harness.balancers import ROOT
+from tests.harness.balancers import ROOT, agreed
 from tests.harness.clients import addresses, fetch, placement
 from tests.harness.ports import free_port
 from tests.harness.tools import tool
@@ -132,6 +132,13 @@ async def troubled(rig):
     return {"pools": pools, "routes": routes, "limits": {"client_rate": "20/s"}}, requests
 
 
+def with_tls(balancer, authority):
+    pair = authority.issue("localhost")
+    secure = {"address": f"127.0.0.1:{free_port()}", "tls": {"cert": pair.cert, "key": pair.key}}
+    balancer.config["listen"] = [balancer.config["listen"], secure]
+    return balancer
+
+
 def test_every_alert_has_a_case_that_passes_and_a_row_in_the_docs():
     promtool("check", "config", "prometheus.yml")
     promtool("test", "rules", "alerts.test.yml")
@@ -141,10 +148,14 @@ def test_every_alert_has_a_case_that_passes_and_a_row_in_the_docs():
     assert {rule["alert"] for rule in RULES} == fired == table("Alerts").keys()
 
 
-async def test_under_overload_every_query_has_data_and_the_right_alerts_fire(rig, tmp_path):
+async def test_under_overload_every_query_has_data_and_the_right_alerts_fire(
+    rig, tmp_path, authority
+):
     apps, clients = await rig.apps("AB"), addresses(5)
     config, requests = await troubled(rig)
-    balancers = await rig.cluster(2, apps, sticky={"hold": "1m"}, **config)
+    balancers = rig.prepare_cluster(2, apps, sticky={"hold": "1m"}, **config)
+    await asyncio.gather(*(with_tls(each, authority).start() for each in balancers))
+    await agreed(balancers)
     waiting = {*queries(), 'sum(stickylb_cluster_members{state="alive"}) == 4'}
     waiting.add('stickylb_requests_refused_total{reason="client_rate"} > 0')
     firing = set()
@@ -183,14 +194,20 @@ async def test_under_overload_every_query_has_data_and_the_right_alerts_fire(rig
         promtool("check", "metrics", stdin=(await fetch(f"{balancer.admin}/metrics")).body)
 
 
-async def test_the_docs_name_every_metric_and_every_field_of_the_access_log(rig):
+async def test_the_docs_name_every_metric_and_every_field_of_the_access_log(rig, authority):
     (app,) = await rig.apps("A")
     sticky = {"hold": "1m", "slow_start": "1h"}
-    balancer = await rig.balancer([app], sticky=sticky, log={"access": True})
+    routes = [{"path": "/admin", "pool": "default", "allow": "192.0.2.1"}]
+    balancer = rig.prepare(
+        [app], sticky=sticky, routes=routes, log={"access": True}, request_id=True
+    )
+    await with_tls(balancer, authority).start()
     await balancer.change("PUT", "B", {"address": app.address})
     await balancer.until_backend("B", conditions=["warming"])  # or that metric has no sample
     await fetch(balancer.url)
     (line,) = await until(lambda: balancer.logged("request", status=200))
+    await fetch(f"{balancer.url}/admin")
+    line |= (await until(lambda: balancer.logged("request", status=403)))[0]
     text = (await fetch(f"{balancer.admin}/metrics")).body.decode()
 
     exported = {
