@@ -1,4 +1,4 @@
-"""`ring.layout: nginx` against a real nginx: no client is placed differently."""
+"""`ring.layout: nginx` against a real nginx: no client or key is placed differently."""
 
 import asyncio
 import ipaddress
@@ -6,12 +6,16 @@ import json
 import random
 import subprocess
 import tempfile
+from collections import Counter
 from pathlib import Path
 
 import aiohttp
 import pytest
+from yarl import URL
 
 from tests.cli.running import at, cli
+from tests.harness.clients import addresses, fetch
+from tests.harness.ports import free_port
 from tests.harness.tools import tool, unavailable
 from tests.harness.waiting import until
 
@@ -22,17 +26,39 @@ http {{
     access_log off;
     client_body_temp_path tmp; proxy_temp_path tmp; fastcgi_temp_path tmp;
     scgi_temp_path tmp; uwsgi_temp_path tmp;
-    upstream app {{ hash $remote_addr consistent; {servers} }}
+    upstream app {{ hash {key} consistent; {servers} }}
     server {{
         listen unix:{socket};
-        set_real_ip_from unix:;
-        real_ip_header X-Forwarded-For;
+        {directives}
         add_header X-Tried $upstream_addr always;
-        add_header X-Key $remote_addr always;
+        add_header X-Key {key} always;
         location / {{ proxy_pass http://app; }}
     }}
 }}
 """
+BY_FORWARDED_FOR = "set_real_ip_from unix:; real_ip_header X-Forwarded-For;"
+PROXY, STRANGER = "127.0.10.1", "127.0.20.1"
+# Targets in which nginx finds a key, and that key. A number stands in for the braces.
+ARGUMENTS = {
+    "/?room=r{}": "r{}",
+    "/?room=r+{}": "r+{}",
+    "/?room=r%20{}": "r%20{}",
+    "/?room=%72%2b%C3%A9{}": "%72%2b%C3%A9{}",
+    "/?room=%zz%ff{}%": "%zz%ff{}%",
+    "/?ROOM=R{}": "R{}",
+    "/?rOOm=r{}&room=other": "r{}",
+    "/?room=r{}&room=other": "r{}",
+    "/?a=1&&room=r{}&b=2": "r{}",
+    "/?bathroom=other&room=r{}": "r{}",
+    "/?rooms=other&room=r{}": "r{}",
+    "/?room&room=r{}": "r{}",
+    "/?%72oom=other&room=r{}": "r{}",
+    "/?a=room=other&room=r{}": "r{}",
+    "/?a=1;room=other&room=r{};b=2": "r{};b=2",
+    "/?a=?room=other&room==r{}?": "=r{}?",
+    "/a&room=other?room=r{}": "r{}",
+}
+KEYLESS = "/", "/?room", "/?room=", "/?room=&room=r1", "/?bathroom=r1", "/?%72oom=r1", "/&room=r1"
 
 
 def clients():
@@ -56,9 +82,10 @@ async def nginx():
     directory = tempfile.TemporaryDirectory()  # short enough for a socket's path
     socket = Path(directory.name, "nginx.sock")
 
-    async def start(servers, prefix=()):
+    async def start(servers, prefix=(), key="$remote_addr", directives=BY_FORWARDED_FOR):
         lines = " ".join(f"server {server};" for server in servers)
-        socket.with_name("nginx.conf").write_text(NGINX.format(servers=lines, socket=socket))
+        text = NGINX.format(servers=lines, socket=socket, key=key, directives=directives)
+        socket.with_name("nginx.conf").write_text(text)
         command = [*prefix, tool("nginx"), "-p", directory.name, "-c", "nginx.conf", "-e", "stderr"]
         processes.append(subprocess.Popen(command))
         await until(lambda: socket.with_name("nginx.pid").exists())
@@ -81,6 +108,28 @@ async def ask(url, sources, header, connector=None):
                 await response.read()
                 answers[source] = response.headers[header]
     return answers
+
+
+async def listening(nginx, apps, key="$remote_addr", directives=""):
+    """The URL of an nginx that has a port on loopback, and so tells its senders apart."""
+    address = f"127.0.0.1:{free_port()}"
+    await nginx((app.address for app in apps), (), key, f"listen {address}; {directives}")
+    return f"http://{address}"
+
+
+async def ask_for(url, targets, header="X-Backend", source=None):
+    """Each target is sent as it is spelled."""
+    replies = {target: await fetch(URL(url + target, encoded=True), source) for target in targets}
+    assert {reply.status for reply in replies.values()} == {200}
+    return {target: reply.headers.get(header) for target, reply in replies.items()}
+
+
+async def ask_as(url, sender, sources, **headers):
+    """The backend of each client that `sender` names in X-Real-IP."""
+    return {
+        source: (await fetch(url, sender, headers={"X-Real-IP": source, **headers})).backend
+        for source in sources
+    }
 
 
 def differences(ours, theirs):
@@ -157,3 +206,89 @@ async def test_holds_carry_every_session_from_that_layout_to_ours(rig):
     assert "IPv6" not in planned.err
     await balancer.reload()
     assert await ask(balancer.url, sources, "X-Backend") == before
+
+
+async def test_arg_finds_the_key_that_nginx_finds_however_the_query_is_spelled(rig, nginx):
+    apps = await rig.apps("ABCD")
+    theirs = await listening(nginx, apps, "$arg_room")
+    ours = await rig.balancer(apps, ring={"layout": "nginx"}, sticky={"by": "arg:Room"})
+    keys = {t.format(n): key.format(n) for t, key in ARGUMENTS.items() for n in range(20)}
+
+    assert await ask_for(theirs, keys, "X-Key") == keys
+    expected = await ask_for(theirs, keys)
+    assert set(expected.values()) == set("ABCD")
+    assert differences(await ask_for(ours.url, keys), expected) == {}
+
+
+async def test_where_nginx_finds_no_key_it_takes_turns_and_we_go_by_the_address(rig, nginx):
+    apps = await rig.apps("ABCD")
+    theirs = await listening(nginx, apps, "$arg_room")
+    ours = await rig.balancer(apps, ring={"layout": "nginx"}, sticky={"by": "arg:room"})
+
+    assert await ask_for(theirs, KEYLESS, "X-Key") == dict.fromkeys(KEYLESS)
+    assert set((await ask_for(theirs, KEYLESS)).values()) == set("ABCD")
+    sources = addresses(20)
+    routes = cli("route", *sources, "--as", "address", "--json", "-c", ours.file).out.splitlines()
+    for source, route in zip(sources, map(json.loads, routes), strict=True):
+        placed = await ask_for(ours.url, KEYLESS, source=source)
+        assert placed == dict.fromkeys(KEYLESS, route["preference"][0])
+
+
+async def test_query_still_hashes_the_decoded_value_and_so_differs_from_nginx(rig, nginx):
+    apps = await rig.apps("ABCD")
+    theirs = await listening(nginx, apps, "$arg_room")
+    ours = await rig.balancer(apps, ring={"layout": "nginx"}, sticky={"by": "query:room"})
+    plain, spaced = ([f"/?room=r{gap}{n}" for n in range(100)] for gap in ("", "+"))
+
+    assert differences(await ask_for(ours.url, plain), await ask_for(theirs, plain)) == {}
+    placed = await ask_for(ours.url, spaced)
+    # Two unrelated keys have one backend in a quarter of the cases.
+    assert len(differences(placed, await ask_for(theirs, spaced))) > 40
+    escaped = await ask_for(ours.url, [target.replace("+", "%20") for target in spaced])
+    assert list(escaped.values()) == list(placed.values())
+
+
+async def test_query_places_every_key_where_the_first_release_does(rig, first_release):
+    settings = {"ring": {"layout": "nginx"}, "sticky": {"by": "query:room"}}
+    apps = await rig.apps("ABCD")
+    released, ours = rig.prepare(apps, **settings), rig.prepare(apps, **settings)
+    released.release = first_release
+    await asyncio.gather(released.start(), ours.start())
+    targets = [target.format(n) for target in ARGUMENTS for n in range(10)]
+
+    expected = await ask_for(released.url, targets)
+    assert set(expected.values()) == set("ABCD")
+    assert differences(await ask_for(ours.url, targets), expected) == {}
+
+
+async def test_x_real_ip_names_the_client_only_from_a_trusted_sender_as_in_nginx(rig, nginx):
+    apps, sources = await rig.apps("ABCD"), clients()[::2]
+    theirs = await listening(nginx, apps, directives=f"set_real_ip_from {PROXY};")
+    ours = await rig.balancer(
+        apps, ring={"layout": "nginx"}, trusted_proxies=[PROXY], client_ip_header="X-Real-IP"
+    )
+    decoy = {"X-Forwarded-For": "192.0.2.1"}  # which neither is to read
+
+    for headers in {}, decoy:
+        expected = await ask_as(theirs, PROXY, sources, **headers)
+        assert set(expected.values()) == set("ABCD")
+        assert differences(await ask_as(ours.url, PROXY, sources, **headers), expected) == {}
+
+    # A stranger counts as itself, and so does a proxy that names nobody.
+    for sender, named in (STRANGER, sources), (PROXY, ["", "unknown"]):
+        itself = dict.fromkeys(named, (await fetch(theirs, sender)).backend)
+        assert await ask_as(theirs, sender, named, **decoy) == itself
+        assert await ask_as(ours.url, sender, named, **decoy) == itself
+    assert ours.logged("client_ip_header") == []
+
+
+async def test_without_client_ip_header_all_land_on_one_backend_and_a_warning_names_it(rig, nginx):
+    apps, sources = await rig.apps("ABCD"), clients()[::2]
+    theirs = await listening(nginx, apps, directives=f"set_real_ip_from {PROXY};")
+    ours = await rig.balancer(apps, ring={"layout": "nginx"}, trusted_proxies=[PROXY])
+
+    assert set((await ask_as(theirs, PROXY, sources)).values()) == set("ABCD")
+    placed = await ask_as(ours.url, PROXY, sources)
+    assert Counter(placed.values()) == {(await fetch(theirs, PROXY)).backend: len(sources)}
+    (warning,) = await until(lambda: ours.logged("`client_ip_header: X-Real-IP`"))
+    assert warning["level"] == "warning"
