@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from stickylb.routing.covering import Match, covering, match_of
+from stickylb.routing.covering import EVERYTHING, Match, covering, match_of
 from stickylb.settings import DEFAULT_POOL, Headers, Route, Settings
 
 # nginx's variables, and HAProxy's samples.
@@ -21,15 +21,15 @@ _SOURCES = {
 
 
 def about(settings: Settings) -> Iterator[str]:
-    yield from _variables(settings.headers, "")
+    yield from _of_headers(settings.headers, "")
     for name, pool in settings.pools.items():
-        yield from _variables(pool.headers, f"pools.{name}.")
+        yield from _of_headers(pool.headers, f"pools.{name}.")
     firsts: dict[Match, int] = {}
     routes = (*settings.routes, Route(DEFAULT_POOL))
     for number, route in enumerate(routes):
         firsts.setdefault(match_of(route), number)
     for number, route in enumerate(settings.routes):
-        yield from _variables(route.headers, f"routes[{number}].")
+        yield from _of_headers(route.headers, f"routes[{number}].")
         wider = sorted(firsts[each] for each in covering(route) if firsts.get(each, 0) > number)
         for doubt in _of_route(route, [routes[each] for each in wider]):
             yield f"routes[{number}]: {doubt}"
@@ -42,9 +42,11 @@ def about(settings: Settings) -> Iterator[str]:
         yield f"pool {name} is in maintenance, and serves nobody until `maintenance` is removed"
 
 
-def _variables(headers: Headers, where: str) -> Iterator[str]:
+def _of_headers(headers: Headers, where: str) -> Iterator[str]:
     for side, values in ("request", headers.request), ("response", headers.response):
         for name, value in values.items():
+            if value and (side, name.lower()) == ("response", "set-cookie"):
+                yield f"{where}headers.response.{name} replaces every cookie that a backend sets"
             if not (isinstance(value, str) and (found := _VARIABLE.search(value))):
                 continue
             source = next((each for each, its in _SOURCES.items() if found[0] in its), None)
@@ -65,6 +67,13 @@ def _of_route(route: Route, wider: list[Route]) -> Iterator[str]:
         yield (
             f"pool {route.pool} gets {route.path} as {got}, though it gets the rest of "
             f"{outer.prefix} without that prefix; for {usual}, write `strip_prefix: {outer.prefix}`"
+        )
+    rest = next((each for each in wider if each.states_allow), route)
+    is_open = not route.states_allow and match_of(rest) == EVERYTHING
+    if is_open and rest.allow and rest.pool == route.pool:
+        yield (
+            f"anyone may reach pool {route.pool} this way, as an `allow` with no host or path "
+            "guards only what no other route takes; repeat it here, or write `allow: []`"
         )
     any_host = next((each for each in wider if each.host is None), None)
     if (

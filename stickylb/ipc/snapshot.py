@@ -102,6 +102,16 @@ class Guard(_Part, frozen=True):
     allow: tuple[Network, ...]
 
 
+class RateGuard(_Part, frozen=True):
+    """A request to this pool that is only spelled so as to miss this route pays its rate too."""
+
+    host: str
+    path: str  # as in the index of routes
+    segments: tuple[str, ...]
+    pool: str
+    policy: int
+
+
 class Setup(_Part, frozen=True):
     listeners: tuple[Listener, ...]
     trusted: tuple[Network, ...]
@@ -123,6 +133,7 @@ class Setup(_Part, frozen=True):
     log_level: Literal["debug", "info", "warning", "error"]
     log_format: Literal["text", "json"]
     guards: tuple[Guard, ...]
+    rate_guards: tuple[RateGuard, ...]
     pages: tuple[bytes, ...]  # HTML, in UTF-8
     client_certificates: dict[str, Certificate]  # for backends
 

@@ -68,7 +68,7 @@ class Routes:
     """A lookup takes a step for each segment of the longest prefix, however many routes exist."""
 
     def __init__(self, setup: Setup, trusted: Networks, row: Row) -> None:
-        guards = Guards(setup.guards) if setup.guards else None
+        guards = Guards(setup) if setup.guards or setup.rate_guards else None
         # Each of these remembers what it has seen, so routes share them where they can.
         forwarder = cache(partial(Forwarder, trusted=trusted))
         parser = cache(partial(_parser, setup.head_limit))

@@ -24,8 +24,12 @@ def screen(
         _require_https(request, client.listener.https_port)
     if route.guards is not None:
         hosts = host_patterns(client.sender.host or "")
-        if guard := route.guards.refusing(address, route.spec, hosts, request.path):
+        guard, missed = route.guards.judge(address, route.spec, hosts, request.path)
+        if guard is not None:
             raise Forbidden(guard)
+        for scope, other in {each.rate_scope: each for each in missed}.items():
+            if scope != policy.rate_scope:
+                client.clients.limits.check_rate(address, other, now)
     if policy.maintenance:
         raise Overload("maintenance", MAINTENANCE_RETRY)
     # A browser would resolve the page's relative links outside the prefix.

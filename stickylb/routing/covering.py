@@ -6,6 +6,7 @@ from itertools import product
 from stickylb.settings import Route
 
 Match = tuple[str, str]  # a host or *, and a path or nothing
+EVERYTHING = "*", ""
 
 
 def match_of(route: Route) -> Match:

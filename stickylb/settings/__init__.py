@@ -347,10 +347,10 @@ class Route(Value, frozen=True):
         "Give the backend the target without `path`, or without this start of it.",
     ] = False
     allow: Annotated[
-        tuple[str, ...],  # as ADDRESS/LENGTH
+        tuple[str, ...] | UnsetType | None,  # as ADDRESS/LENGTH
         _NETWORKS,
         "The addresses or networks that may use it. Anyone else gets 403. Empty allows all.",
-    ] = ()
+    ] = UNSET
     timeouts: Annotated[RouteTimeouts, "In place of the pool's."] = RouteTimeouts()
     limits: Annotated[RequestLimits, "In place of the pool's."] = RequestLimits()
     headers: Annotated[Headers, "Beside the pool's, or in their place."] = Headers()
@@ -359,6 +359,11 @@ class Route(Value, frozen=True):
     def prefix(self) -> str:
         """What is stripped from a target."""
         return (self.path if self.strip_prefix is True else self.strip_prefix) or ""
+
+    @property
+    def states_allow(self) -> bool:
+        """If not, it is guarded by the routes that it lies within."""
+        return isinstance(self.allow, tuple)
 
     def __str__(self) -> str:
         return (self.host or "") + (self.path or "/")

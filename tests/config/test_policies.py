@@ -29,6 +29,7 @@ LEVELS = """
       - path: /a
         pool: app
         strip_prefix: "True"
+        allow: []
         timeouts: {tunnel: 2m}
         limits: {client_rate: off}
 """
@@ -124,6 +125,8 @@ def test_a_bad_route_does_not_shift_the_faults_of_the_next(faults):
         ("headers: {request: {A: $proxy_add_x_forwarded_for}}", "remove it"),
         ("headers: {response: {A: '%[src]'}}", "write {from: client}"),
         ("client_ip_header: X-Real-IP", "list the proxies"),
+        ("headers: {response: {set-cookie: a=b}}", "replaces every cookie"),
+        ("routes: [{path: /a, pool: default}, {pool: default, allow: ::1}]", "`allow: []`"),
         ("maintenance: true", "pool default is in maintenance"),
         ("routes: [{host: a, pool: default, strip_prefix: true}]", "nothing to strip"),
         ("routes: [{host: a, pool: default, allow: ::1}]", "anyone who names another"),

@@ -65,10 +65,26 @@ def test_an_earlier_route_that_is_wider_makes_no_exception(stage):
     assert refuses(stage, on(b"other", b"/admin"))
 
 
-def test_a_route_inside_the_guarded_one_is_an_exception_that_cannot_be_left(stage):
+def test_a_route_inside_the_guarded_one_is_guarded_too(stage):
+    inner = Route("default", path="/admin/export"), Route("default", host="a", path="/api")
+    stage.start(routes=(*inner, ADMIN, Route("default", host="a", allow=OFFICE)))
+    for head in get(b"/admin/export"), on(b"a", b"/api"):
+        assert refuses(stage, head)
+        assert stage.cross(head, source=INSIDER)
+
+
+def test_a_route_that_matches_everything_guards_only_what_is_left_to_it(stage):
+    stage.start(routes=(Route("default", path="/hook"), Route("default", allow=OFFICE)))
+    assert stage.cross(get(b"/hook"))
+    for target in b"/", b"/hooks", b"/hook/../x":
+        assert refuses(stage, get(target))
+
+
+def test_an_inner_route_with_its_own_allow_is_an_exception_that_cannot_be_left(stage):
     metrics = Route("default", path="/admin/metrics", allow=("127.30.0.0/16",))
-    stage.start(routes=(Route("default", path="/admin/open"), metrics, ADMIN))
-    for target in b"/admin/open", b"/admin/open/a%20b;c":
+    opened = Route("default", path="/admin/open/in"), Route("default", path="/admin/open", allow=())
+    stage.start(routes=(*opened, metrics, ADMIN))
+    for target in b"/admin/open", b"/admin/open/in", b"/admin/open/a%20b;c":
         assert stage.cross(get(target))
     for target in b"/admin/open/../x", b"/admin/open/%2e%2e;/x", b"/%61dmin/OPEN", b"/admin/opens":
         assert refuses(stage, get(target))

@@ -89,6 +89,22 @@ def test_each_level_that_gives_a_rate_counts_apart(stage):
         assert stage.connect(source="127.14.0.1").send(get(target)).refusal()[0] == 429
 
 
+@pytest.mark.parametrize(
+    ("block", "plain", "odd"),
+    [
+        (1, b"/app/own", b"/app/%6Fwn"),
+        (2, b"/app/own", b"/app//own;a"),
+        (3, b"/app", b"/app/own/.."),
+    ],
+)
+def test_no_spelling_gets_round_a_routes_rate(stage, block, plain, odd):
+    once, often = (RequestLimits(client_rate=(count, 3600)) for count in (1, 99))
+    outer, inner = (once, often) if plain == b"/app" else (often, once)
+    start(stage, {"limits": outer}, {"limits": inner}).cross(get(plain), source=f"127.14.{block}.1")
+    assert stage.connect(source=f"127.14.{block}.1").send(get(odd)).refusal()[0] == 429
+    assert stage.cross(get(odd), source=f"127.14.{block}.2")
+
+
 def test_routes_that_inherit_a_rate_share_it(stage):
     start(stage, limits=Limits(client_rate=(2, 3600)))
     for target in b"/", b"/app":

@@ -1,6 +1,7 @@
 """The example files load, and what they count on stickylb to do, it does."""
 
 import re
+import shutil
 import signal
 import socket
 import subprocess
@@ -75,9 +76,14 @@ def stopping_time(settings):
 
 
 @pytest.mark.parametrize("path", sorted(EXAMPLES.rglob("lb.yaml")), ids=lambda p: p.parent.name)
-def test_each_configuration_loads(path):
-    pool = load(path, VARIABLES).pools["default"]
-    assert pool.backends or pool.discoveries
+def test_each_configuration_loads(path, tmp_path, authority):
+    copy = shutil.copytree(path.parent, tmp_path / "example")
+    certificate = authority.issue("127.0.0.1")  # for those that ask the user to make one
+    shutil.copy(certificate.cert, copy / "site.pem")
+    shutil.copy(certificate.key, copy / "site.key")
+    pools = load(copy / "lb.yaml", VARIABLES).pools
+    assert pools
+    assert all(pool.entries for pool in pools.values())
 
 
 def test_compose_gives_its_balancers_the_names_ports_and_time_that_their_file_needs():

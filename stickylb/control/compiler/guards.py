@@ -1,11 +1,12 @@
-"""From the routes that have `allow` to the guards that a worker checks every request against."""
+"""The guards that keep an odd spelling from getting round a route's `allow`, or its rate."""
 
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
-from stickylb.ipc.snapshot import Guard, Network
+from stickylb.ipc.snapshot import Guard, Network, Policy, RateGuard
 from stickylb.routing import readings
 from stickylb.routing.clients import parse_network
-from stickylb.routing.covering import covering, match_of
+from stickylb.routing.covering import EVERYTHING, Match, covering, match_of
 from stickylb.settings import Route
 
 
@@ -25,15 +26,37 @@ def compile_guards(routes: Sequence[Route]) -> Iterator[Guard]:
 
 
 def _guard(route: Route, path: str, pool: str | None) -> Guard:
-    host, segments = (route.host or "").removeprefix("*"), readings.read(path).segments or ()
-    return Guard(str(route), host, segments, pool, networks(route.allow))
+    return Guard(str(route), host_key(route), _segments(path), pool, networks(route.allow or ()))
 
 
-def exemptions(route: Route, guarded: Collection[str]) -> tuple[str, ...]:
-    """A route that lies wholly inside a guarded one makes an exception to it.
+def compile_rate_guards(
+    routes: Sequence[tuple[Route, int]], policies: Sequence[Policy]
+) -> Iterator[RateGuard]:
+    """Each route comes with the number of its policy."""
+    scopes = {(route.pool, policies[number].rate_scope) for route, number in routes}
+    budgets = Counter(pool for pool, _ in scopes)
+    for route, number in routes:
+        if budgets[route.pool] > 1 and policies[number].client_rate:
+            path = route.path or ""
+            yield RateGuard(host_key(route), path, _segments(path), route.pool, number)
 
-    `guarded` has the names of all guards.
+
+def host_key(route: Route) -> str:
+    """Its host, as the index of routes has it."""
+    return (route.host or "").removeprefix("*")
+
+
+def _segments(path: str) -> tuple[str, ...]:
+    return readings.read(path).segments or ()
+
+
+def exemptions(route: Route, stating: Mapping[Match, Route]) -> tuple[str, ...]:
+    """The guards that do not apply to a route. `stating` has the routes that state an `allow`.
+
+    Each of those overrules the ones that it lies within. And a route that matches everything guards
+    only what is left to it.
     """
-    wider = (each for each in covering(route) if each != match_of(route))
-    names = (str(Route("", None if host == "*" else host, path)) for host, path in wider)
-    return tuple(sorted(name for name in names if name in guarded))
+    ruling = (stating[each] for each in covering(route) if each in stating)
+    overruled = {wider for each in ruling for wider in covering(each) if wider != match_of(each)}
+    overruled |= {EVERYTHING} - {match_of(route)}
+    return tuple(sorted(str(stating[each]) for each in overruled if each in stating))

@@ -3,10 +3,17 @@
 from collections.abc import Mapping
 
 from stickylb.control.compiler import certificates
-from stickylb.control.compiler.guards import compile_guards, exemptions, networks
+from stickylb.control.compiler.guards import (
+    compile_guards,
+    compile_rate_guards,
+    exemptions,
+    host_key,
+    networks,
+)
 from stickylb.control.compiler.policies import compile_policy
 from stickylb.ipc import snapshot
 from stickylb.ipc.snapshot import Setup
+from stickylb.routing.covering import match_of
 from stickylb.settings import DEFAULT_POOL, Listener, Route, Settings
 
 
@@ -17,21 +24,21 @@ def compile_setup(
     ticket_secret: bytes,
 ) -> Setup:
     """Of the pools, only their `key_headers` matter."""
-    headers, guards = key_headers(pools), tuple(compile_guards(settings.routes))
-    guarded = {guard.name for guard in guards}
+    headers = key_headers(pools)
+    stating = {match_of(each): each for each in settings.routes if each.states_allow}
     policies = {compile_policy(settings, Route(pool=""), None): 0}
 
     def compile_route(route: Route, name: str) -> snapshot.Route:
         policy = compile_policy(settings, route, headers.get(route.pool))
         number = policies.setdefault(policy, len(policies))
-        return snapshot.Route(route.pool, number, name, route.prefix, exemptions(route, guarded))
+        return snapshot.Route(route.pool, number, name, route.prefix, exemptions(route, stating))
 
-    routes = [compile_route(each, str(each)) for each in (*settings.routes, Route(DEFAULT_POOL))]
+    written = *settings.routes, Route(DEFAULT_POOL)
+    routes = [compile_route(each, str(each)) for each in written]
+    with_policies = [(each, its.policy) for each, its in zip(written, routes, strict=True)]
     index: dict[str, dict[str, int]] = {}
-    for number, route in enumerate(settings.routes):
-        paths = index.setdefault((route.host or "").removeprefix("*"), {})
-        paths.setdefault(route.path or "", number)
-    index.setdefault("", {}).setdefault("", len(settings.routes))
+    for number, route in enumerate(written):
+        index.setdefault(host_key(route), {}).setdefault(route.path or "", number)
 
     listeners = []
     for listener in settings.listeners:
@@ -57,7 +64,8 @@ def compile_setup(
         shutdown_timeout=settings.timeouts.shutdown,
         log_level=settings.log.level,
         log_format=settings.log.format,
-        guards=guards,
+        guards=tuple(compile_guards(settings.routes)),
+        rate_guards=tuple(compile_rate_guards(with_policies, tuple(policies))),
         pages=tuple(settings.pages.values()),
         client_certificates={str(each): loaded[each] for each in settings.client_certificates},
     )
