@@ -31,6 +31,9 @@ class Validity(NamedTuple):
             return "not yet valid"
         return "expiring" if self.ends - now < SOON else "valid"
 
+    def is_current(self) -> bool:
+        return self.begins <= datetime.now(UTC) < self.ends
+
     def warning(self, path: str) -> str | None:
         begins, ends = (f"{each:%Y-%m-%d %H:%M} UTC" for each in self)
         return {

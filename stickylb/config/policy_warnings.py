@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 
+from stickylb.config import reach
 from stickylb.routing.covering import EVERYTHING, Match, covering, match_of
 from stickylb.settings import DEFAULT_POOL, Headers, Route, Settings
 
@@ -33,6 +34,7 @@ def about(settings: Settings) -> Iterator[str]:
         wider = sorted(firsts[each] for each in covering(route) if firsts.get(each, 0) > number)
         for doubt in _of_route(route, [routes[each] for each in wider]):
             yield f"routes[{number}]: {doubt}"
+    yield from _other_ways_in(settings)
     if settings.client_ip_header != "x-forwarded-for" and not settings.trusted_proxies:
         yield (
             "client_ip_header is believed only from trusted_proxies, and there are none; "
@@ -42,11 +44,38 @@ def about(settings: Settings) -> Iterator[str]:
         yield f"pool {name} is in maintenance, and serves nobody until `maintenance` is removed"
 
 
+def _other_ways_in(settings: Settings) -> Iterator[str]:
+    """To what an `allow` is meant to guard."""
+    routes = *settings.routes, Route(DEFAULT_POOL)
+    stating = {match_of(each) for each in routes if each.states_allow}
+    mounts = {
+        each.pool: each
+        for each in reversed(routes)
+        if not each.stripped_path and stating.isdisjoint(covering(each))
+    }
+    for number, route in enumerate(settings.routes):
+        if not route.allow:
+            continue
+        other = mounts.get(route.pool) if route.prefix and not route.stripped_path else None
+        if other and not (other.prefix and match_of(other) in covering(route)):
+            yield (
+                f"routes[{number}]: `allow` guards all of pool {route.pool} under {route.prefix}, "
+                f"but anyone reaches the same under {other}; give that route `allow` too"
+            )
+        if route.pool in reach.by_tcp(settings.listeners):
+            yield (
+                f"routes[{number}]: `allow` does not guard the tcp listener that leads to pool "
+                f"{route.pool}; guard its port in a firewall"
+            )
+
+
 def _of_headers(headers: Headers, where: str) -> Iterator[str]:
     for side, values in ("request", headers.request), ("response", headers.response):
         for name, value in values.items():
             if value and (side, name.lower()) == ("response", "set-cookie"):
                 yield f"{where}headers.response.{name} replaces every cookie that a backend sets"
+            if isinstance(value, str) and re.fullmatch(r"\{ *from *:.*\}", value):
+                yield f"{where}headers.{side}.{name} is sent as it is written; remove its quotes"
             if not (isinstance(value, str) and (found := _VARIABLE.search(value))):
                 continue
             source = next((each for each, its in _SOURCES.items() if found[0] in its), None)
@@ -60,9 +89,11 @@ def _of_route(route: Route, wider: list[Route]) -> Iterator[str]:
     """`wider` are the later routes that match all that this one does, in their order."""
     if route.strip_prefix and not route.prefix:
         yield "strip_prefix has nothing to strip, as the route has no path; give it one"
+    if route.allow is None:
+        yield "`allow` has no value, and guards nothing; list the networks, or write `allow: []`"
     outer = wider[0] if wider else route
     if outer.pool == route.pool and outer.prefix and outer.prefix != route.prefix:
-        got = (route.path or "").removeprefix(route.prefix) or "/"
+        got = route.stripped_path or "/"
         usual = (route.path or "").removeprefix(outer.prefix) or "/"
         yield (
             f"pool {route.pool} gets {route.path} as {got}, though it gets the rest of "

@@ -6,9 +6,10 @@ half written, or whose key has yet to follow, harms nothing: the old pair serves
 
 import asyncio
 import os
+import ssl
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from time import monotonic
+from time import monotonic, time
 
 from stickylb import dialling, shortages
 from stickylb.control.compiler import certificates
@@ -19,9 +20,12 @@ from stickylb.settings import Certificate
 from stickylb.validity import Validity
 
 LOOK_EVERY = 1.0
+# A copy may stall just after the first certificate, and the file then looks whole.
+CHAIN_WITHIN = 10.0
 REMIND_EVERY = 86_400.0  # of an expiry, in the log
 # Whoever steals the keys of session tickets can read the TLS 1.2 sessions that they were used for.
 TICKETS_LAST = 43_200.0
+_BEGINS = b"-----BEGIN CERTIFICATE"
 _Stamp = list[tuple[int, ...] | None]
 
 
@@ -142,8 +146,22 @@ def _read(
     if _stamps([files]) != [stamp]:
         return None
     if found != in_use:
-        # OpenSSL passes over a chain's last certificate if the file ends within its first line.
-        if found.chain.count(b"-----") % 4:
-            raise OSError("the certificate's file is cut short")
-        certificates.check(found)
+        _check(found, in_use, is_fresh=abs(time() - os.stat(files.cert).st_ctime) < CHAIN_WITHIN)
     return found
+
+
+def _check(found: snapshot.Certificate, in_use: snapshot.Certificate, is_fresh: bool) -> None:
+    # OpenSSL passes over a chain's last certificate if the file ends within its first line.
+    if b"\n-" in found.chain.rpartition(b"-----END ")[2]:
+        raise OSError("the certificate's file is cut short")
+    if is_fresh and found.chain.count(_BEGINS) == 1 < in_use.chain.count(_BEGINS):
+        raise OSError("the certificate has no chain, which may be yet to come")
+    try:
+        certificates.check(found)
+    except ssl.SSLError as error:
+        if error.reason == "KEY_VALUES_MISMATCH":
+            raise OSError("the key does not match the certificate") from None
+        raise
+    new, old = Validity.of(found.chain), Validity.of(in_use.chain)
+    if new and old and old.is_current() and not new.is_current():
+        raise OSError(f"the certificate is {new.state()}")

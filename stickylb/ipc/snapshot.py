@@ -83,12 +83,20 @@ class Policy(_Part, frozen=True):
     request_id: bool  # each request gets one
 
 
+class Exemptions(_Part, frozen=True):
+    """The guards that a route's requests pass. The last two are only for paths in order."""
+
+    always: tuple[str, ...]  # the names of guards with no pool
+    in_order: tuple[str, ...]  # likewise
+    depth: int  # its pool's guards that have no more segments than this
+
+
 class Route(_Part, frozen=True):
     pool: str  # which the snapshot may lack
     policy: int
     name: str  # for the log, and to find it again after a reload
     prefix: str  # to strip from the target; empty for none
-    exempt_from: tuple[str, ...]  # the names of guards
+    exemptions: Exemptions
 
 
 class Guard(_Part, frozen=True):

@@ -33,7 +33,7 @@ def of_client(request: Request) -> Fields:
 
 
 def digest(key: str) -> str:
-    """It follows a session from line to line, but is too short to give its key away."""
+    """It follows a session from line to line. A key that cannot be guessed stays secret."""
     return key and sha256(key.encode("utf-8", "surrogateescape")).hexdigest()[:_DIGEST_LENGTH]
 
 

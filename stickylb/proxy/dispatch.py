@@ -12,6 +12,7 @@ import asyncio
 import ssl
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Coroutine, Iterator
+from itertools import islice
 from time import monotonic
 from typing import TypeVar
 
@@ -160,13 +161,11 @@ class Dispatch(ABC):
         """Go on to the next backend on the preference list, if there is one."""
         pool, failed = self.pool, self.backend
         assert failed is not None
-        if self._order is None:
-            self._order = pool.tiers.order(self._position, failed.name)
-            next(self._order)
-        backend = next(filter(None, map(pool.backends.get, self._order)), None)
+        order = self._order or islice(pool.tiers.order(self._position, failed.name), 1, None)
+        backend = next(filter(None, map(pool.backends.get, order)), None)
         if backend is None:
             return False
-        session = self.session
+        self._order, session = order, self.session
         if failed.spec.relayed and session is not None and (session.key or session.pin):
             self.session = session.unpinnable(failed.name)
         failed.row.words[FAILOVERS] += 1
@@ -183,13 +182,15 @@ class Dispatch(ABC):
     def _trace(self, pool: LivePool | None, now: float) -> access_log.Fields:
         """How it came to its backend, for the log."""
         backend, chosen_by = self.backend, ""
-        if pool and backend and self._order is None:
+        if backend and self._order is not None:
+            chosen_by = "failover"
+        elif backend and pool:
             chosen_by = access_log.chosen_by(pool, self._position, self.session, backend.name)
         key = pool.key_text(self.request, self._address, self.session) if pool else ""
         return {
             "pool": pool.name if pool else "",
             "backend": backend.name if backend else "",
-            "chosen_by": chosen_by if self._order is None else "failover",
+            "chosen_by": chosen_by,
             "retries": self._retries,
             "session": access_log.digest(key),
             "connect_seconds": round(self._connecting + now - (self._dial_began or now), 4),

@@ -1,7 +1,7 @@
 """Finding each `allow` and each rate that a request could come under, whichever route it takes."""
 
 from collections.abc import Iterator, Sequence
-from typing import Generic, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 from stickylb.ipc.snapshot import Policy, Route, Setup
 from stickylb.routing import readings
@@ -11,6 +11,12 @@ _T = TypeVar("_T")
 _Segments = tuple[str, ...]
 # The hosts in the index of routes that a request's host matches, or None if it could be any.
 Hosts = Sequence[str] | None
+
+
+class _Allow(NamedTuple):
+    name: str
+    depth: int
+    allow: Networks
 
 
 class _Index(Generic[_T]):
@@ -42,10 +48,11 @@ class _Index(Generic[_T]):
 
 class Guards:
     def __init__(self, setup: Setup) -> None:
-        self._allows, self._rates = _Index[tuple[str, Networks]](), _Index[tuple[str, Policy]]()
+        self._allows, self._rates = _Index[_Allow](), _Index[tuple[str, Policy]]()
         for guard in setup.guards:
             allow = Networks((network.address, network.length) for network in guard.allow)
-            self._allows.add(guard.pool, guard.host, guard.segments, (guard.name, allow))
+            compiled = _Allow(guard.name, len(guard.segments), allow)
+            self._allows.add(guard.pool, guard.host, guard.segments, compiled)
         for rate in setup.rate_guards:
             entry = f"{rate.path}/", setup.policies[rate.policy]
             self._rates.add(rate.pool, rate.host, rate.segments, entry)
@@ -55,17 +62,21 @@ class Guards:
     ) -> tuple[str | None, list[Policy]]:
         """The name of a guard that does not let this client in, if there is one, and the policies
         of the routes with a rate that the request misses only by its spelling."""
-        asked = sent = readings.read(path)
-        if route.prefix:
-            sent = readings.read(path[len(route.prefix) :])
-        # Only a path that stays under its route's own can have that route's exceptions.
-        in_order = asked.in_order and sent.in_order
-        exempt = route.exempt_from if in_order else ()
-        for pool, segments in (None, asked.segments), (route.pool, sent.segments):
-            for name, allow in self._allows.over(pool, hosts, segments, in_order):
-                if name not in exempt and address not in allow:
-                    return name, []
+        prefix = readings.read(route.prefix).segments or ()
+        sent, in_order = readings.read(path[len(route.prefix) :])
+        asked = None if sent is None else prefix + sent
+        exemptions = route.exemptions
+        exempt = (*exemptions.always, *exemptions.in_order) if in_order else exemptions.always
+        guards = [
+            g for g in self._allows.over(None, hosts, asked, in_order) if g.name not in exempt
+        ]
+        of_pool = self._allows.over(route.pool, hosts, sent, in_order)
+        guards += (g for g in of_pool if g.depth > exemptions.depth or not in_order)
+        if prefix and sent and sent[: len(prefix)] == prefix:  # which a backend may strip again
+            guards += self._allows.over(route.pool, hosts, sent[len(prefix) :], in_order)
+        if refusing := next((each for each in guards if address not in each.allow), None):
+            return refusing.name, []
         # Among the routes that match it as it is spelled, the first has rightly won.
         spelled = f"{path}/" if in_order and hosts is not None else ""
-        rates = self._rates.over(route.pool, hosts, asked.segments, in_order)
-        return None, [policy for prefix, policy in rates if not spelled.startswith(prefix)]
+        rates = self._rates.over(route.pool, hosts, asked, in_order)
+        return None, [policy for its_path, policy in rates if not spelled.startswith(its_path)]

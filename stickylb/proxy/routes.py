@@ -57,9 +57,9 @@ def _parser(head_limit: int, edits: HeaderEdits) -> ResponseParser:
 
 def host_patterns(authority: str) -> list[str] | None:
     """The hosts in the index that this one matches. None if it is not the name of a host."""
-    if not (match := AUTHORITY.fullmatch(authority)):
+    if not (match := AUTHORITY.fullmatch(authority)) or match[1].endswith(".."):
         return None
-    host = match[1].lower().rstrip(".")
+    host = match[1].lower().removesuffix(".")
     labels = host[-_LONGEST_HOST:].split(".")
     return ["", host, *("." + ".".join(labels[at:]) for at in range(1, len(labels)))]
 

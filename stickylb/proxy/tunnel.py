@@ -192,11 +192,7 @@ class Tunnel:
         self._swept = now
         for side in self._sides:
             if side.heard and not self._closing:
-                side.heard = False
-                # A raw client that has ended may await a slow answer. Any other has probably gone.
-                is_leaving = (side.ended or side.far.ended) and not self._raw
-                wait = min(self._tunnels.idle_timeout, self.timeout) if is_leaving else self.timeout
-                self.deadline = now + wait
+                side.heard, self.deadline = False, now + self._patience()
         if self.deadline <= now:
             self.abort("idle")
         elif self.backend is not None and self.backend.spec.evicted:
@@ -204,6 +200,17 @@ class Tunnel:
             self._cut_short()
         elif self.session and now >= self.session.refresh_at and self.pool and self.backend:
             self.pool.keep_alive(self.session, self.backend, now)
+
+    def _patience(self) -> float:
+        """A raw client that has ended may await a slow answer. Any other has probably gone."""
+        near, far = self._sides
+        is_leaving = (near.ended or far.ended) and not self._raw
+        return min(self._tunnels.idle_timeout, self.timeout) if is_leaving else self.timeout
+
+    def retime(self, timeout: float) -> None:
+        if not self._closing:
+            quiet_since, self.timeout = self.deadline - self._patience(), timeout
+            self.deadline = quiet_since + self._patience()
 
     # Ending.
 
@@ -297,7 +304,7 @@ class Tunnels:
         self.idle_timeout = setup.idle_timeout
         self._shortest = min(setup.idle_timeout, *(each.tunnel_timeout for each in setup.policies))
         for tunnel in self.open:
-            tunnel.timeout = self.timeouts.get(tunnel.route, tunnel.timeout)
+            tunnel.retime(self.timeouts.get(tunnel.route, tunnel.timeout))
 
     def keep_alive(self, holds: Iterable[float]) -> None:
         """Sweep often enough for holds of these lengths."""

@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from socket import AF_INET, AF_INET6, inet_ntop, inet_pton
 
 MAPPED = bytes(10) + b"\xff\xff"
+_QUOTED_BACKWARDS = re.compile(r'"(?:[^"]|"(?=\\))*+"?')
 _DECORATED = re.compile(
     r"\[(?P<bracketed>[^\]%]+)(?:%[^\]]*)?\](?::\d+)?|(?P<zoned>[^%]+)%.*|(?P<ported>.+):\d+"
 )
@@ -80,8 +81,16 @@ class Networks:
         return False
 
 
-def forwarded_node(element: str) -> str:
-    """What one element of a Forwarded header has for the client (RFC 7239 5.2)."""
+def forwarded_nodes(forwarded: str) -> str:
+    """The clients in a Forwarded header (RFC 7239 5.2), as X-Forwarded-For would list them.
+
+    Quotes are paired from the right, as a client may have left one open on the left.
+    """
+    plain = _QUOTED_BACKWARDS.sub(lambda text: re.sub("[,;]", "_", text[0]), forwarded[::-1])[::-1]
+    return ",".join(map(_node, plain.split(",")))
+
+
+def _node(element: str) -> str:
     pairs = (pair.strip(" \t").partition("=") for pair in element.split(";"))
     return next((value for name, _, value in pairs if name.lower() == "for" and value), "unknown")
 

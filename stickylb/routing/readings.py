@@ -6,12 +6,13 @@ as it does with `..`, the path counts as any that can be made from its segments.
 """
 
 import re
+from binascii import unhexlify
 from typing import NamedTuple
 from unicodedata import normalize
-from urllib.parse import unquote_to_bytes
 
 _MOST_DECODINGS = 4  # a chain of proxies may each decode once
 _is_plain = re.compile(r"(?:/[\w~-]+(?:\.[\w~-]+)*)*/?", re.ASCII).fullmatch
+_ESCAPES = re.compile(rb"(?:%[0-9A-Fa-f]{2})+")
 # A path parameter, or what a server takes for the path's end once it has decoded it.
 _TAIL = re.compile(r"[;?#\0][^/]*")
 _IGNORED = re.compile(r"[\x01-\x1f\x7f\ufeff]")  # as URL parsers do with a tab
@@ -29,7 +30,7 @@ def read(path: str) -> Reading:
         return Reading(None, False)
     whole = [each.strip() for each in _TAIL.sub("", text).split("/")]
     segments = [each.rstrip(". ") for each in whole]  # as Windows does
-    climbs = any(".." in each and not each.strip(". ") for each in whole)
+    climbs = ".." in whole
     # To a server that reads it as a URL, what follows two slashes is a host (RFC 3986 4.2).
     names_a_host = len(segments) > 2 and not segments[1]
     # Whether a parameter takes an encoded slash with it depends on which is dealt with first.
@@ -40,9 +41,13 @@ def read(path: str) -> Reading:
 def _decoded(path: str) -> str | None:
     """In lower case, and with plain slashes. None if it is encoded too many times over."""
     data = path.encode("utf-8", "surrogateescape")
-    for _ in range(_MOST_DECODINGS):
-        data = unquote_to_bytes(data)
-    if unquote_to_bytes(data) != data:
+    for _ in range(_MOST_DECODINGS + 1):
+        data, found = _ESCAPES.subn(lambda run: unhexlify(run[0].replace(b"%", b"")), data)
+        if not found:
+            break
+    else:
         return None
-    text = normalize("NFKC", data.decode(errors="ignore")).upper().casefold()
-    return _IGNORED.sub("", text).replace("\\", "/")
+    text = data.decode(errors="ignore")
+    if not text.isascii():  # A character at a time, as a long run of accents takes quadratic time.
+        text = text.translate({ord(each): normalize("NFKD", each) for each in set(text)})
+    return _IGNORED.sub("", text.upper().casefold()).replace("\\", "/")

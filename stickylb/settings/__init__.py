@@ -347,7 +347,7 @@ class Route(Value, frozen=True):
         "Give the backend the target without `path`, or without this start of it.",
     ] = False
     allow: Annotated[
-        tuple[str, ...] | UnsetType | None,  # as ADDRESS/LENGTH
+        tuple[str, ...] | UnsetType | None,  # as ADDRESS/LENGTH; None if the key has no value
         _NETWORKS,
         "The addresses or networks that may use it. Anyone else gets 403. Empty allows all.",
     ] = UNSET
@@ -359,6 +359,11 @@ class Route(Value, frozen=True):
     def prefix(self) -> str:
         """What is stripped from a target."""
         return (self.path if self.strip_prefix is True else self.strip_prefix) or ""
+
+    @property
+    def stripped_path(self) -> str:
+        """Its path, as a backend gets it."""
+        return (self.path or "").removeprefix(self.prefix)
 
     @property
     def states_allow(self) -> bool:

@@ -227,7 +227,7 @@ def stripped_prefix(text: str) -> bool | str:
 
 
 def client_ip_header(text: str) -> str:
-    if not re.fullmatch(TOKEN, text) or text.lower() in _CONNECTION_HEADERS | {"host", "cookie"}:
+    if not re.fullmatch(r"[\w.-]+", text, re.A) or text.lower() in _CONNECTION_HEADERS | {"host"}:
         raise ValueError("must be a header that has the client's address, such as X-Real-IP")
     if text.lower() == "proxy_protocol":
         raise ValueError("is not a header; give the listener `proxy_protocol: true` instead")

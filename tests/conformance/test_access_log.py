@@ -95,6 +95,13 @@ def test_a_failover_shows_whether_or_not_the_owner_was_tried(stage):
     ]
 
 
+def test_a_failure_with_nowhere_to_go_is_no_failover(stage):
+    client, backend = stage.start().ask()
+    backend.close()
+    client.refusal()
+    assert fields(stage, "backend", "chosen_by", "retries") == [("A", "ring", 0)]
+
+
 def test_a_hold_is_named_and_a_key_is_followed_from_address_to_address(stage):
     owner, holder = stage.origin(), stage.origin()
     stage.start(owner, holder, sticky=Sticky("header:x-user", hold=600))

@@ -103,8 +103,36 @@ def test_another_prefix_is_no_way_to_the_same_backends_path(stage):
     stage.start(pools={"default": [origin], "blog": [origin]}, routes=routes)
     for target in b"/shop/admin /admin /v2/admin /shop//x/admin /shop/../admin /v2/%41dmin".split():
         assert refuses(stage, get(target))
-    for target in b"/shop/cart", b"/v2", b"/blog/admin":
+    for target in b"/shop/shop/admin", b"/v2/v2/admin", b"/v2/shop/admin":  # as with a root_path
+        assert refuses(stage, get(target))
+    for target in b"/shop/cart", b"/v2", b"/blog/admin", b"/shop/shop":
         assert stage.cross(get(target))
+
+
+def test_an_open_route_that_strips_its_path_does_not_open_the_guarded_one(stage):
+    static = Route("default", path="/admin/static", strip_prefix=True, allow=())
+    assert refuses(stage.start(routes=(static, ADMIN)), get(b"/admin/static/admin"))
+    assert stage.cross(get(b"/admin/static/a.css"))
+
+
+def test_two_mounts_of_one_pool_can_each_have_their_own_insiders(stage):
+    tenants = {"/one": "127.21.0.1", "/two": "127.22.0.1"}
+    guarded = (
+        Route("default", path=f"{path}/admin", strip_prefix=path, allow=(f"{ip}/32",))
+        for path, ip in tenants.items()
+    )
+    stage.start(routes=(*guarded, *(Route("default", path=p, strip_prefix=True) for p in tenants)))
+    assert stage.cross(get(b"/one/admin"), source=tenants["/one"])
+    assert refuses(stage, get(b"/two/admin"), source=tenants["/one"])
+
+
+def test_an_odd_path_is_served_where_no_path_is_guarded(stage):
+    stage.backend = origin = stage.origin()
+    routes = Route("default", host="www"), Route("p", path="/p"), Route("default", allow=OFFICE)
+    stage.start(pools={"default": [origin], "p": [origin]}, routes=routes)
+    for head in on(b"www", b"//img/../a.png"), get(b"/p/a/../b"):
+        assert stage.cross(head)
+    assert refuses(stage, get(b"//img/../a.png"))
 
 
 def test_only_a_trusted_proxy_can_say_that_its_client_is_inside(stage):

@@ -48,17 +48,15 @@ def test_a_pool_has_its_own_time_to_connect(stage):
     assert stage.connect().send(GET).refusal()[0] == 502
 
 
-def test_an_open_tunnel_follows_its_own_routes_timeout_through_a_reload(stage):
+def test_an_idle_tunnel_follows_its_own_routes_timeout_through_a_reload(stage):
     start(stage, route={"timeouts": RouteTimeouts(tunnel=3600)})
     tunnels = []
     for path in b"/app/own", b"/app":
         client, backend = stage.ask(UPGRADE.replace(b"/ws", path))
         backend.send(SWITCHED)
         tunnels.append((client.expect(SWITCHED), backend))
+    stage.settle()
     stage.change(timeouts=Timeouts(tunnel=0.2))
-    for client, backend in tunnels:
-        client.send(b"a")
-        backend.expect(b"a")
     assert tunnels[1][0].ended() == b""
     tunnels[0][0].send(b"b")
     tunnels[0][1].expect(b"b")
@@ -205,7 +203,7 @@ def test_each_request_gets_a_new_id_that_all_three_see(stage):
 
 
 @pytest.mark.parametrize(
-    ("theirs", "is_kept"), [(b"Root=1-a;b", True), (b"a b", False), (b"x" * 201, False)]
+    ("theirs", "is_kept"), [(b"Root=1-a;b,c", True), (b"a b", False), (b"x" * 201, False)]
 )
 def test_a_trusted_proxys_id_is_kept_if_it_is_one(stage, theirs, is_kept):
     stage.start(request_id=True, trusted_proxies=PROXY)
@@ -245,6 +243,12 @@ def test_an_id_can_go_under_another_name(stage):
             "2001:db8::1",
             b"2001:db8::1, 127.0.0.9",
         ),
+        (
+            "forwarded",
+            [b'Forwarded: host="a\\",for=6.6.6.6;x=";for=192.0.2.1;b=",for=6.6.6.6;"'],
+            "192.0.2.1",
+            b"192.0.2.1, 127.0.0.9",
+        ),
         ("forwarded", [b"Forwarded: for=6.6.6.6, proto=https"], "127.0.0.9", b"127.0.0.9"),
     ],
 )
@@ -255,3 +259,14 @@ def test_client_ip_header_names_the_client(stage, name, headers, client, chain):
     untrusted, _ = stage.cross(request(*headers))
     assert not values(untrusted, name.encode())
     assert [line["client"] for line in stage.logged("request")] == [client, "127.0.0.1"]
+
+
+@pytest.mark.parametrize(
+    ("wanted", "sent"), [("x-real-ip", "X-Forwarded-For"), ("x-forwarded-for", "X-Real-IP")]
+)
+def test_a_proxy_that_names_the_client_in_another_header_is_logged_once(last_stage, wanted, sent):
+    last_stage.start(client_ip_header=wanted, trusted_proxies=PROXY)
+    for more in b"A: 1", b"B: 1":
+        last_stage.cross(request(b"%b: 192.0.2.1" % sent.encode(), more), source="127.0.0.9")
+    (complaint,) = last_stage.complaints()
+    assert f"`client_ip_header: {sent}`" in complaint

@@ -94,14 +94,16 @@ async def test_a_pair_is_taken_with_no_reload_once_it_is_whole_and_matches(rig, 
     listen = secure_listener(pair)
     balancer = await rig.balancer([await rig.app("A")], listen=[listen], workers=2)
     old = Wire.to(port_of(listen)).secure(authority.client(), "old.test")
-    chain = Path(renewed.cert).read_bytes() + Path(authority.file).read_bytes()
+    chain = (
+        b"# ----- a comment\n" + Path(renewed.cert).read_bytes() + Path(authority.file).read_bytes()
+    )
 
     async def is_refused_for(words):
         (certificate,) = (await balancer.status())["certificates"]
         return words in (certificate["problem"] or "").lower()
 
     for change, words in (
-        (lambda: Path(pair.cert).write_bytes(chain), "mismatch"),
+        (lambda: Path(pair.cert).write_bytes(chain), "does not match"),
         (Path(pair.key).unlink, "no such file"),
         (
             lambda: (Path(pair.cert).write_bytes(chain[:-99]), shutil.copy(renewed.key, pair.key)),
@@ -122,6 +124,21 @@ async def test_a_pair_is_taken_with_no_reload_once_it_is_whole_and_matches(rig, 
     old.close()
     assert len(balancer.logged("renewed a certificate")) == 1
     assert await balancer.metric("reloads_total") == 0
+
+
+async def test_a_good_pair_does_not_give_way_to_one_that_clients_would_reject(rig, authority):
+    pair, expired = authority.issue("old.test"), datetime(2021, 6, 1, tzinfo=UTC)
+    with open(pair.cert, "ab") as file:
+        file.write(Path(authority.file).read_bytes())
+    balancer = await rig.balancer([await rig.app("A")], listen=[listen := secure_listener(pair)])
+    new = authority.issue("new.test", not_after=expired)
+    shutil.copy(new.key, pair.key)
+    shutil.copy(new.cert, pair.cert)
+    await until(lambda: any("no chain" in x["reason"] for x in balancer.logged("cannot be used")))
+    with open(pair.cert, "ab") as file:
+        file.write(Path(authority.file).read_bytes())
+    await until(lambda: balancer.logged("cannot be used", reason="the certificate is expired"))
+    assert served_name(listen, authority) == "old.test"
 
 
 async def test_the_admin_listener_follows_a_link_that_is_swapped(rig, authority):

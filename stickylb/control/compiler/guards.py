@@ -1,9 +1,9 @@
 """The guards that keep an odd spelling from getting round a route's `allow`, or its rate."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
-from stickylb.ipc.snapshot import Guard, Network, Policy, RateGuard
+from stickylb.ipc.snapshot import Exemptions, Guard, Network, Policy, RateGuard
 from stickylb.routing import readings
 from stickylb.routing.clients import parse_network
 from stickylb.routing.covering import EVERYTHING, Match, covering, match_of
@@ -18,11 +18,12 @@ def compile_guards(routes: Sequence[Route]) -> Iterator[Guard]:
     stripping = {route.pool for route in routes if route.prefix}
     for route in routes:
         if route.allow:
-            path = route.path or ""
-            yield _guard(route, path, None)
+            yield _guard(route, route.path or "", None)
             # Another route, with another prefix, may lead to the same path on the same backends.
-            if route.pool in stripping and (rest := path.removeprefix(route.prefix)):
-                yield _guard(route, rest, route.pool)
+            # And a backend that knows its prefix takes the path with it as well as without.
+            if route.pool in stripping and route.stripped_path:
+                for path in dict.fromkeys((route.stripped_path, route.path or "")):
+                    yield _guard(route, path, route.pool)
 
 
 def _guard(route: Route, path: str, pool: str | None) -> Guard:
@@ -50,13 +51,32 @@ def _segments(path: str) -> tuple[str, ...]:
     return readings.read(path).segments or ()
 
 
-def exemptions(route: Route, stating: Mapping[Match, Route]) -> tuple[str, ...]:
-    """The guards that do not apply to a route. `stating` has the routes that state an `allow`.
+class Exempting:
+    """A route that states an `allow` overrules the guards that it lies within. And a route that
+    matches everything guards only what is left to it."""
 
-    Each of those overrules the ones that it lies within. And a route that matches everything guards
-    only what is left to it.
-    """
-    ruling = (stating[each] for each in covering(route) if each in stating)
-    overruled = {wider for each in ruling for wider in covering(each) if wider != match_of(each)}
-    overruled |= {EVERYTHING} - {match_of(route)}
-    return tuple(sorted(str(stating[each]) for each in overruled if each in stating))
+    def __init__(self, routes: Sequence[Route]) -> None:
+        self._routes = {match_of(each): each for each in reversed(routes)}
+        self._stating = {match_of(each): each for each in routes if each.states_allow}
+
+    def of(self, route: Route) -> Exemptions:
+        around = (self._routes[each] for each in covering(route) if each in self._routes)
+        # Wherever an odd path leads, it stays within such a route.
+        whole = [each for each in around if each.pool == route.pool and not each.path]
+        always = {match for each in whole for match in self._overruled(each)}
+        if EVERYTHING in self._stating and self._stating[EVERYTHING].pool != route.pool:
+            always.add(EVERYTHING)
+        alike = (r for r in self._ruling(route) if (r.pool, r.prefix) == (route.pool, route.prefix))
+        depth = max((len(_segments(each.stripped_path)) for each in alike), default=0)
+        return Exemptions(self._names(always), self._names(self._overruled(route)), depth)
+
+    def _ruling(self, route: Route) -> list[Route]:
+        return [self._stating[each] for each in covering(route) if each in self._stating]
+
+    def _overruled(self, route: Route) -> set[Match]:
+        ruling = self._ruling(route)
+        wider = {match for each in ruling for match in covering(each) if match != match_of(each)}
+        return wider | {EVERYTHING} - {match_of(route)}
+
+    def _names(self, matches: set[Match]) -> tuple[str, ...]:
+        return tuple(sorted(str(self._stating[each]) for each in matches if each in self._stating))

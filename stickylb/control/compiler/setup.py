@@ -4,16 +4,15 @@ from collections.abc import Mapping
 
 from stickylb.control.compiler import certificates
 from stickylb.control.compiler.guards import (
+    Exempting,
     compile_guards,
     compile_rate_guards,
-    exemptions,
     host_key,
     networks,
 )
 from stickylb.control.compiler.policies import compile_policy
 from stickylb.ipc import snapshot
 from stickylb.ipc.snapshot import Setup
-from stickylb.routing.covering import match_of
 from stickylb.settings import DEFAULT_POOL, Listener, Route, Settings
 
 
@@ -25,13 +24,13 @@ def compile_setup(
 ) -> Setup:
     """Of the pools, only their `key_headers` matter."""
     headers = key_headers(pools)
-    stating = {match_of(each): each for each in settings.routes if each.states_allow}
+    exempting = Exempting(settings.routes)
     policies = {compile_policy(settings, Route(pool=""), None): 0}
 
     def compile_route(route: Route, name: str) -> snapshot.Route:
         policy = compile_policy(settings, route, headers.get(route.pool))
         number = policies.setdefault(policy, len(policies))
-        return snapshot.Route(route.pool, number, name, route.prefix, exemptions(route, stating))
+        return snapshot.Route(route.pool, number, name, route.prefix, exempting.of(route))
 
     written = *settings.routes, Route(DEFAULT_POOL)
     routes = [compile_route(each, str(each)) for each in written]

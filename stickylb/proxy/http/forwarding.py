@@ -15,7 +15,13 @@ from stickylb.http1.request import Request
 from stickylb.http1.syntax import CHUNKED, HOP_BY_HOP, Field
 from stickylb.ipc.snapshot import Claims, HeaderEdits
 from stickylb.proxy.refusal import Refusal
-from stickylb.routing.clients import Networks, format_ip, forwarded_client, forwarded_node, parse_ip
+from stickylb.routing.clients import (
+    Networks,
+    format_ip,
+    forwarded_client,
+    forwarded_nodes,
+    parse_ip,
+)
 
 _DROPPED = HOP_BY_HOP | {b"trailer"}  # a request's trailers are dropped, so their announcement is
 _OURS = _FOR, _PROTO, _HOST = b"x-forwarded-for", b"x-forwarded-proto", b"x-forwarded-host"
@@ -29,9 +35,10 @@ _DASHED = re.sub(rb"[^a-z0-9]", b"-", bytes(range(256)))  # a table for `transla
 _LEFT_OUT = b"%.0b"  # takes a value, and writes none of it
 _MOST_PLANS = 256
 _LARGEST_PLAN = 2048  # bytes of names
-_REAL_IP_IGNORED = (
-    "a trusted proxy names the client only in X-Real-IP, so its clients count as one; "
-    "set `client_ip_header: X-Real-IP`"
+_USUAL_CLIENT_HEADERS = {b"x-real-ip": "X-Real-IP", _FOR: "X-Forwarded-For"}
+_OTHER_HEADER = (
+    "a trusted proxy does not send client_ip_header, so its clients count as one; "
+    "it does send {0}, so set `client_ip_header: {0}`"
 )
 _complaints = logs.Throttle(3600)
 
@@ -127,7 +134,7 @@ class Forwarder:
     def _named_client(self, values: Iterable[bytes], proxy: bytes) -> bytes:
         entries = b",".join(values).decode("latin-1")
         if self._claims.client == b"forwarded":
-            entries = ",".join(map(forwarded_node, entries.split(",")))
+            entries = forwarded_nodes(entries)
         return forwarded_client(entries, proxy, self._trusted)
 
     def _remember(self, names: tuple[bytes, ...], trusted: bool) -> _Plan:
@@ -159,8 +166,9 @@ class Forwarder:
 
         chain, schemes = (where(_FOR), where(_PROTO)) if trusted else ([], [])
         clients = where(self._claims.client) if trusted and not self._chain_names_client else []
-        if trusted and self._claims.client not in lowered and b"x-real-ip" in lowered:
-            _complaints.log("warning", _REAL_IP_IGNORED, wanted=self._claims.client.decode())
+        if trusted and self._claims.client not in lowered:
+            for name in _USUAL_CLIENT_HEADERS.keys() & lowered:
+                _complaints.log("warning", _OTHER_HEADER.format(_USUAL_CLIENT_HEADERS[name]))
         template = b"".join([*parts, b"%b\r\n\r\n"])
         credentials = where(b"authorization")
         return _Plan(template, where(b"connection"), credentials, chain, clients, schemes)

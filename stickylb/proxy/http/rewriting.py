@@ -51,7 +51,7 @@ class Rewrite:
         self._address, self._https = address, https
         self.request_id = ""
         if policy.request_id:
-            theirs = _claimed("X-Request-Id", request, sender)
+            theirs = (request.header("X-Request-Id") if request and sender.trusted else "") or ""
             self.request_id = theirs if _is_request_id(theirs) else f"{getrandbits(128):032x}"
 
     def request_head(self, head: bytes, backend: str) -> bytes:
