@@ -37,6 +37,7 @@ class Setup:
     cluster: dict[str, object] | None = None
     workers: int = 1
     probe_interval: str = "1s"
+    more: dict[str, object] = field(default_factory=dict)  # further keys of the file
 
 
 @dataclass(frozen=True)
@@ -78,7 +79,7 @@ def stickylb(place: Place, setup: Setup) -> list[object]:
         config["routes"] = setup.routes
     sections = {"sticky": setup.sticky, "ring": setup.ring, "cluster": setup.cluster}
     sections["limits"] = setup.limits
-    config |= {name: section for name, section in sections.items() if section}
+    config |= {name: section for name, section in sections.items() if section} | setup.more
     return [place.program, "-m", "stickylb", "run", "-c", place.write("lb.yaml", config)]
 
 

@@ -64,5 +64,6 @@ ON_REQUEST: dict[str, Scenario] = {
     "flood": overload.flood,
     "growth": partial(_on_the_harness, "growth"),
     "guards": variants.guards,
+    "apps": variants.apps,
 }
 SCENARIOS = DEFAULT | ON_REQUEST

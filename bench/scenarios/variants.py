@@ -60,17 +60,48 @@ def guards(rig: Rig) -> Report:
     return throughput(rig, title, dict(runs), pairs)
 
 
-def _in_turns(rig: Rig, proxy: Proxy, setups: dict[str, Setup], runs: Runs) -> None:
+def apps(rig: Rig) -> Report:
+    runs, pairs = defaultdict[str, list[Run]](list), []
+    mount = {"path": "/app", "pool": "default", "strip_prefix": "/app"}
+    variants: dict[str, dict[str, object]] = {
+        "guarded": {"routes": [{"path": "/admin", "pool": "default", "allow": "192.0.2.1"}]},
+        "mounted": {
+            "routes": [mount | {"path": "/app/admin", "allow": "192.0.2.1"}, mount],
+            "request_id": True,
+            "headers": {"request": {"X-Real-IP": {"from": "client"}}},
+        },
+        "logged": {"log": {"access": True, "format": "json"}},
+    }
+    with http_origin(rig) as addresses:
+        plain = Setup(addresses, trust_forwarded=True)
+        for proxy in able(rig, rig.stickylbs, replace(plain, more=variants["mounted"])):
+            setups = {f"{proxy.name}, {n}": replace(plain, more=v) for n, v in variants.items()}
+            pairs += [(name, proxy.name, None) for name in setups]
+            paths = {f"{proxy.name}, mounted": f"/app{LOAD.path}"}
+            for _ in range(rig.rounds):
+                _in_turns(rig, proxy, {proxy.name: plain} | setups, runs, paths)
+    title = f"Settings that add work to each request, against none: {WORK}, in turns of {TURN} s."
+    return throughput(rig, title, dict(runs), pairs)
+
+
+def _in_turns(
+    rig: Rig,
+    proxy: Proxy,
+    setups: dict[str, Setup],
+    runs: Runs,
+    paths: dict[str, str] | None = None,
+) -> None:
     """The difference is smaller than a virtual machine's drift from one process to the next."""
+    loads = {name: replace(LOAD, path=(paths or {}).get(name, LOAD.path)) for name in setups}
     with ExitStack() as stack:
         instances = {
             name: stack.enter_context(running(rig, proxy, s)) for name, s in setups.items()
         }
-        for instance in instances.values():
-            LOAD(instance, 3 * WARM_UP)  # a client's first two requests write its hold
+        for name, instance in instances.items():
+            loads[name](instance, 3 * WARM_UP)  # a client's first two requests write its hold
         for _ in range(TURNS):
             for name, instance in instances.items():
-                runs[name].append(LOAD(instance, TURN))
+                runs[name].append(loads[name](instance, TURN))
 
 
 def _holding(instance: Instance) -> Run:

@@ -60,6 +60,8 @@ class Exempting:
         self._stating = {match_of(each): each for each in routes if each.states_allow}
 
     def of(self, route: Route) -> Exemptions:
+        if not self._stating:
+            return Exemptions((), (), 0)
         around = (self._routes[each] for each in covering(route) if each in self._routes)
         # Wherever an odd path leads, it stays within such a route.
         whole = [each for each in around if each.pool == route.pool and not each.path]

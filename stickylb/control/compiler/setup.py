@@ -13,7 +13,17 @@ from stickylb.control.compiler.guards import (
 from stickylb.control.compiler.policies import compile_policy
 from stickylb.ipc import snapshot
 from stickylb.ipc.snapshot import Setup
-from stickylb.settings import DEFAULT_POOL, Listener, Route, Settings
+from stickylb.settings import (
+    DEFAULT_POOL,
+    Headers,
+    Listener,
+    RequestLimits,
+    Route,
+    RouteTimeouts,
+    Settings,
+)
+
+_SAYS_NOTHING = RouteTimeouts(), RequestLimits(), Headers()
 
 
 def compile_setup(
@@ -26,10 +36,17 @@ def compile_setup(
     headers = key_headers(pools)
     exempting = Exempting(settings.routes)
     policies = {compile_policy(settings, Route(pool=""), None): 0}
+    plain: dict[tuple[str, bool], int] = {}
 
     def compile_route(route: Route, name: str) -> snapshot.Route:
-        policy = compile_policy(settings, route, headers.get(route.pool))
-        number = policies.setdefault(policy, len(policies))
+        # Thousands of routes may say nothing of their own, and so share their pool's policy.
+        says_more = (route.timeouts, route.limits, route.headers) != _SAYS_NOTHING
+        alike = route.pool, bool(route.prefix)
+        if says_more or (number := plain.get(alike)) is None:
+            policy = compile_policy(settings, route, headers.get(route.pool))
+            number = policies.setdefault(policy, len(policies))
+        if not says_more:
+            plain[alike] = number
         return snapshot.Route(route.pool, number, name, route.prefix, exempting.of(route))
 
     written = *settings.routes, Route(DEFAULT_POOL)
