@@ -30,6 +30,7 @@ class Wrk:
     keep_alive: bool = True
     clients: int = 0  # named in turn by X-Forwarded-For; at most 65,536
     host: str | None = None  # in place of the proxy's address
+    prefix: str = ""  # which the proxy strips
 
     def __call__(self, instance: Instance, seconds: float) -> Run:
         return self.during(instance, lambda: time.sleep(seconds))
@@ -39,10 +40,11 @@ class Wrk:
         headers = (*HEADERS, f"Connection: {'keep-alive' if self.keep_alive else 'close'}")
         if self.host:
             headers += (f"Host: {self.host}",)
+        url = instance.url + self.prefix + self.path
         command = [
             *("wrk", "-t1", f"-c{self.connections}", "-d24h", "--timeout", "5s"),
             *(word for header in headers for word in ("-H", header)),
-            *("-s", Path(__file__).with_suffix(".lua"), instance.url + self.path, self.clients),
+            *("-s", Path(__file__).with_suffix(".lua"), url, self.clients),
         ]
         env = {"OPENSSL_CONF": str(Path(__file__).with_suffix(".cnf"))}
         with instance.rig.start(command, instance.rig.load_core, env) as process:

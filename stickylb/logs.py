@@ -12,12 +12,14 @@ import re
 import threading
 from contextlib import suppress
 from datetime import UTC, datetime
-from time import monotonic
+from functools import cache, lru_cache
+from select import PIPE_BUF
+from time import monotonic, sleep, time
 
 _MOST_QUEUED = 10_000
+_GATHER_FOR = 0.005  # after a line of the access log, so that the next ones share a write
 _BARE = re.compile(r"[!#-<>-\[\]-~]+")  # visible ASCII but for quote, equals sign and backslash
 _events = logging.getLogger("stickylb")
-_access = logging.getLogger("stickylb.access")
 _LEVELS = logging.getLevelNamesMapping()
 
 
@@ -26,7 +28,8 @@ def log(level: str, message: str, /, **fields: object) -> None:
 
 
 def access(message: str, /, **fields: object) -> None:
-    _access.info(message, extra={"fields": fields})
+    """Not by way of `logging`, whose record would cost as much as half of a request."""
+    _lines().add(time(), "INFO", message, fields, is_urgent=False)
 
 
 class Throttle:
@@ -53,46 +56,68 @@ class _Lines(logging.Handler):
         super().__init__()
         self.json = False
         self._dropped = 0
-        self._queue: queue.Queue[str | threading.Event] = queue.Queue(_MOST_QUEUED)
-        self._writer = threading.Thread(target=self._write, name="log", daemon=True)
-        self._writer.start()
+        # Each line says whether it is urgent.
+        self._queue = queue.SimpleQueue[tuple[str, bool] | threading.Event]()
+        threading.Thread(target=self._write, name="log", daemon=True).start()
 
-    def format(self, record: logging.LogRecord) -> str:
-        time = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")
-        time, message = time.replace("+00:00", "Z"), record.getMessage()
+    def emit(self, record: logging.LogRecord) -> None:
         fields = dict(getattr(record, "fields", {}))
         if record.exc_info:
             fields["traceback"] = logging.Formatter().formatException(record.exc_info)
-        if self._dropped:
-            fields["lines_dropped"] = self._dropped
-        if self.json:
-            return json.dumps(
-                {"time": time, "level": record.levelname.lower(), "message": message, **fields}
-            )
-        pairs = (f"{key}={_quoted(str(value))}" for key, value in fields.items())
-        message = message if message.isprintable() else json.dumps(message)
-        return " ".join((time, f"{record.levelname:7}", message, *pairs))
+        self.add(record.created, record.levelname, record.getMessage(), fields, is_urgent=True)
 
-    def emit(self, record: logging.LogRecord) -> None:
-        try:
-            self._queue.put_nowait(self.format(record))
-            self._dropped = 0
-        except queue.Full:
+    def add(
+        self, when: float, level: str, message: str, fields: dict[str, object], is_urgent: bool
+    ) -> None:
+        if self._queue.qsize() >= _MOST_QUEUED:
             self._dropped += 1
+            return
+        if self._dropped:
+            fields["lines_dropped"], self._dropped = self._dropped, 0
+        stamp = f"{_second(int(when))}.{int(when % 1 * 1000):03}Z"
+        if self.json:
+            line = json.dumps({"time": stamp, "level": level.lower(), "message": message, **fields})
+        else:
+            pairs = [f"{key}={_quoted(str(value))}" for key, value in fields.items()]
+            message = message if message.isprintable() else json.dumps(message)
+            line = " ".join((stamp, f"{level:7}", message, *pairs))
+        self._queue.put((line, is_urgent))
 
     def flush(self) -> None:
-        with suppress(queue.Full):
-            self._queue.put(written := threading.Event(), timeout=1)
-            written.wait(1)
+        self._queue.put(written := threading.Event())
+        written.wait(1)
 
     def _write(self) -> None:
-        # One write a line, so that the lines of several processes do not mix.
+        """Whole lines, and no more at once than a pipe takes whole, so that the lines of several
+        processes do not mix."""
+        lines = bytearray()
         while True:
-            if isinstance(line := self._queue.get(), threading.Event):
-                line.set()
+            if isinstance(item := self._queue.get(), threading.Event):
+                _send(lines)
+                item.set()
                 continue
-            with suppress(OSError):
-                os.write(2, f"{line}\n".encode(errors="backslashreplace"))
+            line = f"{item[0]}\n".encode(errors="backslashreplace")
+            if len(lines) + len(line) > PIPE_BUF:
+                _send(lines)
+            lines += line
+            if self._queue.empty():
+                _send(lines)
+                sleep(0 if item[1] else _GATHER_FOR)
+
+
+_lines = cache(_Lines)
+
+
+def _send(lines: bytearray) -> None:
+    if lines:
+        with suppress(OSError):
+            os.write(2, lines)
+        lines.clear()
+
+
+@lru_cache(maxsize=1)
+def _second(when: int) -> str:
+    return f"{datetime.fromtimestamp(when, UTC):%Y-%m-%dT%H:%M:%S}"
 
 
 def _quoted(text: str) -> str:
@@ -105,9 +130,6 @@ def flush() -> None:
 
 
 def configure(level: str, format: str) -> None:
-    root = logging.getLogger()
-    lines = next((each for each in root.handlers if isinstance(each, _Lines)), None) or _Lines()
-    lines.json = format == "json"
-    root.addHandler(lines)
+    _lines().json = format == "json"
+    logging.getLogger().addHandler(_lines())
     _events.setLevel(level.upper())
-    _access.setLevel(logging.INFO)

@@ -77,9 +77,9 @@ def apps(rig: Rig) -> Report:
         for proxy in able(rig, rig.stickylbs, replace(plain, more=variants["mounted"])):
             setups = {f"{proxy.name}, {n}": replace(plain, more=v) for n, v in variants.items()}
             pairs += [(name, proxy.name, None) for name in setups]
-            paths = {f"{proxy.name}, mounted": f"/app{LOAD.path}"}
+            prefixes = {f"{proxy.name}, mounted": "/app"}
             for _ in range(rig.rounds):
-                _in_turns(rig, proxy, {proxy.name: plain} | setups, runs, paths)
+                _in_turns(rig, proxy, {proxy.name: plain} | setups, runs, prefixes)
     title = f"Settings that add work to each request, against none: {WORK}, in turns of {TURN} s."
     return throughput(rig, title, dict(runs), pairs)
 
@@ -89,10 +89,10 @@ def _in_turns(
     proxy: Proxy,
     setups: dict[str, Setup],
     runs: Runs,
-    paths: dict[str, str] | None = None,
+    prefixes: dict[str, str] | None = None,
 ) -> None:
     """The difference is smaller than a virtual machine's drift from one process to the next."""
-    loads = {name: replace(LOAD, path=(paths or {}).get(name, LOAD.path)) for name in setups}
+    loads = {name: replace(LOAD, prefix=(prefixes or {}).get(name, "")) for name in setups}
     with ExitStack() as stack:
         instances = {
             name: stack.enter_context(running(rig, proxy, s)) for name, s in setups.items()

@@ -4,19 +4,20 @@ from collections.abc import Iterator, Sequence
 from typing import Generic, NamedTuple, TypeVar
 
 from stickylb.ipc.snapshot import Policy, Route, Setup
+from stickylb.proxy import hosts
 from stickylb.routing import readings
 from stickylb.routing.clients import Networks
 
 _T = TypeVar("_T")
 _Segments = tuple[str, ...]
 # The hosts in the index of routes that a request's host matches, or None if it could be any.
-Hosts = Sequence[str] | None
+_Patterns = Sequence[str] | None
 
 
-class _Allow(NamedTuple):
+class Allow(NamedTuple):
     name: str
     depth: int
-    allow: Networks
+    networks: Networks
 
 
 class _Index(Generic[_T]):
@@ -24,18 +25,20 @@ class _Index(Generic[_T]):
 
     def __init__(self) -> None:
         self._tables: dict[str | None, dict[str, dict[_Segments, list[_T]]]] = {}
-        self._depth = 0
+        self._depth, self.last_segments = 0, set[str]()
 
     def add(self, pool: str | None, host: str, segments: _Segments, guard: _T) -> None:
         table = self._tables.setdefault(pool, {}).setdefault(host, {})
         table.setdefault(segments, []).append(guard)
         self._depth = max(self._depth, len(segments))
+        self.last_segments.update(segments[-1:])
 
     def over(
-        self, pool: str | None, hosts: Hosts, segments: _Segments | None, in_order: bool
+        self, pool: str | None, patterns: _Patterns, segments: _Segments | None, in_order: bool
     ) -> Iterator[_T]:
         by_host = self._tables.get(pool, {})
-        for table in by_host.values() if hosts is None else filter(None, map(by_host.get, hosts)):
+        tables = by_host.values() if patterns is None else filter(None, map(by_host.get, patterns))
+        for table in tables:
             if segments is not None and in_order:
                 for count in range(min(self._depth, len(segments)) + 1):
                     yield from table.get(segments[:count], ())
@@ -46,37 +49,53 @@ class _Index(Generic[_T]):
                     yield from guards
 
 
+class Applying(NamedTuple):
+    allows: list[Allow]
+    rates: list[Policy]  # of the routes that the request misses only by its spelling, one a scope
+
+
 class Guards:
     def __init__(self, setup: Setup) -> None:
-        self._allows, self._rates = _Index[_Allow](), _Index[tuple[str, Policy]]()
+        self._allows, self._rates = _Index[Allow](), _Index[tuple[str, Policy]]()
         for guard in setup.guards:
-            allow = Networks((network.address, network.length) for network in guard.allow)
-            compiled = _Allow(guard.name, len(guard.segments), allow)
+            networks = Networks((network.address, network.length) for network in guard.allow)
+            compiled = Allow(guard.name, len(guard.segments), networks)
             self._allows.add(guard.pool, guard.host, guard.segments, compiled)
         for rate in setup.rate_guards:
             entry = f"{rate.path}/", setup.policies[rate.policy]
             self._rates.add(rate.pool, rate.host, rate.segments, entry)
+        self._last_segments = self._allows.last_segments | self._rates.last_segments
+        self._usual: dict[tuple[str, str], Applying] = {}  # by route and host
 
-    def judge(
-        self, address: bytes, route: Route, hosts: Hosts, path: str
-    ) -> tuple[str | None, list[Policy]]:
-        """The name of a guard that does not let this client in, if there is one, and the policies
-        of the routes with a rate that the request misses only by its spelling."""
+    def applying(self, route: Route, host: str, path: str) -> Applying:
+        # Most paths are plain, and lack every guard's last segment. They all fare alike.
+        is_usual = readings.is_plain(path) and self._last_segments.isdisjoint(
+            path.lower().split("/")
+        )
+        if is_usual and (known := self._usual.get((route.name, host))):
+            return known
+        found = self._find(route, hosts.patterns(host), path)
+        if is_usual and len(host) <= hosts.LONGEST:
+            if len(self._usual) >= hosts.MOST_REMEMBERED:
+                self._usual.clear()
+            self._usual[route.name, host] = found
+        return found
+
+    def _find(self, route: Route, patterns: _Patterns, path: str) -> Applying:
         prefix = readings.read(route.prefix).segments or ()
         sent, in_order = readings.read(path[len(route.prefix) :])
         asked = None if sent is None else prefix + sent
-        exemptions = route.exemptions
+        exemptions, over = route.exemptions, self._allows.over
         exempt = (*exemptions.always, *exemptions.in_order) if in_order else exemptions.always
-        guards = [
-            g for g in self._allows.over(None, hosts, asked, in_order) if g.name not in exempt
-        ]
-        of_pool = self._allows.over(route.pool, hosts, sent, in_order)
-        guards += (g for g in of_pool if g.depth > exemptions.depth or not in_order)
+        allows = [each for each in over(None, patterns, asked, in_order) if each.name not in exempt]
+        of_pool = over(route.pool, patterns, sent, in_order)
+        allows += (each for each in of_pool if each.depth > exemptions.depth or not in_order)
         if prefix and sent and sent[: len(prefix)] == prefix:  # which a backend may strip again
-            guards += self._allows.over(route.pool, hosts, sent[len(prefix) :], in_order)
-        if refusing := next((each for each in guards if address not in each.allow), None):
-            return refusing.name, []
+            allows += over(route.pool, patterns, sent[len(prefix) :], in_order)
         # Among the routes that match it as it is spelled, the first has rightly won.
-        spelled = f"{path}/" if in_order and hosts is not None else ""
-        rates = self._rates.over(route.pool, hosts, asked, in_order)
-        return None, [policy for its_path, policy in rates if not spelled.startswith(its_path)]
+        spelled = f"{path}/" if in_order and patterns is not None else ""
+        rates = self._rates.over(route.pool, patterns, asked, in_order)
+        missed = {
+            its.rate_scope: its for its_path, its in rates if not spelled.startswith(its_path)
+        }
+        return Applying(allows, list(missed.values()))

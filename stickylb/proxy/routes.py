@@ -3,18 +3,16 @@
 from collections.abc import Mapping
 from functools import cache, partial
 
-from stickylb.http1.request import AUTHORITY
 from stickylb.http1.response import ResponseParser
 from stickylb.ipc import snapshot
 from stickylb.ipc.counters import Row
 from stickylb.ipc.snapshot import HeaderEdits, Setup
+from stickylb.proxy import hosts
 from stickylb.proxy.guards import Guards
 from stickylb.proxy.http.forwarding import Forwarder
 from stickylb.proxy.pool import LivePool
 from stickylb.routing.clients import Networks
 
-_MOST_HOSTS_REMEMBERED = 8192
-_LONGEST_HOST = 260  # with a port
 # For one host: its first route that takes any path, and the tables that have path prefixes.
 _OfHost = tuple[int, list[dict[str, int]]]
 
@@ -53,15 +51,6 @@ class Route:
 def _parser(head_limit: int, edits: HeaderEdits) -> ResponseParser:
     added = b"".join(b"\r\n%b: %b" % field for field in edits.add)
     return ResponseParser(head_limit, edits.remove, added)
-
-
-def host_patterns(authority: str) -> list[str] | None:
-    """The hosts in the index that this one matches. None if it is not the name of a host."""
-    if not (match := AUTHORITY.fullmatch(authority)) or match[1].endswith(".."):
-        return None
-    host = match[1].lower().removesuffix(".")
-    labels = host[-_LONGEST_HOST:].split(".")
-    return ["", host, *("." + ".".join(labels[at:]) for at in range(1, len(labels)))]
 
 
 class Routes:
@@ -103,12 +92,12 @@ class Routes:
         return self.numbered[best]
 
     def _look_up_host(self, authority: str) -> _OfHost:
-        patterns = set(host_patterns(authority) or [""])
+        patterns = set(hosts.patterns(authority) or [""])
         tables = [self._index[pattern] for pattern in patterns if pattern in self._index]
         best = min(table[""] for table in tables if "" in table)
         found = best, [table for table in tables if len(table) > ("" in table)]
-        if len(authority) <= _LONGEST_HOST:
-            if len(self._by_host) >= _MOST_HOSTS_REMEMBERED:
+        if len(authority) <= hosts.LONGEST:
+            if len(self._by_host) >= hosts.MOST_REMEMBERED:
                 self._by_host.clear()
             self._by_host[authority] = found
         return found

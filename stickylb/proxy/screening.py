@@ -7,7 +7,7 @@ from stickylb.proxy.http.client import ClientConnection
 from stickylb.proxy.http.forwarding import Forwarded
 from stickylb.proxy.http.rewriting import whole_prefix
 from stickylb.proxy.refusal import Forbidden, Overload, Refusal
-from stickylb.proxy.routes import Route, host_patterns
+from stickylb.proxy.routes import Route
 
 MAINTENANCE_RETRY = 30  # seconds
 _ACME_CHALLENGE = re.compile(r"/\.well-known/acme-challenge/(?![^?]*(\.\.|%|\\))")
@@ -17,23 +17,23 @@ def screen(
     route: Route, client: ClientConnection, request: Request, forwarded: Forwarded, now: float
 ) -> None:
     """Raises the Refusal."""
-    policy, address = route.policy, forwarded.address
+    policy, address, path = route.policy, forwarded.address, request.path
     if policy.client_rate:
         client.clients.limits.check_rate(address, policy, now)
     if client.listener.redirect and not forwarded.https:
         _require_https(request, client.listener.https_port)
     if route.guards is not None:
-        hosts = host_patterns(client.sender.host or "")
-        guard, missed = route.guards.judge(address, route.spec, hosts, request.path)
-        if guard is not None:
-            raise Forbidden(guard)
-        for scope, other in {each.rate_scope: each for each in missed}.items():
-            if scope != policy.rate_scope:
+        allows, rates = route.guards.applying(route.spec, client.sender.host or "", path)
+        for allow in allows:
+            if address not in allow.networks:
+                raise Forbidden(allow.name)
+        for other in rates:
+            if other.rate_scope != policy.rate_scope:
                 client.clients.limits.check_rate(address, other, now)
     if policy.maintenance:
         raise Overload("maintenance", MAINTENANCE_RETRY)
     # A browser would resolve the page's relative links outside the prefix.
-    if route.spec.prefix and request.path == route.spec.prefix and _opens_a_page(request):
+    if path == route.spec.prefix and _opens_a_page(request):
         _, mark, query = request.target.partition("?")
         prefix = whole_prefix(route.spec.prefix, request, client.sender)
         raise Refusal(307, "this page's path ends with a slash", f"{prefix}/{mark}{query}")

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from unicodedata import normalize
 
 _MOST_DECODINGS = 4  # a chain of proxies may each decode once
-_is_plain = re.compile(r"(?:/[\w~-]+(?:\.[\w~-]+)*)*/?", re.ASCII).fullmatch
+is_plain = re.compile(r"(?:/[\w~-]++(?:\.[\w~-]++)*+)*+/?", re.ASCII).fullmatch
 _ESCAPES = re.compile(rb"(?:%[0-9A-Fa-f]{2})+")
 # A path parameter, or what a server takes for the path's end once it has decoded it.
 _TAIL = re.compile(r"[;?#\0][^/]*")
@@ -24,7 +24,7 @@ class Reading(NamedTuple):
 
 
 def read(path: str) -> Reading:
-    if _is_plain(path):
+    if is_plain(path):
         return Reading(tuple(path.lower().replace("/", " ").split()))
     if (text := _decoded(path)) is None:
         return Reading(None, False)
