@@ -1,4 +1,4 @@
-"""The fields of the access log that take some working out. docs/metrics.md has them all."""
+"""The lines of the access log, for requests and for tunnels. docs/metrics.md has their fields."""
 
 from collections.abc import Callable
 from hashlib import sha256
@@ -7,6 +7,7 @@ from time import monotonic
 from stickylb import logs
 from stickylb.http1.request import Request
 from stickylb.proxy.pool import LivePool
+from stickylb.proxy.refusal import Forbidden, Refusal
 from stickylb.proxy.sticky.session import Session
 from stickylb.routing.ring import owner_at
 
@@ -16,20 +17,42 @@ _REPEATED = {"client", "host", "path", "pool", "backend", "session", "request_id
 _CLOSE_FRAME = 0x88  # its first byte (RFC 6455 5.2)
 
 
-def of_request(request: Request) -> Fields:
-    """A client chooses the length of each of these, so each is cut."""
-    return {
-        "method": request.method[:64],
-        "host": request.host[:255],
-        "path": request.path[:1000],  # a query often holds a secret
+def request(
+    asked: Request,
+    trace: Fields,
+    refusal: Refusal | None,
+    *,
+    status: int,
+    size: int,
+    seconds: float,
+    queued: float,
+    first_byte: float | None,
+    request_id: str,
+) -> Fields:
+    """Returns the line that it logs. Each text whose length a client chooses is cut."""
+    line = {
+        "client": trace["client"],
+        "method": asked.method[:64],
+        "host": asked.host[:255],
+        "path": asked.path[:1000],  # a query often holds a secret
+        "status": status,
+        "bytes": size,
+        "seconds": round(seconds, 4),
+        **trace,
+        "queue_seconds": round(queued, 4),
     }
-
-
-def of_client(request: Request) -> Fields:
-    return {
-        "protocol": "HTTP/1.1" if request.modern else "HTTP/1.0",
-        "user_agent": (request.header("User-Agent") or "")[:256],
-    }
+    if first_byte is not None:
+        line["first_byte_seconds"] = round(first_byte, 4)
+    if request_id:
+        line["request_id"] = request_id
+    if refusal is not None:
+        line["reason"] = refusal.reason
+    if isinstance(refusal, Forbidden):
+        line["guard"] = refusal.guard
+    line["protocol"] = "HTTP/1.1" if asked.modern else "HTTP/1.0"
+    line["user_agent"] = (asked.header("User-Agent") or "")[:256]
+    logs.access("request", **line)
+    return line
 
 
 def digest(key: str) -> str:

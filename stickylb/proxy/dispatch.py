@@ -26,6 +26,7 @@ from stickylb.proxy.dialler import Dialler
 from stickylb.proxy.pool import LivePool
 from stickylb.proxy.refusal import Overload, Refusal
 from stickylb.proxy.sticky.session import Session
+from stickylb.routing.clients import format_ip
 
 _T = TypeVar("_T")
 MOST_DIALLED = 32  # backends, within three connect timeouts
@@ -180,7 +181,7 @@ class Dispatch(ABC):
     # Ending.
 
     def _trace(self, pool: LivePool | None, now: float) -> access_log.Fields:
-        """How it came to its backend, for the log."""
+        """Whose it is and how it came to its backend, for the log."""
         backend, chosen_by = self.backend, ""
         if backend and self._order is not None:
             chosen_by = "failover"
@@ -188,6 +189,7 @@ class Dispatch(ABC):
             chosen_by = access_log.chosen_by(pool, self._position, self.session, backend.name)
         key = pool.key_text(self.request, self._address, self.session) if pool else ""
         return {
+            "client": format_ip(self._address),
             "pool": pool.name if pool else "",
             "backend": backend.name if backend else "",
             "chosen_by": chosen_by,

@@ -21,7 +21,7 @@ from collections.abc import Sequence
 from functools import partial
 from time import monotonic
 
-from stickylb import dialling, logs
+from stickylb import dialling
 from stickylb.http1 import chunks, syntax
 from stickylb.http1.request import Request
 from stickylb.http1.response import Response
@@ -37,11 +37,10 @@ from stickylb.proxy.http import own_responses
 from stickylb.proxy.http.backend import BackendConnection, PrivateConnections
 from stickylb.proxy.http.client import ClientConnection
 from stickylb.proxy.http.rewriting import Rewrite
-from stickylb.proxy.refusal import Forbidden, Overload, Refusal
+from stickylb.proxy.refusal import Overload, Refusal
 from stickylb.proxy.routes import Route
 from stickylb.proxy.tunnel import Side, Tunnels
 from stickylb.proxy.witness import Witness
-from stickylb.routing.clients import format_ip
 
 IDEMPOTENT = frozenset({"GET", "HEAD", "OPTIONS", "TRACE", "PUT", "DELETE"})  # RFC 9110 9.2.2
 MOST_REPLAYED = 65536  # bytes of a body that are kept to be sent again
@@ -489,22 +488,14 @@ class Exchange(Witness):
         self, now: float, answered: float, refusal: Refusal | None = None
     ) -> access_log.Fields:
         """`answered` is when the response's head came, or zero. Returns the line."""
-        line = {
-            "client": format_ip(self._address),
-            **access_log.of_request(self.request),
-            "status": self._status or HUNG_UP,
-            "bytes": self._downloaded,
-            "seconds": round(now - self._started, 4),
-            **self._trace(self._route.pool, now),
-            "queue_seconds": round(self.waited, 4),
-        }
-        if answered:
-            line["first_byte_seconds"] = round(answered - self._sent, 4)
-        if self._rewrite and self._rewrite.request_id:
-            line["request_id"] = self._rewrite.request_id
-        if refusal is not None:
-            line["reason"] = refusal.reason
-        if isinstance(refusal, Forbidden):
-            line["guard"] = refusal.guard
-        logs.access("request", **line, **access_log.of_client(self.request))
-        return line
+        return access_log.request(
+            self.request,
+            self._trace(self._route.pool, now),
+            refusal,
+            status=self._status or HUNG_UP,
+            size=self._downloaded,
+            seconds=now - self._started,
+            queued=self.waited,
+            first_byte=answered - self._sent if answered else None,
+            request_id=self._rewrite.request_id if self._rewrite else "",
+        )

@@ -16,7 +16,7 @@ from stickylb.proxy.refusal import Overload, Refusal
 from stickylb.proxy.routes import Route
 from stickylb.proxy.tunnel import Side, Tunnels
 from stickylb.proxy_protocol import Ends
-from stickylb.routing.clients import format_ip, parse_ip
+from stickylb.routing.clients import parse_ip
 
 
 class TcpConnection(Dispatch, asyncio.Protocol):
@@ -108,7 +108,7 @@ class TcpConnection(Dispatch, asyncio.Protocol):
         pool, line = self._route.pool, None
         (self.backend or pool or self._route).row.count_request(code, None)
         if self._route.policy.access_log:
-            line = {"client": format_ip(self._address), **self._trace(pool, monotonic()), **fields}
+            line = self._trace(pool, monotonic()) | fields
             logs.access("connection", **line)
         self._release()
         return line
