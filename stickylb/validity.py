@@ -1,5 +1,6 @@
 """When a certificate is valid, and what an operator is told of that."""
 
+import warnings
 from datetime import UTC, datetime, timedelta
 from typing import Literal, NamedTuple, Self
 
@@ -9,6 +10,16 @@ SOON = timedelta(days=14)  # examples/prometheus/alerts.yml has the same
 State = Literal["valid", "expiring", "expired", "not yet valid"]
 
 
+def read_chain(chain: bytes) -> list[x509.Certificate]:
+    """Empty if it cannot be read. OpenSSL takes some that this library does not."""
+    try:
+        # The library warns of a serial number of zero, which some public authorities have.
+        with warnings.catch_warnings(action="ignore"):
+            return x509.load_pem_x509_certificates(chain)
+    except (ValueError, x509.InvalidVersion):
+        return []
+
+
 class Validity(NamedTuple):
     begins: datetime
     ends: datetime
@@ -16,12 +27,10 @@ class Validity(NamedTuple):
     @classmethod
     def of(cls, chain: bytes) -> Self | None:
         """The time in which every certificate of a chain is valid. None if it cannot be read."""
-        try:
-            certificates = x509.load_pem_x509_certificates(chain)
-            begins = max(each.not_valid_before_utc for each in certificates)
-            return cls(begins, min(each.not_valid_after_utc for each in certificates))
-        except (ValueError, x509.InvalidVersion):  # OpenSSL takes some that this library does not
+        if not (certificates := read_chain(chain)):
             return None
+        begins = max(each.not_valid_before_utc for each in certificates)
+        return cls(begins, min(each.not_valid_after_utc for each in certificates))
 
     def state(self) -> State:
         now = datetime.now(UTC)

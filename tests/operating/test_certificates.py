@@ -5,6 +5,7 @@ import os
 import shutil
 import signal
 import ssl
+import subprocess
 from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
@@ -17,6 +18,7 @@ from tests.harness.balancers import QUICK_HEALTH, agreed
 from tests.harness.clients import addresses, fetch, placement
 from tests.harness.ports import free_port
 from tests.harness.stage import GET
+from tests.harness.tools import tool
 from tests.harness.waiting import until
 from tests.harness.wire import Wire
 
@@ -228,3 +230,11 @@ async def test_any_worker_resumes_a_session_that_another_began(rig, authority, v
         os.kill(worker, signal.SIGKILL)
     await until(lambda: len(balancer.logged("a worker died")) == 3)
     assert all([(await asyncio.to_thread(visit, session))[1] for _ in range(20)])
+
+
+async def test_a_serial_number_of_zero_puts_no_stray_line_in_the_log(rig, tmp_path):
+    pair = Certificate(str(tmp_path / "cert.pem"), str(tmp_path / "key.pem"))
+    words = "req -x509 -newkey rsa:2048 -nodes -subj /CN=a -set_serial 0".split()  # noqa: SIM905
+    subprocess.run([tool("openssl"), *words, "-out", pair.cert, "-keyout", pair.key], check=True)
+    balancer = await rig.balancer(await rig.apps("A"), listen=[secure_listener(pair)])
+    assert [line for line in balancer.log_text().splitlines() if not line.startswith("{")] == []

@@ -11,8 +11,17 @@ from stickylb.config.faults import ConfigError
 from stickylb.ipc import snapshot
 from stickylb.proxy import tls
 from stickylb.settings import Certificate, Settings
+from stickylb.validity import read_chain
 
 Loaded = Mapping[Certificate, snapshot.Certificate]
+_END = b"-----END CERTIFICATE-----"
+_UNREADABLE = (
+    IndexError,
+    ValueError,
+    x509.DuplicateExtension,
+    x509.ExtensionNotFound,
+    x509.UnsupportedGeneralNameType,
+)
 
 
 def load(settings: Settings) -> Loaded:
@@ -50,9 +59,9 @@ def check(certificate: snapshot.Certificate) -> None:
 def _names(chain: bytes) -> tuple[str, ...]:
     """The DNS names and the addresses in the first certificate."""
     try:
-        certificate = x509.load_pem_x509_certificate(chain)
+        certificate = read_chain(chain[: chain.index(_END) + len(_END)])[0]
         names = certificate.extensions.get_extension_for_class(x509.SubjectAlternativeName).value
-    except (ValueError, x509.ExtensionNotFound):
+    except _UNREADABLE:
         return ()  # no client would accept it for any name
     found = (*names.get_values_for_type(x509.DNSName), *names.get_values_for_type(x509.IPAddress))
     return tuple(str(name).lower() for name in found)
