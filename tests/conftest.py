@@ -14,8 +14,13 @@ settings.load_profile("seeded")
 
 
 @pytest.fixture
-async def rig(tmp_path):
-    rig = Rig(tmp_path)
+def rig_engine():
+    """The marks in tests/harness/engines.py give it other values."""
+
+
+@pytest.fixture
+async def rig(tmp_path, rig_engine):
+    rig = Rig(tmp_path, rig_engine)
     yield rig
     await rig.close()
 

@@ -13,13 +13,13 @@ from stickylb.validity import Validity
 
 
 def check(path: Path) -> None:
-    settings = files.read(path)
+    settings, engine = files.read_to_serve(path)
     text.say(f"{path} is valid")
     for name, pool in settings.pools.items():
         text.say()
         _show(name, pool, [each for each in settings.listeners if each.tcp == name])
     _warn_of_hidden(settings.routes)
-    for doubt in warnings.about(settings):
+    for doubt in filter(None, (engine.warning, *warnings.about(settings))):
         text.warn(doubt)
     for pair, loaded in certificates.load(settings).items():
         if (validity := Validity.of(loaded.chain)) and (warning := validity.warning(pair.cert)):
@@ -37,7 +37,7 @@ def _show(name: str, pool: Pool, tcp: Sequence[Listener]) -> None:
             text.percent(shares.get(backend.name, 0)),
             tables.styled("draining", "yellow")
             if backend.draining
-            else "send_proxy" * backend.send_proxy,
+            else " ".join(key for key in ("send_proxy", "http2") if getattr(backend, key)),
         )
         for backend in pool.backends
     ]

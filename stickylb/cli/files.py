@@ -5,8 +5,9 @@ from pathlib import Path
 from typing import TypeVar
 
 from stickylb.cli.errors import BadFile, Mistake
+from stickylb.config.engines import Engine
 from stickylb.config.faults import ConfigError
-from stickylb.config.loading import load
+from stickylb.config.loading import load, load_to_serve
 from stickylb.settings import Settings
 from stickylb.settings.spelling import suggest
 
@@ -16,6 +17,13 @@ _T = TypeVar("_T")
 def read(path: Path) -> Settings:
     try:
         return load(path)
+    except ConfigError as error:
+        raise BadFile(error.faults) from None
+
+
+def read_to_serve(path: Path) -> tuple[Settings, Engine]:
+    try:
+        return load_to_serve(path)
     except ConfigError as error:
         raise BadFile(error.faults) from None
 

@@ -26,6 +26,8 @@ def build(
             at["redirect"].fault("a tcp listener reads no HTTP, so it cannot redirect; remove one")
         elif redirect and entry.tls:
             at["redirect"].fault("this listener has TLS already; redirect on the plain one")
+        if made.http2 and made.tcp:
+            at["http2"].fault("a tcp listener reads no HTTP, of any version; remove one")
         if made.proxy_protocol and not trusted_proxies and root["trusted_proxies"].intact:
             at["proxy_protocol"].fault("needs trusted_proxies; list the proxies that may send it")
         pairs = [files.certificate(pair, at["tls"][i]) for i, pair in enumerate(entry.tls)]

@@ -14,15 +14,31 @@ from msgspec.structs import replace
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from stickylb.config import document, listeners, models, policies, pools, schema
+from stickylb.config import document, engines, listeners, models, policies, pools, schema
 from stickylb.config.document import Node
+from stickylb.config.engines import Engine
 from stickylb.config.machine import Files, cpus
 from stickylb.settings import Settings
 
 
 def load(path: str | Path, environ: Mapping[str, str] = os.environ) -> Settings:
     """Raises ConfigError for a bad file. Opens no socket, resolves no name, writes nothing."""
+    return _settings(document.read(path, environ), path, environ)
+
+
+def load_to_serve(
+    path: str | Path, running: Engine | None = None, environ: Mapping[str, str] = os.environ
+) -> tuple[Settings, Engine]:
+    """Also raises ConfigError if no engine on this machine can serve the file."""
     root = document.read(path, environ)
+    settings = _settings(root, path, environ)
+    engine = engines.choose(settings, root, running)
+    if root.faults:
+        raise root.error(path)
+    return settings, engine
+
+
+def _settings(root: Node, path: str | Path, environ: Mapping[str, str]) -> Settings:
     file = _validate(root)
     files = Files(os.path.dirname(os.path.abspath(path)), environ)
     plain = file.over(Settings(pools={}, state_dir=""))  # the keys that need no more work

@@ -127,9 +127,9 @@ class File(Pool):
 
     shares = (settings.Pool, settings.Settings)
     order = (
-        *("backends", "ring", "sticky", "health", "queue", "listen", "workers", "trusted_proxies"),
-        *("client_ip_header", "timeouts", "limits", "headers", "request_id", "error_page"),
-        *("maintenance", "cluster", "admin", "log", "state_dir", "pools", ...),
+        *("backends", "ring", "sticky", "health", "queue", "listen", "workers", "engine"),
+        *("trusted_proxies", "client_ip_header", "timeouts", "limits", "headers", "request_id"),
+        *("error_page", "maintenance", "cluster", "admin", "log", "state_dir", "pools", ...),
     )
 
     listen: tuple[Listener, ...] = key(

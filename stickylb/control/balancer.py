@@ -37,6 +37,7 @@ from stickylb.control.supervisor import Supervisor
 from stickylb.control.tasks import Tasks
 from stickylb.control.warnings import Warnings
 from stickylb.control.worker_process import WorkerProcess
+from stickylb.control.worker_program import WorkerProgram
 from stickylb.holds.messages import Follow
 from stickylb.ipc.memory import descriptor_numbers
 from stickylb.ipc.messages import (
@@ -66,7 +67,7 @@ class Balancer:
         self._ports = ports = Ports(past.ports if past else ())
         ports.open(sockets.wanted_by(settings))
         self._supervisor = supervisor = Supervisor(
-            self._hear_worker, past.workers if past else None
+            WorkerProgram(file.engine), self._hear_worker, past.workers if past else None
         )
         self._history = history = History()
         self._resolver = resolver = Resolver(self._resolved, tasks)

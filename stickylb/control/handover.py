@@ -45,6 +45,7 @@ class Plan(Versions):
     member: tuple[str, str] | None = None  # the cluster's name, and the node's
     state_dir: str = ""
     code: dict[str, int] = {}  # the files that it has loaded, each with its `stamp`
+    broken_engine: str | None = None  # why `engine: auto` cannot use the native one's install
 
 
 def stamp(path: str) -> int:

@@ -12,8 +12,9 @@ from msgspec.structs import replace
 
 from stickylb import endpoints, logs
 from stickylb.config import warnings
+from stickylb.config.engines import Engine
 from stickylb.config.faults import ConfigError
-from stickylb.config.loading import load
+from stickylb.config.loading import load_to_serve
 from stickylb.control import sockets
 from stickylb.control.applying import Apply
 from stickylb.control.compiler.certificates import Loaded, load_checked
@@ -42,24 +43,25 @@ class Reloaded(NamedTuple):
 
 
 class File(NamedTuple):
-    """What a file says, with the certificates that it names."""
+    """What a file says, with the certificates that it names and the engine that it gets."""
 
     settings: Settings
     certificates: Loaded
+    engine: Engine
 
     @classmethod
-    def read(cls, path: Path) -> "File":
-        settings = load(path)
-        return cls(settings, load_checked(settings))
+    def read(cls, path: Path, running: Engine | None = None) -> "File":
+        settings, engine = load_to_serve(path, running)
+        return cls(settings, load_checked(settings), engine)
 
     def encode(self) -> bytes:
         """So that a restart runs just what its trial has read, whatever is saved meanwhile."""
-        return msgpack.encode((self.settings, list(self.certificates.items())))
+        return msgpack.encode((self.settings, list(self.certificates.items()), self.engine))
 
     @classmethod
     def decode(cls, data: bytes) -> "File":
-        settings, certificates = msgpack.decode(data, type=tuple[Settings, _Pairs])
-        return cls(settings, dict(certificates))
+        settings, certificates, engine = msgpack.decode(data, type=tuple[Settings, _Pairs, Engine])
+        return cls(settings, dict(certificates), engine)
 
 
 class Reloader:
@@ -85,7 +87,9 @@ class Reloader:
         self._tasks, self._apply = tasks, apply
         self.turn = asyncio.Lock()
         self.settings, self.renewal = file.settings, renewal  # those in force
-        renewal.configure(file.certificates)
+        self.engine = file.engine  # which only a restart changes
+        self._engine_warning = file.engine.warning
+        renewal.configure(file.certificates, self._signed_natively(file.settings))
         renewal.on_change.append(self._renewed)
         self.needs_restart: list[str] = []  # the keys that differed in the last good file
         self.results: Counter[str] = Counter(success=0, failure=0)
@@ -97,7 +101,8 @@ class Reloader:
         async with self.turn:
             workers = self.settings.workers
             try:
-                fixed = await self._take(await asyncio.to_thread(File.read, self._path))
+                file = await asyncio.to_thread(File.read, self._path, self.engine)
+                fixed = await self._take(file)
             except ConfigError as error:
                 self.results["failure"] += 1
                 fields: dict[str, object] = {"reason": "; ".join(error.faults)}
@@ -118,11 +123,12 @@ class Reloader:
             return Reloaded(fixed, unapplied)
 
     def log_doubts(self) -> None:
-        for doubt in warnings.about(self.settings):
+        for doubt in filter(None, (self._engine_warning, *warnings.about(self.settings))):
             self._history.note(Event("warning", doubt, {"file": str(self._path)}))
 
     async def _take(self, file: File) -> list[str]:
         settings, fixed = keep_fixed(self.settings, file.settings, self._holds.store.occupied())
+        fixed += ["engine"] * (file.engine.name != self.engine.name)
         if settings.workers < self.settings.workers and not self._supervisor.has_room_for_former:
             raise ConfigError([f"{self._path}: workers: {TOO_MANY_FORMER}"])
         self._resolver.want("reload", Driver.hosts(settings))
@@ -134,7 +140,8 @@ class Reloader:
         # The admin listener may stay as it was, and then so must its certificates.
         admins = settings.admin.listen.certificates
         kept = {files: each for files, each in self.renewal.loaded.items() if files in admins}
-        self.renewal.configure(kept | dict(file.certificates))
+        self.renewal.configure(kept | dict(file.certificates), self._signed_natively(settings))
+        self._engine_warning = file.engine.warning
         self.settings, self.needs_restart = settings, fixed
         self._configure(settings)
         try:
@@ -142,6 +149,9 @@ class Reloader:
         except CannotSave as error:
             logs.log("error", "the state keeps the first listener's old name", reason=str(error))
         return fixed
+
+    def _signed_natively(self, settings: Settings) -> list[Certificate]:
+        return settings.workers_certificates if self.engine.name == "native" else []
 
     def _configure_workers(self) -> None:
         settings = self.settings

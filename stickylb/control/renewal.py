@@ -7,11 +7,12 @@ half written, or whose key has yet to follow, harms nothing: the old pair serves
 import asyncio
 import os
 import ssl
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from dataclasses import dataclass
 from time import monotonic, time
 
 from stickylb import dialling, shortages
+from stickylb.config import key_kinds
 from stickylb.control.compiler import certificates
 from stickylb.control.history import Event, History
 from stickylb.control.report import CertificateReport
@@ -33,6 +34,7 @@ _Stamp = list[tuple[int, ...] | None]
 class _Pair:
     loaded: snapshot.Certificate
     validity: Validity | None
+    is_native: bool  # the native engine presents it
     seen: _Stamp | None = None  # the files at the last look,
     judged: _Stamp | None = None  # and when they were last read
     problem: str | None = None  # why the files that are on disk are not in use
@@ -54,9 +56,12 @@ class Renewal:
     def presented(self, files: Certificate | None) -> snapshot.Certificate | None:
         return self._pairs[files].loaded if files in self._pairs else None
 
-    def configure(self, loaded: certificates.Loaded) -> None:
-        """With what a start or a reload has read."""
-        self._pairs = {files: _Pair(c, Validity.of(c.chain)) for files, c in loaded.items()}
+    def configure(self, loaded: certificates.Loaded, native: Container[Certificate] = ()) -> None:
+        """With what a start or a reload has read, and those that the native engine presents."""
+        self._pairs = {
+            files: _Pair(each, Validity.of(each.chain), files in native)
+            for files, each in loaded.items()
+        }
 
     def report(self) -> list[CertificateReport]:
         return [
@@ -96,6 +101,9 @@ class Renewal:
                 self._refuse(files, pair, dialling.describe(error))
             return False
         if found is None or self._pairs.get(files) is not pair:  # or a reload has read it since
+            return False
+        if pair.is_native and (refusal := key_kinds.native_refusal(found.chain)):
+            self._refuse(files, pair, refusal)
             return False
         pair.judged, pair.problem = stamp, None
         if found == pair.loaded:

@@ -131,6 +131,7 @@ class Resolver:
                 source=discovery.dns,
                 send_proxy=discovery.send_proxy,
                 backup=discovery.backup,
+                http2=discovery.http2,
             )
             for ip in self.all(entry.host)
         ]

@@ -119,6 +119,9 @@ class Restarter:
         logs.log("info", "restarting")
         plan = await trial.run(self._command)
         self._require_free_name(plan)
+        if plan.broken_engine and self._reloader.engine.name == "native":
+            # Half an upgrade must not cost a running balancer its HTTP/2 and most of its speed.
+            raise CannotRestart(f"{plan.broken_engine}, or write `engine: aiohttp`")
         if plan.state_dir != str(self._reloader.settings.state_dir):
             await asyncio.to_thread(require_writable, Path(plan.state_dir))
         self._ports.open(plan.ports)
@@ -183,6 +186,7 @@ class Restarter:
                 self.results["success"] += 1
                 self.last = RestartReport("succeeded")
                 fields: dict[str, object] = {"version": __version__, "was": former_release}
+                fields["engine"] = self._reloader.engine.name
                 self._history.note(Event("info", "restarted", fields))
                 self.idle.set()
                 return self.last

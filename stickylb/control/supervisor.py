@@ -17,6 +17,7 @@ from stickylb.control import handover
 from stickylb.control.sockets import Listening
 from stickylb.control.tally import Tally
 from stickylb.control.worker_process import Receive, WorkerProcess, describe_exit
+from stickylb.control.worker_program import WorkerProgram
 from stickylb.ipc import counters, messages
 from stickylb.ipc.memory import Memory
 from stickylb.ipc.messages import CONTRACT, Applied, Hello, Message, Snapshot
@@ -39,8 +40,10 @@ _LONGEST_PAUSE = 5.0  # which doubles up to this
 
 
 class Supervisor:
-    def __init__(self, receive: Receive, past: handover.Workers | None = None) -> None:
-        self._deliver, self.tally = receive, Tally(past)
+    def __init__(
+        self, program: WorkerProgram, receive: Receive, past: handover.Workers | None = None
+    ) -> None:
+        self._program, self._deliver, self.tally = program, receive, Tally(past)
         self.workers = [
             WorkerProcess.inherit(self.tally.take(each.seat), self._receive, each)
             for each in (past.running if past else ())
@@ -152,7 +155,7 @@ class Supervisor:
         seat = None
         try:
             seat = self.tally.take()
-            worker = WorkerProcess.start(seat, self._receive)
+            worker = WorkerProcess.start(seat, self._receive, self._program.command())
         except OSError as error:
             if seat is not None:
                 self.tally.give_back(seat)

@@ -5,19 +5,18 @@ import signal
 import socket
 import subprocess
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import NamedTuple, Self
 
 from msgspec.structs import replace
 
 from stickylb.control import handover
+from stickylb.control.worker_program import Command
 from stickylb.ipc import channel, counters
 from stickylb.ipc.channel import Channel, End
 from stickylb.ipc.memory import Memory
 from stickylb.ipc.messages import CONTRACT, SIGNALS, Applied, Hello, Message, Snapshot
 from stickylb.ipc.snapshot import Setup
-
-AIOHTTP_ENGINE = (sys.executable, "-P", "-m", "stickylb.runtime.worker")
 
 Receive = Callable[["WorkerProcess", Message], None]
 
@@ -82,22 +81,20 @@ class WorkerProcess:
 
     @classmethod
     def start(
-        cls,
-        seat: Seat,
-        receive: Receive,
-        program: Sequence[str] = AIOHTTP_ENGINE,
-        stderr: int | None = None,
+        cls, seat: Seat, receive: Receive, command: Command, stderr: int | None = None
     ) -> Self:
         ours, theirs = channel.pair()
         passed = [*(sock.fileno() for sock in theirs), seat.memory.descriptor]
+        program = [] if command.descriptor is None else [command.descriptor]
         # It inherits the blocked signals, and so cannot be interrupted before it ignores them.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
         try:
             process = subprocess.Popen(
-                [*program, *map(str, [seat.number, *passed])],
+                [*command.arguments, *map(str, [seat.number, *passed])],
+                executable=f"/dev/fd/{command.descriptor}" if program else None,
                 stdin=subprocess.DEVNULL,
                 stderr=stderr,
-                pass_fds=passed,
+                pass_fds=passed + program,
                 env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)},
             )
         except OSError:

@@ -44,6 +44,7 @@ class Listener(_Part, frozen=True):
     https_port: int | None  # on this port unless the client came to the default one
     tcp: int | None  # the route that takes its raw bytes; None for HTTP
     ticket_secret: bytes  # from which all workers derive the same keys for TLS session tickets
+    http2: bool  # accept it, by ALPN and by its preface, if the engine has it
 
     def __repr__(self) -> str:
         return f"<Listener {self.name}>"  # so that no secret reaches a log
@@ -177,6 +178,7 @@ class Backend(_Part, frozen=True):
     frozen_after: float | None
     move_cause: str  # what is counted when a session leaves it
     client_certificate: str | None  # a key of Setup.client_certificates
+    http2: bool  # speak it, if the engine has it: by prior knowledge in clear, or by ALPN
 
 
 class KeySource(_Part, frozen=True):

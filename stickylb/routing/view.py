@@ -65,8 +65,8 @@ class View(Value, frozen=True):
 
 def _as_routed(backend: Backend) -> Backend:
     """Without what changes no client's backend, and is unknown to the first release."""
-    if backend.send_proxy or backend.authorities:
-        return msgspec.structs.replace(backend, send_proxy=False, authorities=None)
+    if backend.send_proxy or backend.authorities or backend.http2:
+        return msgspec.structs.replace(backend, send_proxy=False, authorities=None, http2=False)
     return backend
 
 

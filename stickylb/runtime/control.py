@@ -58,6 +58,7 @@ class _Control:
     def __init__(self, path: Path, file: File, past: Handover | None) -> None:
         self._former_release = past.release if past else None
         self._caller = past.caller if past else None
+        self._engine = file.engine.name
         self._balancer = Balancer(path, file, past)
         self._operations, self._restarter = self._balancer.operations, self._balancer.restarter
         self._admin = AdminServer(self._operations)
@@ -128,7 +129,7 @@ class _Control:
         settings, tasks = self._operations.settings, self._balancer.tasks
         if self._former_release is None:
             fields = {"version": __version__, "pid": os.getpid(), "workers": settings.workers}
-            logs.log("info", "starting", **fields)
+            logs.log("info", "starting", **fields, engine=self._engine)
         await self._balancer.start()
         gc.freeze()
         if self._former_release is not None:

@@ -21,6 +21,7 @@ from stickylb.control.handover import Plan
 from stickylb.control.reloading import File
 from stickylb.control.tally import Tally
 from stickylb.control.worker_process import WorkerProcess, describe_exit
+from stickylb.control.worker_program import WorkerProgram
 from stickylb.holds.slots import table_size
 from stickylb.ipc.memory import Memory
 from stickylb.ipc.messages import CONTRACT, Hello, Message
@@ -36,14 +37,15 @@ def run(path: Path, answer: int) -> None:
         plan.faults = error.faults
     else:
         list(server.dashboard_routes())
-        uvloop.run(_greet_a_worker())
+        uvloop.run(_greet_a_worker(WorkerProgram(file.engine)))
         plan.ports, plan.hosts = sockets.wanted_by(file.settings), Driver.hosts(file.settings)
         plan.identity, plan.settings = handover.identity(file.settings), file.encode()
         File.decode(plan.settings)
         cluster, plan.state_dir = file.settings.cluster, str(file.settings.state_dir)
         plan.member = (cluster.name, cluster.node) if cluster else None
         loaded = (getattr(module, "__file__", None) for module in list(sys.modules.values()))
-        plan.code = {each: handover.stamp(each) for each in loaded if each}
+        plan.code = {each: handover.stamp(each) for each in (*loaded, file.engine.program) if each}
+        plan.broken_engine = file.engine.passed_over if file.engine.is_broken else None
     with os.fdopen(answer, "wb") as out:
         out.write(msgspec.msgpack.encode(plan))
 
@@ -59,14 +61,14 @@ def _try_tables(path: Path, settings: Settings) -> None:
             raise ConfigError([fault]) from None
 
 
-async def _greet_a_worker() -> None:
+async def _greet_a_worker(program: WorkerProgram) -> None:
     greetings: list[Message] = []
 
     def hear(worker: WorkerProcess, message: Message) -> None:
         greetings.append(message)
         worker.channel.close()
 
-    worker = WorkerProcess.start(Tally().take(), hear)
+    worker = WorkerProcess.start(Tally().take(), hear, program.command())
     worker.channel.open()
     await worker.channel.closed.wait()
     while (status := worker.process.poll()) is None:

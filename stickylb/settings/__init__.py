@@ -104,6 +104,7 @@ class Backend(Value, frozen=True):
         str | None, FILE_PATH, "For https: PEM file with our client certificate, then its chain."
     ] = None
     key: Annotated[str | None, FILE_PATH, "PEM file with its private key, not encrypted."] = None
+    http2: Annotated[bool, "Speak HTTP/2 to it, as gRPC needs. Needs the native engine."] = False
 
 
 class Discovery(Value, frozen=True):
@@ -122,6 +123,7 @@ class Discovery(Value, frozen=True):
     backup: bool = False
     cert: str | None = None
     key: str | None = None
+    http2: bool = False
 
 
 class Placement(Value, frozen=True):
@@ -393,6 +395,11 @@ class Listener(Value, frozen=True):
         POOL_NAME,
         "Pass raw bytes to this pool, by the client's address, instead of serving HTTP.",
     ] = None
+    http2: Annotated[
+        bool | None,
+        or_auto(BOOLEAN),
+        "Accept HTTP/2, by ALPN or by its preface. Auto: where the engine has it.",
+    ] = None
 
     def __str__(self) -> str:
         return str(Address(self.host or "*", self.port))
@@ -479,6 +486,10 @@ class Settings(Value, frozen=True):
     ] = ()
     listeners: tuple[Listener, ...] = (DEFAULT_LISTENER,)
     workers: int = DEFAULT_WORKERS
+    engine: Annotated[
+        Literal["auto", "aiohttp", "native"],
+        "What the workers run. Auto: native where it is installed.",
+    ] = "auto"
     trusted_proxies: Annotated[
         tuple[str, ...],  # as ADDRESS/LENGTH
         _NETWORKS,
@@ -507,6 +518,12 @@ class Settings(Value, frozen=True):
     def client_certificates(self) -> list[Certificate]:
         entries = (each for pool in self.pools.values() for each in pool.entries)
         return list(dict.fromkeys(filter(None, map(client_certificate, entries))))
+
+    @property
+    def workers_certificates(self) -> list[Certificate]:
+        """Those that workers present: to clients and to backends."""
+        served = (each for listener in self.listeners for each in listener.certificates)
+        return list(dict.fromkeys((*served, *self.client_certificates)))
 
     @property
     def certificates(self) -> list[Certificate]:

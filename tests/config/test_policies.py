@@ -5,6 +5,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from stickylb.config import warnings
+from stickylb.config.engines import Engine
 from stickylb.control.compiler.policies import compile_policy
 from stickylb.control.reloading import File
 from stickylb.settings import Route
@@ -55,7 +56,8 @@ def test_each_level_gives_only_what_it_says(load, tmp_path):
         ("/a", ()),
     ]
     assert list(settings.pages.values()) == [b"<p>sorry\r\n"]
-    assert File.decode(File(settings, {}).encode()).settings == settings  # as at a restart
+    file = File(settings, {}, Engine())
+    assert File.decode(file.encode()).settings == settings  # as at a restart
 
 
 def route(keys):

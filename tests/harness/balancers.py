@@ -13,6 +13,7 @@ from typing import NamedTuple
 import aiohttp
 from prometheus_client.parser import text_string_to_metric_families
 
+from tests.harness import native
 from tests.harness.clients import fetch
 from tests.harness.ports import free_port
 from tests.harness.waiting import until
@@ -50,7 +51,10 @@ async def command(*arguments, stdin="", cwd=None, **environment):
 
 
 class Balancer:
-    """`config` is lb.yaml as a dictionary. Its ports, state and log format are filled in."""
+    """`config` is lb.yaml as a dictionary. Its ports, state and log format are filled in.
+
+    The native engine is installed for it if `config` has `engine: native`, or by `install_native`.
+    """
 
     def __init__(self, directory, **config):
         self.directory = directory
@@ -61,6 +65,7 @@ class Balancer:
         self.process = None
         self.release = None  # where another release is installed, to run that instead
         self.program = COMMAND
+        self.packages = directory / "packages"  # on its path, for the native engine
         self.may_log_tracebacks = False
         self.config = {
             "listen": f"127.0.0.1:{self.port}",
@@ -70,8 +75,13 @@ class Balancer:
             "log": {"format": "json", **config.get("log", {})},
         }
 
+    def install_native(self, source=None):
+        native.install(self.packages, source)
+
     def write(self, **changes):
         self.config |= changes
+        if self.config.get("engine") == "native" and not self.packages.exists():
+            self.install_native()
         new = self.file.with_suffix(".new")
         new.write_text(json.dumps(self.config, indent=1))
         new.replace(self.file)
@@ -83,6 +93,8 @@ class Balancer:
         if self.release is not None:
             program = sys.executable, self.release / "bin" / "stickylb"
             environment["PYTHONPATH"] = str(self.release)
+        path = (ENVIRONMENT | environment)["PYTHONPATH"]
+        environment["PYTHONPATH"] = f"{path}{os.pathsep}{self.packages}"
         with self._log.open("a") as log:
             self.process = subprocess.Popen(
                 [*prefix, *program, "run", "-c", self.file],

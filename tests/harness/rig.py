@@ -9,8 +9,9 @@ from tests.harness.strained import Strained
 
 
 class Rig:
-    def __init__(self, directory):
-        self.directory = directory
+    def __init__(self, directory, engine=None):
+        """`engine` is for each balancer that names none. If it is "mixed", they take turns."""
+        self.directory, self.engine = directory, engine
         self._balancers, self._apps = [], []
 
     async def app(self, name, host="127.0.0.1", port=None, process=False):
@@ -33,6 +34,10 @@ class Rig:
         directory.mkdir()
         if backends is not None:
             config["backends"] = [b.entry() if isinstance(b, App) else b for b in backends]
+        if self.engine == "mixed":
+            config.setdefault("engine", ("native", "aiohttp")[len(self._balancers) % 2])
+        elif self.engine:
+            config.setdefault("engine", self.engine)
         self._balancers.append(Balancer(directory, **config))
         return self._balancers[-1]
 

@@ -15,13 +15,17 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from stickylb.control.tally import Tally
-from stickylb.control.worker_process import AIOHTTP_ENGINE, WorkerProcess
+from stickylb.control.worker_process import WorkerProcess
+from stickylb.control.worker_program import AIOHTTP_ENGINE, Command
 from stickylb.ipc import counters
 from stickylb.ipc.messages import CONTRACT, Applied, Hello
+from tests.harness import native
 from tests.harness.wire import PATIENCE, eventually
 
 # The command that starts each engine's worker.
 ENGINES = {"aiohttp": AIOHTTP_ENGINE}
+if native.IS_TESTED:
+    ENGINES["native"] = (str(native.PROGRAM),)
 
 
 def cap_memory(pid, headroom):
@@ -45,7 +49,8 @@ class Worker:
         seat = self.tally.take()
 
         async def start():
-            self._worker = WorkerProcess.start(seat, self._receive, program, self._log.fileno())
+            command = Command(program)
+            self._worker = WorkerProcess.start(seat, self._receive, command, self._log.fileno())
             self._worker.channel.open()
 
         self._run(start())

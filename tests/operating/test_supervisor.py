@@ -3,13 +3,13 @@
 import asyncio
 import signal
 import sys
-from functools import partial
 
 import pytest
 
+from stickylb.config.engines import Engine
 from stickylb.control import supervisor
 from stickylb.control.compiler.setup import compile_setup
-from stickylb.control.worker_process import WorkerProcess
+from stickylb.control.worker_program import Command, WorkerProgram
 from stickylb.ipc import counters
 from stickylb.ipc.messages import Snapshot
 from stickylb.settings import Settings
@@ -25,7 +25,8 @@ runpy.run_module("stickylb.runtime.worker", run_name="__main__")
 
 @pytest.fixture
 async def supervise(monkeypatch):
-    workers, running = supervisor.Supervisor(lambda worker, message: None), []
+    program = WorkerProgram(Engine())
+    workers, running = supervisor.Supervisor(program, lambda worker, message: None), []
     setup = compile_setup(Settings({}, "", listeners=()), {}, {}, b"")
     workers.publish(Snapshot(1, setup, {}, {}, False, {}, ()), [], [])
     monkeypatch.setattr(supervisor, "LOOK_EVERY", 0.02)
@@ -33,10 +34,7 @@ async def supervise(monkeypatch):
 
     def start(script=None):
         if script:
-            program = sys.executable, "-c", script
-            monkeypatch.setattr(
-                WorkerProcess, "start", partial(WorkerProcess.start, program=program)
-            )
+            monkeypatch.setattr(program, "command", lambda: Command((sys.executable, "-c", script)))
         running.append(asyncio.create_task(workers.run()))
         return workers
 

@@ -78,6 +78,7 @@ def _backend(router: Router, name: str, local: LocalFacts, own: OwnBackends) -> 
         frozen_after=max(router.view.sticky.grace, _LEAST_SILENCE) if backend_view.frozen else None,
         move_cause=router.cause(its_token),
         client_certificate=str(certificate) if certificate else None,
+        http2=backend.http2,
     )
 
 

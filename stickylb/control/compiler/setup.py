@@ -109,4 +109,5 @@ def compile_listener(
         https_port=secure[0] if listener.redirect and secure and 443 not in secure else None,
         tcp=tcp,
         ticket_secret=ticket_secret,
+        http2=listener.http2 is not False and not listener.tcp,
     )

@@ -1,0 +1,83 @@
+"""Which engine serves a file: what `engine` asks for, what the file needs, and what is installed.
+
+`auto` is native where that can serve the file, and otherwise aiohttp. So a file that loads without
+the native engine also loads with it, in whatever state its install is.
+"""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Literal
+
+from stickylb.config import key_kinds, native
+from stickylb.config.document import Node
+from stickylb.settings import Certificate, Settings, Value
+
+
+class Engine(Value, frozen=True):
+    program: str | None = None  # the native engine's; None for aiohttp
+    passed_over: str | None = None  # why `auto` does not use a native engine that is installed,
+    is_broken: bool = False  # and whether that is the fault of its install
+
+    @property
+    def name(self) -> Literal["aiohttp", "native"]:
+        return "native" if self.program else "aiohttp"
+
+    @property
+    def warning(self) -> str | None:
+        return self.passed_over and f"using the aiohttp engine, as {self.passed_over}"
+
+
+def choose(settings: Settings, root: Node, running: Engine | None) -> Engine:
+    """Lays any fault on its line. A native engine that is `running` need not be on disk still."""
+    demands = list(_demands(settings, root))
+    if settings.engine == "aiohttp":
+        for at in demands:
+            at.fault("the aiohttp engine has no HTTP/2; write `engine: native`, or remove this")
+        return Engine()
+    is_required = settings.engine == "native" or bool(demands)
+    try:
+        program = (running and running.program) or native.find()
+    except native.Unusable as error:
+        if settings.engine == "native":
+            root["engine"].fault(str(error))
+        elif demands:
+            demands[0].fault(f"the aiohttp engine has no HTTP/2, and {error}")
+        if isinstance(error, native.NotInstalled):
+            return Engine()
+        return Engine(passed_over=str(error), is_broken=True)
+
+    for files, refusal in _refusals(settings):
+        problem = f"{files.cert} cannot be served: {refusal}"
+        if is_required:
+            mend = "write `engine: aiohttp`" if not demands else "do without `http2: true`"
+            at = root["engine"] if settings.engine == "native" else demands[0]
+            at.fault(f"{problem}; use another key, or {mend}")
+        elif running and running.program:
+            root["engine"].fault(f"{problem}; use another key, or run `stickylb restart`")
+        else:
+            return Engine(passed_over=f"{problem}; use another key, or write `engine: aiohttp`")
+    return Engine(program)
+
+
+def _demands(settings: Settings, root: Node) -> Iterator[Node]:
+    """Each `http2: true`."""
+    for index, listener in enumerate(settings.listeners):
+        if listener.http2:
+            yield root["listen"][index]["http2"]
+    for name, pool in settings.pools.items():
+        is_top_level = name not in root["pools"]
+        at = (root if is_top_level else root["pools"][name])["backends"]
+        # A pool has its backends apart from its DNS names, and each in the order of the file.
+        backends, discoveries = iter(pool.backends), iter(pool.discoveries)
+        for index in range(len(pool.entries)):
+            is_dns = "dns" in at[index] and at[index]["dns"].value
+            if next(discoveries).http2 if is_dns else next(backends).http2:
+                yield at[index]["http2"]
+
+
+def _refusals(settings: Settings) -> Iterator[tuple[Certificate, str]]:
+    for files in settings.workers_certificates:
+        with suppress(OSError):  # whoever loads it next says so
+            if refusal := key_kinds.native_refusal(Path(files.cert).read_bytes()):
+                yield files, refusal
