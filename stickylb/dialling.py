@@ -23,7 +23,9 @@ _TCP_INFO = Struct("=2xBB40xI8xI")
 
 
 @lru_cache(maxsize=256)
-def tls_context(authorities: bytes | None, http: bool, ours: Certificate | None) -> ssl.SSLContext:
+def tls_context(
+    authorities: bytes | None, alpn: str | None, ours: Certificate | None
+) -> ssl.SSLContext:
     """Trusting these PEM certificates, or the system's. Clear the cache to read those again."""
     file = None if authorities is None else Memory.holding(authorities)
     shortages.require_descriptor()  # without one, OpenSSL would silently trust no authority
@@ -32,8 +34,8 @@ def tls_context(authorities: bytes | None, http: bool, ours: Certificate | None)
     # without partial chains an intermediate authority cannot be trusted by itself.
     context.verify_flags &= ~ssl.VERIFY_X509_STRICT
     context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
-    if http:
-        context.set_alpn_protocols(["http/1.1"])
+    if alpn:
+        context.set_alpn_protocols([alpn])
     if ours is not None:
         present(ours, context)
     return context

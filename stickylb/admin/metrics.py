@@ -292,5 +292,5 @@ def _process(report: Report) -> Iterator[Family]:
         ("file",),
         (((c.file,), c.validity.ends.timestamp()) for c in report.certificates if c.validity),
     )
-    build = (__version__, platform.python_version())
-    yield _family("build_info", "Always 1.", ("version", "python"), [(build, 1)])
+    build = (__version__, platform.python_version(), report.engine)
+    yield _family("build_info", "Always 1.", ("version", "python", "engine"), [(build, 1)])

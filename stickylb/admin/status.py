@@ -26,6 +26,8 @@ def status(report: Report) -> dict[str, object]:
     return {
         "node": report.node,
         "version": __version__,
+        "engine": report.engine,
+        "engine_warning": report.engine_warning,
         "ready": report.readiness.ready,
         "unready": report.readiness.unready,
         "needs_restart": report.needs_restart,
@@ -123,6 +125,7 @@ def _backend(key: BackendId, backend: BackendReport) -> dict[str, object]:
         "conditions": verdict.conditions.names if verdict else [],
         "avoided": view.avoided and {"cause": view.avoided.cause, "percent": view.avoided.percent},
         "backup": view.backend.backup,
+        "http2": view.backend.http2,
         "usable": view.usable,
         "draining": view.draining,
         "leaving": view.leaving,

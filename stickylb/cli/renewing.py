@@ -30,11 +30,11 @@ def restart(url: str) -> None:
             raise error.after("not restarted; the balancer serves as before") from None
         except Unknown:
             raise Failure(f"the release at {client.url} cannot restart in place") from None
-        version = reply.version or _await_outcome(client)
-    text.say(f"restarted: stickylb {version}")
+        now = reply if reply.version else _await_outcome(client)
+    text.say(f"restarted: stickylb {now.version}, {now.engine} engine")
 
 
-def _await_outcome(client: Client) -> str:
+def _await_outcome(client: Client) -> replies.Status:
     """Over TLS the reply comes when the restart has only begun."""
     deadline = monotonic() + RESTART_WITHIN
     while monotonic() < deadline:
@@ -48,5 +48,5 @@ def _await_outcome(client: Client) -> str:
         if status.restart.state == "failed":
             raise Failure(status.restart.reason or "")
         if status.restart.state == "succeeded":
-            return status.version
+            return status
     raise Failure("the restart has begun, and has not ended")

@@ -90,6 +90,7 @@ class FormerWorker(Struct):
     connections: int
     requests: int
     tunnels: int
+    engine: str = "aiohttp"
 
 
 class FailingTask(Struct):
@@ -120,6 +121,8 @@ class Status(Struct):
     failing: tuple[FailingTask, ...] = ()
     absent_pools: dict[str, list[Absent]] = {}
     certificates: tuple[Certificate, ...] = ()
+    engine: str = "aiohttp"
+    engine_warning: str | None = None
 
 
 class Route(Struct):
@@ -137,6 +140,7 @@ class Reloaded(Struct):
 
 class Restarted(Struct):
     version: str | None = None  # None if the restart has only begun
+    engine: str = "aiohttp"
 
 
 class Outcome(Struct):

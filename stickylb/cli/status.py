@@ -39,7 +39,7 @@ def _state(*words: str) -> Text:
 def _members(status: replies.Status) -> None:
     tables.paragraph(
         styled(f"Balancer {status.node}", "bold"),
-        f": stickylb {status.version}, ",
+        f": stickylb {status.version}, {status.engine} engine, ",
         "ready" if status.ready else styled("not ready", "yellow"),
         f", routing digest {status.routing_digest}",
     )
@@ -65,6 +65,7 @@ def _attention(status: replies.Status) -> None:
     restart = status.restart
     for heading, detail in (
         ("Not ready", status.unready),
+        ("Engine", status.engine_warning),
         ("Needs a restart", ", ".join(status.needs_restart)),
         ("Restarting", "the new code has yet to serve" * (restart.state == "running")),
         ("The last restart failed", restart.reason),
@@ -77,11 +78,12 @@ def _attention(status: replies.Status) -> None:
 
 
 def _former_workers(workers: Sequence[replies.FormerWorker]) -> None:
-    heads = "FORMER WORKER", "RELEASE", "CONNECTIONS", "REQUESTS", "TUNNELS", "TIME LEFT"
+    heads = "FORMER WORKER", "RELEASE", "ENGINE", "CONNECTIONS", "REQUESTS", "TUNNELS", "TIME LEFT"
     rows = [
         (
             str(each.pid),
             each.release,
+            each.engine,
             *(f"{count:,}" for count in (each.connections, each.requests, each.tunnels)),
             text.duration(round(each.seconds_left)),
         )
@@ -89,7 +91,7 @@ def _former_workers(workers: Sequence[replies.FormerWorker]) -> None:
     ]
     if rows:
         text.say()
-        tables.table(heads, rows, heads[2:])
+        tables.table(heads, rows, heads[3:])
 
 
 def _pool(name: str, pool: replies.Pool) -> None:

@@ -1,8 +1,8 @@
 """One set of pools from the live balancers' files and the operators' overrides.
 
 A pool has every backend that any file lists. Where files conflict, the lowest node name wins,
-except that `draining: true` always does, that capabilities.py has rules for `sticky`, and that
-authorities.py has them for `ca`. Overrides beat files.
+except that `draining: true` and `http2: true` always do, that capabilities.py has rules for
+`sticky`, and that authorities.py has them for `ca`. Overrides beat files.
 """
 
 from collections.abc import Iterator, Mapping
@@ -79,6 +79,7 @@ def unite(pool: str, listings: Mapping[str, ListedPool], store: Store) -> United
     wanted = {name: values(by) for (of, name), by in store.overrides.items() if of == pool}
     added = [name for name in sorted(wanted) if "address" in wanted[name] and name not in listed]
     leaving = {b.name: b for listing in reversed(distinct) for b in listing.leaving}
+    _keep_http2(distinct, listed, leaving)
     own = listings.get(store.owner, ListedPool())
     authorities.choose(listed, own.backends, (b for each in distinct for b in each.backends))
     authorities.choose(leaving, own.leaving, (b for each in distinct for b in each.leaving))
@@ -94,8 +95,9 @@ def unite(pool: str, listings: Mapping[str, ListedPool], store: Store) -> United
         learned_by=sticky.by if sticky.learn else _learned_by(distinct),
     )
     united = UnitedPool(ruling, listed, {}, set(), set(), fresh, [], needs, lacking)
-    # An operator cannot give a backend that they add this setting, and it would fail without it.
+    # An operator cannot give these settings to a backend that they add, which may need them.
     all_send_proxy = bool(listed) and all(backend.send_proxy for backend in listed.values())
+    all_http2 = bool(listed) and all(backend.http2 for backend in listed.values())
     # Nor can they give it a `ca`, so it may have a certificate from any authority of the pool.
     of_the_pool = authorities.of_all(listed.values()) if added else None
     points = 0
@@ -108,6 +110,8 @@ def unite(pool: str, listings: Mapping[str, ListedPool], store: Store) -> United
             result = replace(result, backup=False)
         if name in added and all_send_proxy:
             result = replace(result, send_proxy=True)
+        if name in added and all_http2:
+            result = replace(result, http2=True)
         if name in added and not result.ca and address.parse(result.address).tls:
             result = replace(result, authorities=of_the_pool)
         if name not in listed and name not in added:
@@ -122,6 +126,17 @@ def unite(pool: str, listings: Mapping[str, ListedPool], store: Store) -> United
         if fields.get("evicted") and result.draining:
             united.evicted.add(name)
     return united
+
+
+def _keep_http2(listings: list[ListedPool], *chosen: dict[str, Backend]) -> None:
+    """The file of a member without the native engine cannot say `http2`, so its silence is no
+    word against it."""
+    said = (b for each in listings for b in (*each.backends, *each.leaving) if b.http2)
+    for backend in said:
+        for backends in chosen:
+            first = backends.get(backend.name)
+            if first and not first.http2 and first.address == backend.address:
+                backends[backend.name] = replace(first, http2=True)
 
 
 def aliases(pools: Mapping[str, UnitedPool]) -> dict[BackendId, list[BackendId]]:

@@ -85,7 +85,7 @@ class Balancer:
         publisher.prepare, publisher.on_publish = holds.make_tables, holds.recount
         self._loads = loads = Loads(driver, holds.store, publisher, supervisor)
         self._saturation = Saturation(driver, publisher, supervisor.tally)
-        self._warnings = warnings = Warnings(driver.node, holds.store, history)
+        self._warnings = warnings = Warnings(driver.node, holds.store, history, file.engine.name)
         self._overrides = overrides = Overrides(driver.node, state)
         apply = partial(applying.apply, driver, publisher, supervisor)
         self._inquiries = inquiries = Inquiries(driver, overrides, loads, apply)
@@ -303,7 +303,8 @@ class Balancer:
             case Failed():
                 self._driver.connection_failed((message.pool, message.backend))
             case Traffic():
-                self._driver.saw_traffic(message.backends)
+                has_http2 = worker.hello is not None and worker.hello.engine == "native"
+                self._driver.saw_traffic(message.backends, has_http2)
             case OpenRelay():
                 self.tasks.spawn("relay", relaying.open_for_worker(self._driver, worker, message))
 

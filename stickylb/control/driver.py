@@ -193,14 +193,21 @@ class Driver:
         self.node.connection_failed(backend, time.monotonic())
         self.wake()
 
-    def saw_traffic(self, backends: list[Activity]) -> None:
+    def saw_traffic(self, backends: list[Activity], has_http2: bool) -> None:
+        """A worker that lacks HTTP/2 is no witness against a backend that expects it."""
         now = time.monotonic()
         for each in backends:
+            if not has_http2 and self._expects_http2(each.pool, each.backend):
+                continue
             failures = [Failure(f.client % 2**62, f.sent, now, f.proven) for f in each.failures]
             if self.node.saw_traffic(
                 (each.pool, each.backend), each.heard, each.answered, failures
             ):
                 self.wake()
+
+    def _expects_http2(self, pool: str, name: str) -> bool:
+        view = self.node.derived.views.get(pool)
+        return view is not None and name in view.backends and view.backends[name].backend.http2
 
     def wake(self) -> None:
         """Something has been told to the node."""

@@ -88,7 +88,7 @@ class Reloader:
         self.turn = asyncio.Lock()
         self.settings, self.renewal = file.settings, renewal  # those in force
         self.engine = file.engine  # which only a restart changes
-        self._engine_warning = file.engine.warning
+        self.engine_warning = file.engine.warning
         renewal.configure(file.certificates, self._signed_natively(file.settings))
         renewal.on_change.append(self._renewed)
         self.needs_restart: list[str] = []  # the keys that differed in the last good file
@@ -123,7 +123,7 @@ class Reloader:
             return Reloaded(fixed, unapplied)
 
     def log_doubts(self) -> None:
-        for doubt in filter(None, (self._engine_warning, *warnings.about(self.settings))):
+        for doubt in filter(None, (self.engine_warning, *warnings.about(self.settings))):
             self._history.note(Event("warning", doubt, {"file": str(self._path)}))
 
     async def _take(self, file: File) -> list[str]:
@@ -141,7 +141,7 @@ class Reloader:
         admins = settings.admin.listen.certificates
         kept = {files: each for files, each in self.renewal.loaded.items() if files in admins}
         self.renewal.configure(kept | dict(file.certificates), self._signed_natively(settings))
-        self._engine_warning = file.engine.warning
+        self.engine_warning = file.engine.warning
         self.settings, self.needs_restart = settings, fixed
         self._configure(settings)
         try:

@@ -41,6 +41,7 @@ class FormerWorker(NamedTuple):
     connections: int
     requests: int
     tunnels: int
+    engine: str
 
 
 # Each scrape makes these two for every backend. A Struct is quicker to make than a NamedTuple, and
@@ -111,6 +112,8 @@ class CertificateReport(NamedTuple):
 
 class Report(NamedTuple):
     node: str
+    engine: str
+    engine_warning: str | None  # why `engine: auto` has passed over the native one
     readiness: Readiness
     members: Sequence[MemberReport]  # this one too
     drift: Sequence[str]

@@ -63,6 +63,8 @@ class Reporter:
         known = node.derived.pools.keys() | self._publisher.routers.keys()
         return Report(
             node=node.author.me.node,
+            engine=self._reloader.engine.name,
+            engine_warning=self._reloader.engine_warning,
             readiness=readiness,
             members=self._members(),
             drift=node.derived.drift,
@@ -100,9 +102,11 @@ class Reporter:
 
     def _former(self, worker: WorkerProcess) -> FormerWorker:
         left = max(0.0, worker.since + self._supervisor.handover_timeout - monotonic())
-        carried = carried_by(worker.seat, (CONNECTIONS, IN_FLIGHT, TUNNELS))
-        release = worker.hello.release if worker.hello else ""
-        return FormerWorker(worker.process.pid, release, round(left, 1), *carried)
+        connections, requests, tunnels = carried_by(worker.seat, (CONNECTIONS, IN_FLIGHT, TUNNELS))
+        release, engine = (worker.hello.release, worker.hello.engine) if worker.hello else ("", "")
+        return FormerWorker(
+            worker.process.pid, release, round(left, 1), connections, requests, tunnels, engine
+        )
 
     def backend(self, key: BackendId) -> BackendReport | None:
         """One backend's part of a report, without the cost of the rest."""

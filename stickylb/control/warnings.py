@@ -6,6 +6,7 @@ pool's `sticky` settings change.
 
 import asyncio
 from collections import Counter
+from collections.abc import Iterator
 from time import monotonic
 from typing import NamedTuple
 
@@ -20,7 +21,8 @@ from stickylb.settings import Sticky
 
 LASTS = 3600.0
 REVIEW_EVERY = 0.5
-_WAITING, _SEND_PROXY = "waiting", "send_proxy"
+_WAITING = "waiting"
+_MISMATCHES = "send_proxy", "http2", "engine"  # which last just as long as their causes
 
 
 class _Raised(NamedTuple):
@@ -30,8 +32,9 @@ class _Raised(NamedTuple):
 
 
 class Warnings:
-    def __init__(self, node: Node, hold_store: HoldStore, history: History) -> None:
+    def __init__(self, node: Node, hold_store: HoldStore, history: History, engine: str) -> None:
         self._node, self._hold_store, self._history = node, hold_store, history
+        self._engine = engine
         self._raised: dict[tuple[str, str], _Raised] = {}
         self._crowded: Counter[str] = Counter()
 
@@ -71,7 +74,7 @@ class Warnings:
                     message = "no setting is waiting for an upgrade now"
                     self._history.note(Event("info", message, {"pool": pool}))
             elif (
-                (kind == _SEND_PROXY and not (view and self._probe_without_header(view)))
+                (kind in _MISMATCHES and not (view and kind in dict(self._mismatches(view))))
                 or view is None
                 or view.sticky != raised.sticky
                 or now - raised.seen > LASTS
@@ -84,12 +87,8 @@ class Warnings:
                     f"the release on {', '.join(united.lacking)} lacks that; upgrade every balancer"
                 )
                 self._raise(name, _WAITING, "warning", message)
-            if members := self._probe_without_header(derived.views[name]):
-                message = (
-                    f"the release on {', '.join(members)} lacks send_proxy, so its probes have no "
-                    "PROXY header and may call a backend down; upgrade every balancer"
-                )
-                self._raise(name, _SEND_PROXY, "warning", message)
+            for kind, message in self._mismatches(derived.views[name]):
+                self._raise(name, kind, "warning", message)
         crowded = hold_store.refused + hold_store.evicted
         for name in (
             (crowded - self._crowded).keys() & hold_store.tables.keys() & derived.views.keys()
@@ -103,12 +102,34 @@ class Warnings:
             self._raise(name, "full", "warning", message)
         self._crowded = crowded
 
-    def _probe_without_header(self, view: View) -> list[str]:
-        """The members that do, in a pool whose backends expect one."""
-        if not any(each.backend.send_proxy for each in view.backends.values()):
-            return []
+    def _mismatches(self, view: View) -> Iterator[tuple[str, str]]:
+        """What a pool's backends expect and some member cannot give: each kind, and its message."""
+        backends = [each.backend for each in view.backends.values()]
+        if any(b.send_proxy for b in backends) and (old := self._lacking(capabilities.SEND_PROXY)):
+            message = (
+                f"the release on {old} lacks send_proxy, so its probes have no PROXY header and "
+                "may call a backend down; upgrade every balancer"
+            )
+            yield "send_proxy", message
+        if not (http2 := [each.name for each in backends if each.http2]):
+            return
+        if old := self._lacking(capabilities.HTTP2):
+            message = (
+                f"the release on {old} lacks http2, so its requests and probes are in HTTP/1.1, "
+                "and it may call a backend down; upgrade every balancer"
+            )
+            yield "http2", message
+        if self._engine != "native":
+            message = (
+                f"{min(http2)} has http2, but the aiohttp engine speaks HTTP/1.1 to it, so this "
+                "balancer's requests may fail; install the native engine, write `engine: native` "
+                "and run `stickylb restart`"
+            )
+            yield "engine", message
+
+    def _lacking(self, capability: str) -> str:
         members = union.capabilities_by_member(self._node.store)
-        return capabilities.lacking(members, [capabilities.SEND_PROXY])
+        return ", ".join(capabilities.lacking(members, [capability]))
 
     def _raise(self, pool: str, kind: str, level: str, message: str) -> None:
         old = self._raised.get((pool, kind))

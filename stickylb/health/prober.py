@@ -12,15 +12,15 @@ from msgspec.structs import replace
 
 from stickylb import __version__, dialling, endpoints, proxy_protocol, shortages
 from stickylb.address import Address, join, parse
+from stickylb.health.http2 import GRPC_CHECK, Http2Probe
 from stickylb.health.opinion import CLOSED, UNCLOSED, Result
 from stickylb.http1.chunks import ChunkReader
 from stickylb.http1.response import Response, ResponseParser
 from stickylb.http1.syntax import CHUNKED, Malformed
 from stickylb.ipc.snapshot import Certificate
-from stickylb.settings import Backend, Health
+from stickylb.settings import MOST_SEARCHED, Backend, Health
 
 _MOST_BYTES = 65536
-_MOST_SEARCHED = 16384  # bytes of a body, for `health.expect`
 _BODY_WITHIN = 0.02
 _parser = ResponseParser(_MOST_BYTES)
 
@@ -31,17 +31,22 @@ async def probe(
     """None if this host could not make the attempt. `ours` is the client certificate."""
     address, loop = parse(backend.address), asyncio.get_running_loop()
     result: asyncio.Future[Result] = loop.create_future()
-    factory: Callable[[], _Connect] = partial(_Connect, result)
-    if health.path is not None:
-        kind = _Request if health.expect is None else _Search
-        factory = partial(kind, result, _request(backend, address, health), health)
     elsewhere = not address.path and health.port not in (None, address.port)
+    host, alpn = _host(backend, address, health), None
+    factory: Callable[[], _Connect | Http2Probe] = partial(_Connect, result)
+    # A gRPC server that has another port for its health has it for the sake of HTTP/1.1.
+    if backend.http2 and (not elsewhere or health.path == GRPC_CHECK):
+        scheme = "https" if address.tls else "http"
+        factory, alpn = partial(Http2Probe, result, scheme, host, health), "h2"
+    elif health.path is not None:
+        kind = _Request if health.expect is None else _Search
+        factory, alpn = partial(kind, result, _request(host, health), health), "http/1.1"
     connection = None
     try:
         endpoint = endpoints.endpoint_of(backend, ips)
         endpoint = replace(endpoint, port=health.port) if elsewhere else endpoint
         ca = endpoints.trusted(backend) if endpoint.authorities else None
-        tls = dialling.tls_context(ca, bool(health.path), ours) if endpoint.server_name else None
+        tls = dialling.tls_context(ca, alpn, ours) if endpoint.server_name else None
         preamble = proxy_protocol.LOCAL if backend.send_proxy else b""
         deadline = loop.time() + health.timeout
         connection = await dialling.connect(factory, endpoint, tls, health.timeout, preamble)
@@ -62,11 +67,15 @@ async def probe(
             connection.transport.abort()
 
 
-def _request(backend: Backend, address: Address, health: Health) -> bytes:
+def _host(backend: Backend, address: Address, health: Health) -> str:
     authority = "localhost" if address.path else join(address.host, health.port or address.port)
+    return health.host or backend.server_name or authority
+
+
+def _request(host: str, health: Health) -> bytes:
     return (
         f"{health.method} {health.path} HTTP/1.1\r\n"
-        f"Host: {health.host or backend.server_name or authority}\r\n"
+        f"Host: {host}\r\n"
         f"User-Agent: stickylb/{__version__}\r\nAccept: */*\r\nConnection: close\r\n\r\n"
     ).encode()
 
@@ -132,7 +141,7 @@ class _Request(_Connect):
         while response := _parser.parse(self._unread, to_head=self._health.method == "HEAD"):
             self._unread = self._unread[response.size :]
             if response.status >= 200:
-                passed = any(low <= response.status <= high for low, high in self._health.status)
+                passed = self._health.passes(response.status)
                 self._found = Result(passed, f"status {response.status}")
                 body, self._unread = self._unread, None
                 return self._body_began(response, body)
@@ -176,7 +185,7 @@ class _Search(_Request):
         self._body += data if chunks is None else chunks.read(data)
         while chunks is not None and chunks.trailers is None and chunks.rest:
             self._body += chunks.read(chunks.rest)
-        most = _MOST_SEARCHED if length < 0 else min(length, _MOST_SEARCHED)
+        most = MOST_SEARCHED if length < 0 else min(length, MOST_SEARCHED)
         if (self._health.expect or "").encode() in self._body[:most]:
             self._found = self._passed
         elif len(self._body) < most and (chunks is None or chunks.trailers is None):

@@ -11,6 +11,7 @@ from stickylb.http1.syntax import CHUNKED, Field, Malformed
 
 MOST_HEADERS = 1000
 TOO_LARGE = "the request's head is too large"
+NO_HTTP2 = "HTTP/2 is not supported here; it needs `engine: native` and `http2` on the listener"
 AUTHORITY = re.compile(r"(\[[0-9A-Fa-f:.]+\]|[A-Za-z0-9._-]+)(?::(\d*))?")  # a host and a port
 Version = tuple[int, int]
 
@@ -91,7 +92,7 @@ def interpret(
 ) -> tuple[Request, Sequence[Field]]:
     """The request, and its headers with the length and the host in their one clean form."""
     if method == "PRI":
-        raise Malformed("HTTP/2 is not supported")
+        raise Malformed(NO_HTTP2)
     if version[0] != 1:
         raise Malformed("only HTTP/1.x is supported", 505)
     if method == "CONNECT":

@@ -125,9 +125,8 @@ class Dialler:
             return None
         # A backend that has just been removed may name a file that the snapshot no longer has.
         pem = endpoint.authorities and self.authorities.get(endpoint.authorities, b"")
-        return dialling.tls_context(
-            pem, http, self._certificates.get(backend.client_certificate or "")
-        )
+        ours = self._certificates.get(backend.client_certificate or "")
+        return dialling.tls_context(pem, "http/1.1" if http else None, ours)
 
     def blame(self, backend: LiveBackend, kind: str, message: str, reason: str) -> None:
         backend.row.count_error(kind)

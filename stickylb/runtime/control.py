@@ -141,7 +141,7 @@ class _Control:
         """Whoever asked the process before this one for the restart."""
         caller, self._caller = self._caller, None
         if caller is not None:
-            restart.answer(caller, outcome)
+            restart.answer(caller, outcome, self._engine)
 
     async def _obey(self) -> None:
         while True:

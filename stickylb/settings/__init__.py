@@ -49,6 +49,7 @@ MAX_POINTS = 5_000_000  # on one ring
 MAX_HOLD = 30 * 86_400
 MAX_CAPACITY = 100_000_000
 MAX_PAGE = 256 << 10  # bytes of an error page
+MOST_SEARCHED = 16 << 10  # bytes of a probe's body, for `health.expect`
 
 _WEIGHT = 1.0  # the default, for one backend and for a DNS name alike
 _TIMEOUT = duration("10ms", "30d")
@@ -254,6 +255,9 @@ class Health(Value, frozen=True):
         choice("keep", "close"),
         "Whether to close a backend's tunnels once it has been down for sticky.grace.",
     ] = "keep"
+
+    def passes(self, status: int) -> bool:
+        return any(low <= status <= high for low, high in self.status)
 
 
 class Queue(Value, frozen=True):

@@ -71,7 +71,7 @@ async def test_the_command_needs_the_token_and_works_over_tls(rig, authority):
 
     assert (await restart()).status != 0
     assert not balancer.logged("restarting")
-    assert (await restart(STICKYLB_TOKEN=token)).out == "restarted: stickylb 0.1.0\n"
+    assert (await restart(STICKYLB_TOKEN=token)).out.startswith("restarted: stickylb 0.1.0, ")
     assert balancer.logged("restarted")
     balancer.file.write_text("workres: 2\n")
     assert (await restart(STICKYLB_TOKEN=token)).status == 2

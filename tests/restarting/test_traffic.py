@@ -58,7 +58,8 @@ async def test_no_request_fails_no_stream_closes_and_nobody_moves(rig):
         await balancer.restart()
         await load.rounds()
         finished = await command("restart", "--admin", balancer.admin)
-        assert (finished.status, finished.out) == (0, "restarted: stickylb 0.1.0\n")
+        engine = rig.engine or "aiohttp"
+        assert finished[:2] == (0, f"restarted: stickylb 0.1.0, {engine} engine\n")
         balancer.process.send_signal(signal.SIGUSR2)
         await until(lambda: len(balancer.logged("restarted")) == 3, within=60)
         await load.rounds()
@@ -116,7 +117,8 @@ async def test_a_former_worker_shows_and_still_counts_for_metrics_and_drains(rig
 
         await until(only_the_first_is_left)
         shown = (await command("status", "--admin", balancer.admin)).out
-        assert f"{worker} 0.1.0 1 0 1 " in " ".join(shown.partition("FORMER WORKER")[2].split())
+        row = f"{worker} 0.1.0 {rig.engine or 'aiohttp'} 1 0 1 "
+        assert row in " ".join(shown.partition("FORMER WORKER")[2].split())
         assert await balancer.metric("former_workers") == 1
         assert await balancer.metric("tunnels_open", backend=name) == 1
         assert (await balancer.change("PATCH", name, {"draining": True}))["tunnels"] == 1

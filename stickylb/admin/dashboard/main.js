@@ -52,7 +52,7 @@ function showWarnings({ warnings, pools, certificates }) {
 
 function show() {
   document.title = `${status.node} · stickylb`;
-  write(byId("node"), `${status.node} · ${status.version}`);
+  write(byId("node"), `${status.node} · ${status.version} · ${status.engine}`);
   showCluster(status);
   showWarnings(status);
   const name = choosePool();

@@ -15,7 +15,7 @@ from aiohttp import web
 from stickylb import logs
 from stickylb.address import join
 from stickylb.http1 import chunks, request
-from stickylb.http1.request import TOO_LARGE, Request
+from stickylb.http1.request import NO_HTTP2, TOO_LARGE, Request
 from stickylb.http1.syntax import CHUNKED, Field, Malformed, find_blank_line
 from stickylb.ipc.counters import Row
 from stickylb.ipc.snapshot import Listener, Setup
@@ -37,6 +37,7 @@ LINGER_QUIET = 2.0
 LINGER_LONGEST = 30.0
 MOST_AHEAD = 16_384  # bytes of pipelined requests, past which no more is read
 _POLL = 0.25  # how often to look whether a client that is behind has read anything
+_SPOKE_HTTP2 = "a client spoke HTTP/2, which needs the native engine and http2 on its listener"
 
 
 class Serving(Protocol):
@@ -62,7 +63,7 @@ class Clients:
         self.admission, self.limits, self.row, self.serve = admission, limits, row, serve
         self.pools = 0  # how many share these connections
         self.server = web.Server(None)  # type: ignore[arg-type]  # it calls no handler
-        self.heads = HeadParser()
+        self.heads, self.complaints = HeadParser(), logs.Throttle()
         self.open: set[ClientConnection] = set()
         self.stopping = self.retiring = False
 
@@ -172,6 +173,8 @@ class ClientConnection(web.RequestHandler):
             parsed, fields = self.clients.heads.parse(head)
             body = self._begin_body(parsed.length) if parsed.length else b""
         except Malformed as error:
+            if error.reason == NO_HTTP2:  # such a client cannot show an answer in HTTP/1
+                self.clients.complaints.log("warning", _SPOKE_HTTP2)
             return self.reject(Refusal(error.status, error.reason))
         self.clients.serve(self, parsed, fields, body)
         return self._pace() if self._unread or self._not_reading else None
