@@ -15,11 +15,11 @@ from pathlib import Path
 
 import click
 
-from bench import releases
-from bench.configs import CONFIGS
+from bench import engine, releases
 from bench.report import Report, Run
-from bench.rig import CHECKOUT, Fault, Proxy, Rig
-from bench.scenarios import DEFAULT, ON_REQUEST, SCENARIOS
+from bench.rig import CHECKOUT, NATIVE, Fault, Proxy, Rig
+from bench.scenarios import DEFAULT, ON_REQUEST, SCENARIOS, SPEED
+from stickylb.config.native import Unusable
 
 RIVALS = {
     "haproxy": ("HAProxy", "-v"),
@@ -27,6 +27,7 @@ RIVALS = {
     "traefik": ("Traefik", "version"),
     "caddy": ("Caddy", "version"),
 }
+CONTESTANTS = ("stickylb", "native", *RIVALS)  # the first is the aiohttp engine
 STOPS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 POSITIVE = click.FloatRange(0.1)
 
@@ -50,7 +51,11 @@ def _releases(names: tuple[str, ...]) -> list[Proxy]:
 
 
 def _find(
-    kinds: list[str], pythons: list[str], commits: tuple[str, ...]
+    kinds: list[str],
+    pythons: list[str],
+    commits: tuple[str, ...],
+    native: Path | None,
+    scratch: Path,
 ) -> tuple[list[Proxy], list[str]]:
     """The proxies to measure, and a note for each that is missing."""
     proxies: list[Proxy] = []
@@ -62,7 +67,12 @@ def _find(
             name += f" #{len(proxies) + 1}"
         version = _version(python, "-c", "import stickylb; print(stickylb.__version__)")
         numbers = tuple(map(int, re.findall(r"\d+", release)))
-        proxies.append(Proxy("stickylb", name, python, version, numbers))
+        proxies.append(Proxy("stickylb", name, python, version, numbers, engine="aiohttp"))
+    if "native" in kinds:
+        try:
+            proxies.append(engine.contestant(native, scratch / "packages"))
+        except Unusable as error:
+            notes.append(f"{NATIVE} is skipped: {error}.")
     proxies += _releases(commits)
     for kind, (name, argument) in RIVALS.items():
         if kind not in kinds:
@@ -90,7 +100,19 @@ def _method(rig: Rig, skipped: list[str]) -> Report:
         " round. Memory is the PSS of the process tree. A core's % is the time that it was"
         " not idle; Stolen is the most that a hypervisor took of either."
     )
+    if rig.keep_running:
+        title += " In a race, each proxy is started once, and idles while the others have the load."
     return Report(title, [versions], skipped)
+
+
+def _summary(reports: dict[str, Report]) -> Report:
+    table = [["Scenario", "What", "Figure", "Target", "Result"]]
+    for name, report in reports.items():
+        table += [[name, *verdict] for verdict in report.verdicts]
+        if report.flags() and not report.verdicts:
+            table.append([name, "", "", "", "FLAGGED"])
+    met = sum(row[-1] == "met" for row in table)
+    return Report(f"The native engine meets {met} of these {len(table) - 1} targets.", [table])
 
 
 def _stop(number: int, _frame: object) -> None:
@@ -100,20 +122,40 @@ def _stop(number: int, _frame: object) -> None:
 
 
 @click.command(
-    epilog=f"Default scenarios: {', '.join(DEFAULT)}. Only when named: {', '.join(ON_REQUEST)}.",
+    epilog=(
+        f"Default scenarios: {', '.join(DEFAULT)}. Only when named: {', '.join(ON_REQUEST)}."
+        f" `speed` stands for the first {len(SPEED)}, which judge the native engine's targets."
+    ),
     context_settings={"show_default": True},
 )
-@click.argument("names", metavar="[SCENARIO]...", nargs=-1, type=click.Choice(list(SCENARIOS)))
+@click.argument(
+    "names", metavar="[SCENARIO]...", nargs=-1, type=click.Choice(["speed", *SCENARIOS])
+)
 @click.option("--rounds", default=3, type=click.IntRange(1), help="Runs of each proxy.")
 @click.option("--seconds", default=2.0, type=POSITIVE, help="Length of a run.")
 @click.option("--soak-seconds", default=600.0, type=POSITIVE, help="Length of the soak.")
-@click.option("--only", default=",".join(CONFIGS), metavar="PROXY,...", help="What to measure.")
+@click.option(
+    "--keep-running",
+    is_flag=True,
+    help="In a race, start each proxy once and give them the load in turns, which is quicker.",
+)
+@click.option(
+    "--only",
+    default=",".join(CONTESTANTS),
+    metavar="PROXY,...",
+    help="What to measure. `stickylb` is the aiohttp engine, and `native` the other.",
+)
 @click.option(
     "--python",
     "pythons",
     multiple=True,
     type=click.Path(exists=True, dir_okay=False, executable=True),
     help="A further interpreter that has the dependencies, for a stickylb row. Repeatable.",
+)
+@click.option(
+    "--native",
+    type=click.Path(exists=True, dir_okay=False, executable=True, path_type=Path),
+    help="A build of the native engine to measure, in place of the one that is installed.",
 )
 @click.option(
     "--release",
@@ -133,8 +175,10 @@ def main(
     rounds: int,
     seconds: float,
     soak_seconds: float,
+    keep_running: bool,
     only: str,
     pythons: tuple[str, ...],
+    native: Path | None,
     commits: tuple[str, ...],
     json_file: Path | None,
 ) -> None:
@@ -143,8 +187,8 @@ def main(
     Exits 1 if a run was flagged for errors. A missed target is only reported.
     """
     kinds = only.lower().split(",")
-    if unknown := [kind for kind in kinds if kind not in CONFIGS]:
-        raise click.UsageError(f"--only: {unknown[0]!r} is not one of {', '.join(CONFIGS)}")
+    if unknown := [kind for kind in kinds if kind not in CONTESTANTS]:
+        raise click.UsageError(f"--only: {unknown[0]!r} is not one of {', '.join(CONTESTANTS)}")
     if commits and "stickylb" not in kinds:
         raise click.UsageError("--release needs stickylb in --only")
     if json_file and not json_file.parent.is_dir():
@@ -154,7 +198,10 @@ def main(
     cores = sorted(os.sched_getaffinity(0))
     if len(cores) < 2:
         raise click.ClickException("needs two cores: one for the proxy, and one for the load")
-    proxies, skipped = _find(kinds, [sys.executable, *map(os.path.abspath, pythons)], commits)
+    temporary = tempfile.TemporaryDirectory(prefix="stickylb-bench-")
+    scratch = Path(click.get_current_context().with_resource(temporary))
+    interpreters = [sys.executable, *map(os.path.abspath, pythons)]
+    proxies, skipped = _find(kinds, interpreters, commits, native, scratch)
     if not proxies:
         raise click.ClickException(" ".join(skipped))
 
@@ -174,13 +221,11 @@ def main(
         if json_file:
             json_file.write_text(json.dumps({k: asdict(v) for k, v in reports.items()}, indent=1))
 
-    with (
-        tempfile.TemporaryDirectory(prefix="stickylb-bench-") as scratch,
-        Rig(proxies, rounds, seconds, soak_seconds, *roles, Path(scratch)) as rig,
-    ):
+    with Rig(proxies, rounds, seconds, soak_seconds, keep_running, *roles, scratch) as rig:
         rig.scratch.chmod(0o755)
         publish("method", _method(rig, skipped))
-        for name in names or DEFAULT:
+        chosen = [each for name in names for each in (SPEED if name == "speed" else [name])]
+        for name in chosen or DEFAULT:
             print(name, file=sys.stderr)
             try:
                 report = SCENARIOS[name](rig)
@@ -189,6 +234,8 @@ def main(
             report.notes += rig.left_out
             rig.left_out.clear()
             publish(name, report)
+    if any(report.verdicts for report in reports.values()):
+        publish("targets", _summary(reports))
     sys.exit(any(report.flags() for report in reports.values()))
 
 

@@ -24,9 +24,22 @@ def able(rig: Rig, proxies: list[Proxy], setup: Setup) -> list[Proxy]:
     return kept
 
 
+def with_http2(rig: Rig) -> list[Proxy]:
+    """The proxies that are set up here to speak HTTP/2, with a note for each of the others."""
+    kept = []
+    for proxy in rig.proxies:
+        if proxy.is_native or proxy.kind in ("haproxy", "nginx"):
+            kept.append(proxy)
+        elif proxy.kind == "stickylb":
+            rig.left_out.append(f"{proxy.name} is left out, as the aiohttp engine has no HTTP/2.")
+        else:
+            rig.left_out.append(f"{proxy.name} is left out, as the bench gives it no HTTP/2.")
+    return kept
+
+
 def _refusal(rig: Rig, proxy: Proxy, setup: Setup) -> str | None:
     address, admin = (f"127.0.0.1:{rig.free_port()}" for _ in range(2))
-    place = Place(proxy.program, rig.directory(), address, admin)
+    place = Place(proxy, rig.directory(), address, admin)
     configs.stickylb(place, setup)
     result = subprocess.run(
         [proxy.program, "-m", "stickylb", "check", "-c", "lb.yaml"],

@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from bench.origin import nginx_command
+from bench.rig import Proxy
 
 POOL = 256  # idle connections kept per backend: more than any load here has open
 
@@ -25,6 +26,10 @@ class Setup:
     trust_forwarded: bool = False  # 127.0.0.1 may name the client in X-Forwarded-For
     tcp: bool = False  # relay bytes, and not HTTP; for stickylb, HAProxy and nginx
     max_headers: int | None = None  # for HAProxy, the only one whose default is too low
+    bulk: bool = False  # tune HAProxy and nginx for large replies
+    # These are for stickylb, HAProxy and nginx.
+    http2: bool = False  # offer it by ALPN
+    by_query: str | None = None  # hash this parameter, and not the client's address
     # These are for stickylb and HAProxy, which of `sticky` reads only `by: cookie`.
     max_requests: int | None = None  # at each backend of the first pool
     sticky: dict[str, object] | None = None
@@ -42,10 +47,14 @@ class Setup:
 
 @dataclass(frozen=True)
 class Place:
-    program: str
+    proxy: Proxy
     directory: Path
     address: str
     admin: str  # serves /metrics
+
+    @property
+    def program(self) -> str:
+        return self.proxy.program
 
     def write(self, name: str, content: object) -> Path:
         file = self.directory / name
@@ -55,6 +64,7 @@ class Place:
 
 def stickylb(place: Place, setup: Setup) -> list[object]:
     config: dict[str, object] = {
+        **place.proxy.settings,
         "listen": place.address,
         "workers": setup.workers,
         "backends": setup.backends,
@@ -69,7 +79,8 @@ def stickylb(place: Place, setup: Setup) -> list[object]:
         ]
     if setup.certificate:
         tls = {"cert": str(setup.certificate), "key": str(setup.certificate)}
-        config["listen"] = [{"address": place.address, "tls": tls}]
+        http2 = {"http2": True} if setup.http2 else {}
+        config["listen"] = [{"address": place.address, "tls": tls, **http2}]
     if setup.tcp:
         config["listen"] = [{"address": place.address, "tcp": "default"}]
     if setup.trust_forwarded:
@@ -79,6 +90,8 @@ def stickylb(place: Place, setup: Setup) -> list[object]:
         config["routes"] = setup.routes
     sections = {"sticky": setup.sticky, "ring": setup.ring, "cluster": setup.cluster}
     sections["limits"] = setup.limits
+    if setup.by_query:
+        sections["sticky"] = {"by": f"query:{setup.by_query}", **(setup.sticky or {})}
     config |= {name: section for name, section in sections.items() if section} | setup.more
     return [place.program, "-m", "stickylb", "run", "-c", place.write("lb.yaml", config)]
 
@@ -101,15 +114,19 @@ def haproxy(place: Place, setup: Setup) -> list[object]:
     bound = f"http-request deny deny_status 503 if {{ queue(app) ge 1000 }} {elsewhere}"
     further = "\n".join((*[bound] * bool(setup.max_requests), *routes, *pools))
     balance = "balance leastconn\ncookie SRV insert indirect" if by_cookie else "balance source"
+    if setup.by_query:
+        balance = f"balance url_param {setup.by_query}"
+    tls = f"ssl crt {setup.certificate} {'alpn h2,http/1.1' * setup.http2}"
     # `set-src` would make `forwardfor` append the client again, and not the peer.
     by_forwarded = """
         http-request set-var(txn.client) src
         http-request set-var(txn.client) req.hdr_ip(x-forwarded-for,-1) if { src 127.0.0.1 }
         balance hash var(txn.client)
     """
-    http = """
+    http = f"""
         http-reuse always
         option forwardfor
+        {"option splice-response" * setup.bulk}
     """
     config = f"""
         global
@@ -127,7 +144,7 @@ def haproxy(place: Place, setup: Setup) -> list[object]:
             bind {place.admin}
             http-request use-service prometheus-exporter
         listen app
-            bind {place.address} {f"ssl crt {setup.certificate}" if setup.certificate else ""}
+            bind {place.address} {tls if setup.certificate else ""}
             {by_forwarded if setup.trust_forwarded else balance}
             hash-type consistent
             {"mode tcp" if setup.tcp else http}
@@ -156,21 +173,23 @@ def nginx(place: Place, setup: Setup) -> list[object]:
         ssl_certificate {setup.certificate};
         ssl_certificate_key {setup.certificate};
     """
+    options = ["ssl"] * bool(setup.certificate) + ["http2"] * setup.http2
     http_block = f"""
         upstream app {{
-            hash $remote_addr consistent;
+            hash {f"$arg_{setup.by_query}" if setup.by_query else "$remote_addr"} consistent;
             {servers}
             keepalive {POOL};
             keepalive_requests 1000000000;
         }}
         server {{
-            listen {place.address} backlog=4096 {"ssl" if setup.certificate else ""};
+            listen {place.address} backlog=4096 {" ".join(options)};
             {tls if setup.certificate else ""}
             location / {{
                 proxy_pass http://app;
                 proxy_request_buffering off;
                 proxy_max_temp_file_size 0;
-                proxy_buffers 8 32k;  # the default would move a large body 4 KiB at a time
+                # The default would move a large body 4 KiB at a time.
+                proxy_buffers 8 {"128k" if setup.bulk else "32k"};
             }}
         }}
         {status}

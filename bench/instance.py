@@ -26,6 +26,7 @@ class Instance:
     setup: Setup
     scraped: bytes = b""  # the latest metrics
     worker: int | None = None  # if set, only this process is metered
+    is_warm: bool = False
 
     @property
     def pid(self) -> int:
@@ -34,6 +35,12 @@ class Instance:
     @property
     def url(self) -> str:
         return f"{'https' if self.setup.certificate else 'http'}://{self.place.address}"
+
+    @property
+    def tls(self) -> ssl.SSLContext | None:
+        """What a client needs to trust this proxy, if it serves TLS."""
+        certificate = self.setup.certificate
+        return ssl.create_default_context(cafile=certificate) if certificate else None
 
     def meter(self) -> Meter:
         return Meter(self.worker or self.pid, self.rig.proxy_core, self.rig.load_core)
@@ -68,12 +75,12 @@ class Instance:
 @contextmanager
 def running(rig: Rig, proxy: Proxy, setup: Setup) -> Iterator[Instance]:
     address, admin = (f"127.0.0.1:{rig.free_port()}" for _ in range(2))
-    place = Place(proxy.program, rig.directory(), address, admin)
+    place = Place(proxy, rig.directory(), address, admin)
     home = str(place.directory)
     env = {"GOMAXPROCS": "1", "XDG_CONFIG_HOME": home, "XDG_DATA_HOME": home} | proxy.env
-    tls = ssl.create_default_context(cafile=setup.certificate) if setup.certificate else None
     with rig.start(configs.CONFIGS[proxy.kind](place, setup), rig.proxy_core, env) as process:
         instance = Instance(rig, process, place, setup)
+        tls = instance.tls
         ready = "/readyz" if proxy.kind == "stickylb" else "/metrics"
         process.wait_until(lambda: get(admin, ready) is not None, ready)
         # The origin repeats the X-Forwarded-For that it gets.

@@ -59,6 +59,7 @@ class Trio:
     def _stickylb(self, number: int) -> list[object]:
         file = self._rig.directory() / "lb.yaml"
         config = {
+            **self._proxy.settings,
             "listen": self.listen[number],
             "admin": {"listen": self.admin[number]},
             "cluster": {"node": f"lb{number}", "listen": self._peers[number], "peers": self._peers},

@@ -54,9 +54,11 @@ def ask(
     return body
 
 
-def reached(address: str, headers: Mapping[str, str]) -> tuple[str, str]:
+def reached(
+    address: str, headers: Mapping[str, str], tls: ssl.SSLContext | None = None, query: str = ""
+) -> tuple[str, str]:
     """The backend of `http_origin` that a request reaches, and the X-Forwarded-For that it gets."""
-    backend, _, forwarded = get(address, WHICH, headers=headers).decode().partition(" ")
+    backend, _, forwarded = get(address, WHICH + query, tls, headers).decode().partition(" ")
     return backend, forwarded
 
 

@@ -7,15 +7,24 @@ from pathlib import Path
 
 from bench.rig import CHECKOUT, Fault, Proxy
 from bench.usage import tree
+from stickylb.config.native import NAME
 
 WHERE = "import stickylb; print(stickylb.__file__)"
 
 
 def check_code(proxy: Proxy, pid: int) -> None:
-    """Asks each process's own interpreter, with that process's PYTHONPATH, where stickylb is."""
+    """Asks each process's own interpreter, with that process's PYTHONPATH, where stickylb is.
+
+    A native worker has no interpreter, and must instead be running the row's own program.
+    """
     expected = proxy.release or CHECKOUT / "stickylb"
     for member in tree(pid):
         with suppress(FileNotFoundError, ProcessLookupError):  # it has just ended
+            program = Path(os.readlink(f"/proc/{member}/exe"))
+            if member != pid and (proxy.worker or program.name == NAME):
+                if not proxy.worker or program != proxy.worker.resolve():
+                    raise Fault(f"worker {member} runs {program}, which is not this row's engine")
+                continue
             found = _found_by(Path(f"/proc/{member}"))
             if found and not Path(found).resolve().is_relative_to(expected.resolve()):
                 raise Fault(f"process {member} runs {found}, which is not under {expected}")

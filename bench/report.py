@@ -3,6 +3,7 @@
 import statistics
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 Table = list[list[str]]  # the first row is the heading
 
@@ -17,12 +18,22 @@ class Run:
 Runs = dict[str, list[Run]]  # by the name of the row, one for each round
 
 
+class Verdict(NamedTuple):
+    """One target of the native engine, for the table that ends the output."""
+
+    what: str
+    figure: str
+    target: str
+    result: str
+
+
 @dataclass
 class Report:
     title: str
     tables: list[Table] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     runs: Runs = field(default_factory=dict)
+    verdicts: list[Verdict] = field(default_factory=list)
 
     def flags(self) -> list[str]:
         return [
@@ -46,6 +57,20 @@ def _markdown(table: Table) -> str:
 
 def clean(runs: Iterable[Run], figure: str) -> list[float]:
     return [run.figures[figure] for run in runs if not run.faults and figure in run.figures]
+
+
+def percentiles(seconds: list[float]) -> dict[str, float]:
+    ordered = sorted(seconds)
+    return {f"p{n}_ms": ordered[len(ordered) * n // 100] * 1000 for n in (50, 99)}
+
+
+def ratios(runs: Runs, ours: str, theirs: str, figure: str) -> list[float]:
+    """One row's figure over another's, in each round in which neither was flagged."""
+    return [
+        a.figures[figure] / b.figures[figure]
+        for a, b in zip(runs[ours], runs[theirs], strict=True)
+        if not a.faults and not b.faults
+    ]
 
 
 def spread(values: Sequence[float], style: str) -> str:

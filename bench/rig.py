@@ -16,6 +16,7 @@ from typing import Self
 from bench import usage
 
 CHECKOUT = Path(__file__).resolve().parent.parent
+NATIVE = "stickylb native"  # the name of that engine's row, and the start of its variants' names
 
 
 class Fault(Exception):
@@ -30,11 +31,25 @@ class Proxy:
     version: str
     python: tuple[int, ...] = ()  # for stickylb, the interpreter's version
     release: Path | None = None  # for a stickylb that is not the checkout, its environment
+    engine: str | None = None  # for stickylb; a release has none, as it may not know the key
+    worker: Path | None = None  # for the native engine, its program, in the bin of its packages
+
+    @property
+    def is_native(self) -> bool:
+        return self.engine == "native"
+
+    @property
+    def settings(self) -> dict[str, object]:
+        """The keys of lb.yaml that make a stickylb this row's."""
+        return {"engine": self.engine} if self.engine else {}
 
     @property
     def env(self) -> dict[str, str]:
         """The rig puts the checkout on PYTHONPATH, where it would hide a release's own code."""
-        return {"PYTHONPATH": ""} if self.release else {}
+        path = [] if self.release else [CHECKOUT]
+        if self.worker:
+            path.append(self.worker.parent.parent)
+        return {"PYTHONPATH": os.pathsep.join(map(str, path))}
 
 
 @dataclass(frozen=True)
@@ -69,6 +84,7 @@ class Rig:
     rounds: int
     seconds: float
     soak_seconds: float
+    keep_running: bool  # a race starts each proxy once, and not once a round
     proxy_core: int
     load_core: int
     spare_core: int  # a third one, or else the load's

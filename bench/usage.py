@@ -41,17 +41,21 @@ def cpu_seconds(pid: int) -> float:
 
 def megabytes(pid: int, descendants: bool = True) -> float:
     """The tree's proportional set size, in which a shared page counts once."""
+    return _total(pid, lambda process: _field(process / "smaps_rollup", "Pss:"), descendants)
 
-    def read(process: Path) -> float:
-        words = (process / "smaps_rollup").read_text().split()
-        return int(words[words.index("Pss:") + 1]) * 1024 / 1e6
 
-    return _total(pid, read, descendants)
+def resident_megabytes(pid: int) -> float:
+    """One process's resident set, in which a shared page counts in full."""
+    return _field(Path(f"/proc/{pid}/smaps_rollup"), "Rss:")
 
 
 def available_megabytes() -> float:
-    words = Path("/proc/meminfo").read_text().split()
-    return int(words[words.index("MemAvailable:") + 1]) * 1024 / 1e6
+    return _field(Path("/proc/meminfo"), "MemAvailable:")
+
+
+def _field(file: Path, name: str) -> float:
+    words = file.read_text().split()
+    return int(words[words.index(name) + 1]) * 1024 / 1e6
 
 
 def descriptors(pid: int, descendants: bool = True) -> float:

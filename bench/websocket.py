@@ -17,7 +17,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 from bench.instance import Instance
-from bench.report import Run
+from bench.report import Run, percentiles
 from bench.rig import Fault
 
 MESSAGE = bytes(range(100))
@@ -107,11 +107,8 @@ def _echo(
                 else:
                     del sent_at[fd]
         figures = meter.read(len(latencies))
-    latencies.sort()
     figures["rate"] = len(latencies) / (now - start)
-    for percent in (50, 99):
-        figures[f"p{percent}_ms"] = latencies[len(latencies) * percent // 100] * 1000
-    return Run(figures)
+    return Run(figures | percentiles(latencies))
 
 
 def _answer(head: bytes) -> bytes:

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+from bench.handshakes import Handshakes
 from bench.instance import Instance
 from bench.origin import SIZES
 from bench.report import Run
@@ -28,6 +29,7 @@ class Wrk:
     path: str = "/small"
     connections: int = 64
     keep_alive: bool = True
+    resume: bool = True  # a new TLS connection offers the session of the one before it
     clients: int = 0  # named in turn by X-Forwarded-For; at most 65,536
     host: str | None = None  # in place of the proxy's address
     prefix: str = ""  # which the proxy strips
@@ -46,8 +48,8 @@ class Wrk:
             *(word for header in headers for word in ("-H", header)),
             *("-s", Path(__file__).with_suffix(".lua"), url, self.clients),
         ]
-        env = {"OPENSSL_CONF": str(Path(__file__).with_suffix(".cnf"))}
-        with instance.rig.start(command, instance.rig.load_core, env) as process:
+        handshakes = Handshakes(instance, self.resume)
+        with instance.rig.start(command, instance.rig.load_core, handshakes.env) as process:
             # The script's preparations are over once wrk has started its second thread.
             threads = Path(f"/proc/{process.popen.pid}/task")
             process.wait_until(lambda: len(list(threads.iterdir())) > 1, "wrk")
@@ -70,4 +72,7 @@ class Wrk:
         # wrk's status errors begin at 400. A redirect or an empty reply shows in the size.
         if not requests or result["bytes"] < requests * SIZES[self.path]:
             faults.append(f"{requests} replies in only {result['bytes']} bytes")
+        least = self.connections if self.keep_alive else requests
+        # The first handshake of each of wrk's connections has no session to resume.
+        faults += handshakes.faults(least, most_full=self.connections if self.resume else None)
         return Run(figures, faults)

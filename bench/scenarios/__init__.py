@@ -1,5 +1,6 @@
 """The scenarios. To add one, write a function from a `Rig` to a `Report`, and name it here."""
 
+import os
 from collections.abc import Callable
 from functools import partial
 from importlib import import_module
@@ -10,6 +11,7 @@ from bench.rig import Fault, Rig
 from bench.scenarios import (
     backends,
     clients,
+    latency,
     learning,
     memory,
     overload,
@@ -28,6 +30,9 @@ Scenario = Callable[[Rig], Report]
 
 
 def _on_the_harness(name: str, rig: Rig) -> Report:
+    for proxy in rig.stickylbs:
+        if proxy.worker:
+            os.environ["STICKYLB_NATIVE"] = str(proxy.worker)  # the harness reads it on import
     try:  # it runs on the tests' harness, which the other scenarios can do without
         scenario: Scenario = getattr(import_module(f"bench.scenarios.{name}"), name)
     except ModuleNotFoundError as error:
@@ -35,23 +40,32 @@ def _on_the_harness(name: str, rig: Rig) -> Report:
     return scenario(rig)
 
 
-DEFAULT: dict[str, Scenario] = {
+# Together these judge every target of the native engine. `speed` names them all.
+SPEED: dict[str, Scenario] = {
     "small": rivals.small,
+    "clients": clients.clients,
+    "tls": rivals.tls,
+    "tls-clients": clients.tls_clients,
+    "http2": rivals.http2,
+    "http2-clients": clients.http2_clients,
+    "connect": rivals.connect,
+    "tls-full": rivals.tls_full,
+    "tls-connect": rivals.tls_connect,
     "large": rivals.large,
     "websocket": rivals.websocket,
-    "connect": rivals.connect,
-    "tls": rivals.tls,
-    "tls-connect": rivals.tls_connect,
-    "clients": clients.clients,
+    "tcp": tcp.tcp,
+    "latency": latency.latency,
+    "logged": variants.logged,
+    "idle": memory.idle,
+}
+DEFAULT: dict[str, Scenario] = SPEED | {
     "backends": backends.backends,
     "hold": variants.hold,
     "routes": routes.routes,
     "stalled": memory.stalled,
     "pipelining": pipelining.pipelining,
-    "idle": memory.idle,
 }
 ON_REQUEST: dict[str, Scenario] = {
-    "tcp": tcp.tcp,
     "rekey": backends.rekey,
     "sessions": sessions.sessions,
     "learning": learning.learning,

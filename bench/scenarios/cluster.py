@@ -72,7 +72,7 @@ def _refuse(reason):
 
 @asynccontextmanager
 async def _processes(rig):
-    processes = Processes(rig.directory())
+    processes = Processes(rig.directory(), "aiohttp")
     try:
         yield processes
     finally:

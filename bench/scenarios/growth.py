@@ -35,7 +35,10 @@ def growth(rig: Rig) -> Report:
     os.sched_setaffinity(0, {rig.proxy_core, rig.load_core})
     try:
         with slotted_origin(rig, 6) as backends:
-            runs = {"stickylb": [uvloop.run(_round(rig, backends)) for _ in range(rig.rounds)]}
+            runs = {
+                engine: [uvloop.run(_round(rig, engine, backends)) for _ in range(rig.rounds)]
+                for engine in dict.fromkeys(each.engine for each in rig.proxies if each.engine)
+            }
     except AssertionError as error:
         raise Fault(str(error)) from error
     finally:
@@ -49,8 +52,8 @@ def growth(rig: Rig) -> Report:
     return Report(title, [medians(runs, COLUMNS)], runs=runs)
 
 
-async def _round(rig, backends):
-    processes, seen = Processes(rig.directory()), Counter()
+async def _round(rig, engine, backends):
+    processes, seen = Processes(rig.directory(), engine), Counter()
     try:
         sticky = {"hold": f"{HOLD}s", "max_load": MAX_LOAD}
         balancers = await processes.cluster(

@@ -19,7 +19,7 @@ from bench.compare import Entry, interleave
 from bench.configs import Setup
 from bench.instance import Instance
 from bench.origin import http_origin
-from bench.report import Report, Run, clean, medians, outcome, spread
+from bench.report import Report, Run, clean, medians, outcome, ratios, spread
 from bench.rig import Fault, Proxy, Rig
 from bench.slots import SLOTS, ask, slotted_origin, source
 
@@ -34,7 +34,7 @@ def _with_queues(rig: Rig, setup: Setup) -> list[Proxy]:
 
 
 def burst(rig: Rig) -> Report:
-    entries, ratios = {}, [["Of", "To", "Ratio of times", "Target", "Result"]]
+    entries, judged = {}, [["Of", "To", "Ratio of times", "Target", "Result"]]
     with slotted_origin(rig, BACKENDS) as backends:
         by_address = Setup(backends, max_requests=SLOTS, workers=2)
         setups = {
@@ -48,16 +48,15 @@ def burst(rig: Rig) -> Report:
     for ours in runs:
         theirs = f"HAProxy, {ours.rpartition(', ')[2]}"
         if ours != theirs and theirs in runs:
-            rounds = zip(runs[ours], runs[theirs], strict=True)
-            times = [a.figures["s"] / b.figures["s"] for a, b in rounds if not a.faults + b.faults]
+            times = ratios(runs, ours, theirs, "s")
             met = bool(times) and statistics.median(times) <= 1.15
             result = outcome(met, runs[ours] + runs[theirs])
-            ratios.append([ours, theirs, spread(times, ".2f"), "1.15 or less", result])
+            judged.append([ours, theirs, spread(times, ".2f"), "1.15 or less", result])
     title = (
         f"{BURST} requests of 0.3 s at once from new clients, at {BACKENDS} backends of {SLOTS}"
         f" slots. A run is the mean of {BURSTS} bursts, and counts only if all are served."
     )
-    return Report(title, [medians(runs, {"s": ("Seconds", ".2f")}), ratios], runs=runs)
+    return Report(title, [medians(runs, {"s": ("Seconds", ".2f")}), judged], runs=runs)
 
 
 def _bursts(instance: Instance) -> Run:

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import shutil
 import signal
 import time
 from collections.abc import Callable
@@ -20,7 +21,7 @@ from bench.events import event_origin
 from bench.instance import Instance
 from bench.origin import ask, echo_origin, get, http_origin
 from bench.report import Report, Run, Table, spread
-from bench.rig import Fault, Rig
+from bench.rig import Fault, Proxy, Rig
 from bench.witnesses import Witnesses
 from stickylb.proxy.http.backend import IDLE_FOR
 from stickylb.routing.ring import position
@@ -46,9 +47,24 @@ USES = {"control": "Control", "workers": "Workers"}
 
 def restarts(rig: Rig) -> Report:
     if not (checkouts := [proxy for proxy in rig.stickylbs if not proxy.release]):
-        raise Fault("it needs stickylb in --only")
-    checkout, *others = checkouts + rig.releases
-    rig.left_out += [f"{other.name} is left out, as only the checkout is run." for other in others]
+        raise Fault("it needs stickylb or native in --only")
+    engines = {proxy.engine: proxy for proxy in reversed(checkouts)}  # the first of each
+    report = Report(
+        f"{RESTARTS} restarts in place of {WORKERS} workers, one across a `pip install`, with"
+        f" {HOLDS:,} holds and {WEBSOCKETS:,} WebSockets."
+    )
+    for proxy in rig.stickylbs:
+        if proxy not in engines.values():
+            rig.left_out.append(f"{proxy.name} is left out, as only the checkout is run.")
+            continue
+        run = _run(rig, proxy)
+        report.runs[proxy.name] = [run]
+        if run.figures:
+            report.tables += _tables(proxy.name, run)
+    return report
+
+
+def _run(rig: Rig, checkout: Proxy) -> Run:
     home, events = rig.directory(), f"127.0.0.1:{rig.free_port()}"
     environments.create(home, "cannot make an environment")
     _install(rig, home, checkout.version)
@@ -60,12 +76,7 @@ def restarts(rig: Rig) -> Report:
             return uvloop.run(_measure(instance, home, spare, events))
 
         runs = interleave(rig, {proxy.name: Entry(proxy, setup, measure)}, rounds=1)
-    title = (
-        f"{RESTARTS} restarts in place of {WORKERS} workers, one across a `pip install`, with"
-        f" {HOLDS:,} holds and {WEBSOCKETS:,} WebSockets."
-    )
-    (run,) = runs[proxy.name]
-    return Report(title, _tables(run) if run.figures else [], runs=runs)
+    return runs[proxy.name][0]
 
 
 def _install(rig: Rig, home: Path, version: str) -> None:
@@ -129,6 +140,7 @@ async def _restart_under_load(
     instance: Instance, home: Path, clients: Witnesses, group: asyncio.TaskGroup, run: Run
 ) -> None:
     version = (await asyncio.to_thread(_status, instance))["version"]
+    versions = {version}
     ways: dict[str, Callable[[], object]] = {
         "POST /api/restart": partial(
             ask, instance.place.admin, "POST", "/api/restart", timeout=RESTART_WITHIN
@@ -144,8 +156,8 @@ async def _restart_under_load(
             await tried.wait()
         await asyncio.sleep(APART)
         if number == RESTARTS // 2:
-            version += "+upgraded"
-            await asyncio.to_thread(_install, instance.rig, home, version)
+            version = await asyncio.to_thread(_upgrade, instance, home, version)
+            versions.add(version)
         way = list(ways)[number % len(ways)]
         seconds = await asyncio.to_thread(_restart, instance, ways[way], version)
         run.series.setdefault(way, []).append(seconds)
@@ -155,8 +167,22 @@ async def _restart_under_load(
     run.figures["peak_mb"] = usage.megabytes(instance.pid)
     if (carried := sum(worker["tunnels"] for worker in former)) != WEBSOCKETS:
         run.faults.append(f"the status has {carried:,} WebSockets at former workers")
-    if len(releases := {worker["release"] for worker in former}) != 2:
-        run.faults.append(f"the former workers are not of both versions: {sorted(releases)}")
+    if (releases := {worker["release"] for worker in former}) != versions:
+        run.faults.append(f"the former workers are of {sorted(releases)}, not {sorted(versions)}")
+
+
+def _upgrade(instance: Instance, home: Path, version: str) -> str:
+    """Installs anew, and returns the version.
+
+    The native engine has its version compiled in, and control must match it. So that number
+    stays, and a new file takes the program's place, as it would under pip.
+    """
+    if worker := instance.place.proxy.worker:
+        Path(shutil.copy(worker, worker.with_suffix(".new"))).replace(worker)
+    else:
+        version += "+upgraded"
+    _install(instance.rig, home, version)
+    return version
 
 
 def _restart_by_command(instance: Instance, home: Path) -> None:
@@ -239,7 +265,7 @@ def _judge(instance: Instance, clients: Witnesses, run: Run) -> None:
                 run.faults.append(f"{heading} went from {before:.4g} to {after:.4g} {unit}")
 
 
-def _tables(run: Run) -> list[Table]:
+def _tables(name: str, run: Run) -> list[Table]:
     def rows(headings: dict[str, str]) -> Table:
         known = (figure for figure in headings if figure in run.figures)
         return [[headings[figure], f"{run.figures[figure]:,.0f}"] for figure in known]
@@ -264,7 +290,7 @@ def _tables(run: Run) -> list[Table]:
         for part, heading in USES.items()
     ]
     return [
-        [["Harm", "Count (target 0)"], *rows(HARMS)],
+        [[f"Harm on {name}", "Count (target 0)"], *rows(HARMS)],
         [["Figure", "Value"], *rows(work)],
         [["Restart by", "Times", "Seconds"], *times],
         [["At rest", "MB before", "MB after", "Descriptors before", "Descriptors after"], *uses],

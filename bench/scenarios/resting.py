@@ -59,6 +59,7 @@ def _measure(
     """Megabytes, and percent of a core."""
     listen, admin = (f"127.0.0.1:{rig.free_port()}" for _ in range(2))
     config = {
+        **proxy.settings,
         "listen": listen,
         "admin": {"listen": admin},
         "workers": 2,

@@ -54,7 +54,7 @@ def _measure(rig: Rig, proxy: Proxy, backends: list[str], workers: int) -> Run:
     for hold, sign in ("off", -1), ("30m", 1):
         peers = [f"127.0.0.1:{rig.free_port()}" for _ in range(2)]
         # The first has no seed, and so does not wait for one.
-        files = [_write(rig, backends, workers, hold, peers[i], peers[:i]) for i in range(2)]
+        files = [_write(rig, proxy, backends, workers, hold, peers[i], peers[:i]) for i in range(2)]
         if sign > 0:
             _save_sessions(files[0])
         with _ready(rig, proxy, files[0], rig.load_core) as (first, figures["restored_s"]):
@@ -68,10 +68,17 @@ def _measure(rig: Rig, proxy: Proxy, backends: list[str], workers: int) -> Run:
 
 
 def _write(
-    rig: Rig, backends: list[str], workers: int, hold: str, port: str, peers: list[str]
+    rig: Rig,
+    proxy: Proxy,
+    backends: list[str],
+    workers: int,
+    hold: str,
+    port: str,
+    peers: list[str],
 ) -> Path:
     file = rig.directory() / "lb.yaml"
     config = {
+        **proxy.settings,
         "listen": f"127.0.0.1:{rig.free_port()}",
         "admin": {"listen": f"127.0.0.1:{rig.free_port()}"},
         "cluster": {"node": port, "listen": port, "peers": peers},
@@ -100,7 +107,9 @@ def _save_sessions(file: Path) -> None:
 def _ready(rig: Rig, proxy: Proxy, file: Path, core: int) -> Iterator[tuple[Process, float]]:
     settings, started = load(file), time.monotonic()
     admin = str(settings.admin.listen)
-    with rig.start([proxy.program, "-m", "stickylb", "run", "-c", file], core) as process:
+    with rig.start(
+        [proxy.program, "-m", "stickylb", "run", "-c", file], core, proxy.env
+    ) as process:
         process.wait_until(lambda: get(admin, "/readyz"), "/readyz")
         took = time.monotonic() - started
         held = json.loads(get(admin, "/api/status"))["pools"]["default"]["sessions"]

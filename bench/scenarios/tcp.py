@@ -1,7 +1,7 @@
 """Bytes through a TCP listener, beside the other proxies that have one."""
 
 from bench.abilities import able
-from bench.compare import Entry, against_rivals, interleave, throughput, warmed
+from bench.compare import Entry, against_rivals, race, throughput, warmed
 from bench.configs import Setup, nginx_stream_loader
 from bench.origin import echo_origin
 from bench.report import Report
@@ -19,6 +19,6 @@ def tcp(rig: Rig) -> Report:
     with echo_origin(rig) as backends:
         setup = Setup(backends, tcp=True)
         proxies = able(rig, proxies, setup)
-        runs = interleave(rig, {p.name: Entry(p, setup, warmed(bare_echo_load)) for p in proxies})
+        runs = race(rig, {p.name: Entry(p, setup, warmed(bare_echo_load)) for p in proxies})
     title = "TCP echo of 100 bytes, 64 connections with one message in flight on each."
     return throughput(rig, title, runs, against_rivals(proxies, {}))

@@ -1,13 +1,14 @@
-"""stickylb against itself, with many clients named by a trusted X-Forwarded-For."""
+"""stickylb against itself: what a setting costs."""
 
+import os
 from collections import defaultdict
-from contextlib import ExitStack
+from collections.abc import Callable
 from dataclasses import replace
 
 from bench.abilities import able
-from bench.compare import Entry, interleave, throughput, warmed
+from bench.compare import Entry, in_turns, race, throughput, warmed
 from bench.configs import Setup
-from bench.instance import Instance, running
+from bench.instance import Instance
 from bench.origin import http_origin
 from bench.report import Report, Run, Runs
 from bench.rig import Proxy, Rig
@@ -16,6 +17,7 @@ from bench.wrk import Wrk
 LOAD = Wrk(clients=20_000)
 WORK = f"1 KiB replies to {LOAD.clients:,} clients over 64 connections"
 WARM_UP = 3.0  # long enough to meet the clients, and to dial every backend
+HOLD: dict[str, object] = {"hold": "30m"}
 TURNS, TURN = 12, 0.6
 
 
@@ -23,13 +25,13 @@ def hold(rig: Rig) -> Report:
     entries, pairs = {}, []
     with http_origin(rig) as addresses:
         plain = Setup(addresses, trust_forwarded=True)
-        holding = replace(plain, sticky={"hold": "30m"})
+        holding = replace(plain, sticky=HOLD)
         for proxy in able(rig, rig.stickylbs, holding):
             ours = f"{proxy.name}, hold"
             entries[proxy.name] = Entry(proxy, plain, warmed(LOAD, WARM_UP))
-            entries[ours] = Entry(proxy, holding, _holding)
+            entries[ours] = Entry(proxy, holding, held(warmed(LOAD, WARM_UP)))
             pairs.append((ours, proxy.name, 0.9))
-        runs = interleave(rig, entries)
+        runs = race(rig, entries)
     return throughput(rig, f"`sticky.hold: 30m` against none: {WORK}.", runs, pairs)
 
 
@@ -92,21 +94,57 @@ def _in_turns(
     prefixes: dict[str, str] | None = None,
 ) -> None:
     """The difference is smaller than a virtual machine's drift from one process to the next."""
-    loads = {name: replace(LOAD, prefix=(prefixes or {}).get(name, "")) for name in setups}
-    with ExitStack() as stack:
-        instances = {
-            name: stack.enter_context(running(rig, proxy, s)) for name, s in setups.items()
+    entries = {}
+    for name, setup in setups.items():
+        load = replace(LOAD, prefix=(prefixes or {}).get(name, ""))
+        # A client's first two requests write its hold.
+        entries[name] = Entry(proxy, setup, warmed(load, 3 * WARM_UP, TURN))
+    for name, turns in in_turns(rig, entries, TURNS).items():
+        runs[name] += turns
+
+
+def held(measure: Callable[[Instance], Run]) -> Callable[[Instance], Run]:
+    """Adds to a measure the check that the clients' sessions really were held."""
+
+    def checked(instance: Instance) -> Run:
+        run = measure(instance)
+        count = run.figures["sessions_held"] = instance.metric("stickylb_sessions_held")
+        if count < LOAD.clients / 2:
+            run.faults.append(f"only {count:.0f} sessions were held")
+        return run
+
+    return checked
+
+
+def logged(rig: Rig) -> Report:
+    entries, pairs = {}, []
+    with http_origin(rig) as addresses:
+        plain = Setup(addresses)
+        logs = {
+            form: replace(plain, more={"log": {"access": True, "format": form}})
+            for form in ("text", "json")
         }
-        for name, instance in instances.items():
-            loads[name](instance, 3 * WARM_UP)  # a client's first two requests write its hold
-        for _ in range(TURNS):
-            for name, instance in instances.items():
-                runs[name].append(loads[name](instance, TURN))
+        for proxy in able(rig, rig.stickylbs, logs["json"]):
+            entries[proxy.name] = Entry(proxy, plain, warmed(Wrk()))
+            for form, setup in logs.items():
+                ours = f"{proxy.name}, {form} log"
+                entries[ours] = Entry(proxy, setup, warmed(_logged_load))
+                pairs.append((ours, proxy.name, 0.85 if proxy.is_native else None))
+        runs = race(rig, entries)
+    title = "The access log, written to a file, against none: 1 KiB replies, 64 connections."
+    return throughput(rig, title, runs, pairs)
 
 
-def _holding(instance: Instance) -> Run:
-    run = warmed(LOAD, WARM_UP)(instance)
-    held = run.figures["sessions_held"] = instance.metric("stickylb_sessions_held")
-    if held < LOAD.clients / 2:
-        run.faults.append(f"only {held:.0f} sessions were held")
+def _logged_load(instance: Instance, seconds: float) -> Run:
+    """A proxy that dropped lines would do less work, and look the faster for it."""
+    with instance.process.log.open("rb") as log:
+        log.seek(0, os.SEEK_END)
+        run, lines = Wrk()(instance, seconds), 0
+
+        def has_every_line() -> bool:
+            nonlocal lines
+            lines += sum(b"/small" in line for line in log)
+            return lines >= run.figures["requests"]
+
+        instance.process.wait_until(has_every_line, "a line in the log for each request", 3)
     return run
