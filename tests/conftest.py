@@ -7,15 +7,21 @@ pytest.register_assert_rewrite("tests.harness")
 
 from tests.harness import releases  # noqa: E402
 from tests.harness.authority import Authority  # noqa: E402
+from tests.harness.engines import MIXES  # noqa: E402
 from tests.harness.rig import Rig  # noqa: E402
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--engine", choices=MIXES, help="for the tests that do not choose their own")
+
+
 @pytest.fixture
-def rig_engine():
+def rig_engine(request):
     """The marks in tests/harness/engines.py give it other values."""
+    return request.config.getoption("--engine")
 
 
 @pytest.fixture

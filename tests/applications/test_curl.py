@@ -6,7 +6,10 @@ from itertools import cycle
 import pytest
 from aiohttp import web
 
+from tests.harness.engines import each_engine
 from tests.harness.ports import free_port
+
+pytestmark = each_engine
 
 FILE = random.Random(0).randbytes(3 << 20)
 

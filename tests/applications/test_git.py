@@ -8,8 +8,11 @@ import socket
 import pytest
 from aiohttp import web
 
+from tests.harness.engines import each_engine
 from tests.harness.ports import free_port
 from tests.harness.tools import tool
+
+pytestmark = each_engine
 
 FRONT = """
 defaults

@@ -9,10 +9,13 @@ import pytest
 from stickylb import Ring
 from tests.harness.balancers import agreed, all_hold, command
 from tests.harness.clients import addresses
+from tests.harness.engines import each_engine
 from tests.harness.members import until_everywhere
 from tests.harness.ports import free_port
 from tests.harness.tools import tool
 from tests.harness.waiting import until
+
+pytestmark = each_engine
 
 
 class Client:

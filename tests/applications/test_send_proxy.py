@@ -5,9 +5,12 @@ import subprocess
 import pytest
 
 from tests.harness.clients import addresses, fetch
+from tests.harness.engines import each_engine
 from tests.harness.ports import free_port
 from tests.harness.tools import tool
 from tests.harness.waiting import until
+
+pytestmark = each_engine
 
 NGINX = """
 daemon off; master_process off; user root; pid nginx.pid; error_log stderr emerg;

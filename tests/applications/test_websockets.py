@@ -8,7 +8,10 @@ import pytest
 from websockets.asyncio.client import connect
 from websockets.asyncio.server import serve
 
+from tests.harness.engines import each_engine
 from tests.harness.ports import free_port
+
+pytestmark = each_engine
 
 SIZE = 16 << 20
 

@@ -1,4 +1,7 @@
-"""python -m tests.chaos [--seeds A-B] [--seconds N] [--overload-only]. It takes root on Linux."""
+"""python -m tests.chaos [--seeds A-B] [--seconds N] [--engine NAME] [--overload-only].
+
+It takes root on Linux.
+"""
 
 import argparse
 import asyncio
@@ -18,6 +21,7 @@ from tests.chaos.history import BY_ADDRESS, BY_OUR_COOKIE, LEARNING, RENEWALS
 from tests.chaos.moves import explain_moves
 from tests.chaos.run import failure, run
 from tests.chaos.schedule import schedule
+from tests.harness.engines import MIXES
 from tests.harness.namespaces import own_network
 
 
@@ -60,12 +64,12 @@ async def _until_signalled(coroutine):
     return await coroutine
 
 
-def _attempt(seed, seconds, overload_only):
+def _attempt(seed, seconds, engine, overload_only):
     """The history, if the run came to its end, and whether it passed."""
     with own_network(refused=sys.exit) as network:
         directory = Path(tempfile.mkdtemp(prefix=f"stickylb-chaos-{seed}-"))
         try:
-            running = run(seed, seconds, directory, network, overload_only)
+            running = run(seed, seconds, directory, network, engine, overload_only)
             history = asyncio.run(_until_signalled(running))
             faults, found = history.faults, breaches(history)
         except asyncio.CancelledError:
@@ -75,7 +79,7 @@ def _attempt(seed, seconds, overload_only):
             history, faults = None, schedule(seed, seconds, overload_only)
             found = {"the run broke off, so its times are as planned": [traceback.format_exc()]}
     if found:
-        print(failure(seed, seconds, faults, found, overload_only))
+        print(failure(seed, seconds, engine, faults, found, overload_only))
         (directory / "history.pickle").write_bytes(pickle.dumps(history))
         print(f"  logs and records: {directory}")
     else:
@@ -87,6 +91,7 @@ def main():
     parser = argparse.ArgumentParser(prog="python -m tests.chaos")
     parser.add_argument("--seeds", type=seeds, default="1-20", help="N or A-B (default: 1-20)")
     parser.add_argument("--seconds", type=float, default=22, help="of faults (default: 22)")
+    parser.add_argument("--engine", choices=MIXES, help="(default: the seeds take them in turn)")
     parser.add_argument(
         "--overload-only",
         action="store_true",
@@ -97,7 +102,8 @@ def main():
         parser.error("--seconds must be from 4 to 300")
     totals, all_moves, slowest, failed = Counter(), Counter(), 0.0, []
     for seed in options.seeds:
-        history, passed = _attempt(seed, options.seconds, options.overload_only)
+        engine = options.engine or MIXES[seed % len(MIXES)]
+        history, passed = _attempt(seed, options.seconds, engine, options.overload_only)
         failed += [] if passed else [seed]
         if history is not None:
             counts = {
@@ -113,7 +119,7 @@ def main():
                 "times called failing": _logged(history, "backend is failing"),
             }
             moves, agreement = _moves(history), seconds_to_agree(history) or inf
-            print(f"seed {seed}: {_summary(counts, moves, agreement)}", flush=True)
+            print(f"seed {seed}, {engine}: {_summary(counts, moves, agreement)}", flush=True)
             totals.update(counts)
             all_moves, slowest = all_moves + moves, max(slowest, agreement)
     if len(options.seeds) > 1:

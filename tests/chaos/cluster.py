@@ -93,13 +93,14 @@ async def _change_workers(balancer):
 
 
 class Cluster:
-    def __init__(self, directory, network, capped):
+    def __init__(self, directory, network, capped, engine):
         self._directory, self._network = directory, network
+        self._is_mixed = engine == "mixed"
         self._cap = {"max_requests": MAX_REQUESTS} if capped else {}
         sticky = {"hold": "10m", "grace": GRACE, "capacity": 1000}
         self._ports = {name: free_port() for name in BACKENDS}
         self._listed, self._backends, self._blocks = set(BACKENDS[:-1]), {}, []
-        balancers = Rig(directory).prepare_cluster(
+        balancers = Rig(directory, engine).prepare_cluster(
             len(BALANCERS),
             **self._pools(),
             routes=[{"host": pool, "pool": pool} for pool in _STICKY],
@@ -212,6 +213,11 @@ class Cluster:
             return [self._carrying[fault.subjects[0]], self._spare_one]
         return [self._spare_one] if fault.kind in OUTAGES else []
 
+    def _change_engine(self, balancer):
+        """In a cluster that mixes the engines, each restart in place is also to the other one."""
+        if self._is_mixed:
+            balancer.write(engine="aiohttp" if balancer.config["engine"] == "native" else "native")
+
     async def suffer(self, fault):
         seconds = fault.end - fault.start
         match fault.kind, *fault.subjects:
@@ -236,9 +242,11 @@ class Cluster:
                 os.kill(min(workers), signal.SIGKILL)
                 await asyncio.sleep(seconds)
             case "restart in place by API", name:
+                self._change_engine(self.balancers[name])
                 async with _restarting(self.balancers[name]):
                     await self.balancers[name].restart()
             case "restart in place by signal", name:
+                self._change_engine(self.balancers[name])
                 async with _restarting(self.balancers[name]):
                     self.balancers[name].process.send_signal(signal.SIGUSR2)
             case "change workers", name:

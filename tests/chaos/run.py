@@ -25,9 +25,9 @@ AFTERMATH = SAVED_WITHIN  # that clients go on for, once the balancers agree
 MOST_SHOWN = 5
 
 
-async def run(seed, seconds, directory, network, overload_only=False):
+async def run(seed, seconds, directory, network, engine, overload_only=False):
     history = History(capped=is_capped(seed))
-    cluster = Cluster(directory, network, history.capped)
+    cluster = Cluster(directory, network, history.capped, engine)
     faults = schedule(seed, seconds, overload_only)
     try:
         await cluster.start()
@@ -152,8 +152,9 @@ async def _survey(http, balancers, clients, clock):
     return survey._replace(time=clock())
 
 
-def failure(seed, seconds, faults, breaches, overload_only=False):
-    again = f"--seeds {seed} --seconds {seconds:g}{' --overload-only' * overload_only}"
+def failure(seed, seconds, engine, faults, breaches, overload_only=False):
+    again = f"--seeds {seed} --seconds {seconds:g} --engine {engine}"
+    again += " --overload-only" * overload_only
     lines = [f"seed {seed} FAILED; again: make chaos ARGS='{again}'"]
     for title, found in breaches.items():
         lines += [f"  {title} ({len(found)}):", *(f"    {each}" for each in found[:MOST_SHOWN])]

@@ -76,7 +76,7 @@ def _rival(command, file, template):
 
 
 @contextmanager
-def stickylb(directory):
+def stickylb(directory, engine):
     def is_ready():
         assert balancer.process.poll() is None, balancer.log_text()
         backend.step(0)  # The first probe waits for the backend to close its side.
@@ -85,6 +85,7 @@ def stickylb(directory):
     with closing(Backend()) as backend:
         balancer = Balancer(
             directory,
+            engine=engine,
             backends=[f"127.0.0.1:{backend.port}"],
             health={"interval": "1h", "timeout": "30s", "fall": 100},
             timeouts={"connect": "30s"},

@@ -13,6 +13,7 @@ from tests.differential import lenient, proxies, verdicts
 from tests.differential.client import Outcome
 from tests.differential.generator import messages
 from tests.harness.balancers import ROOT
+from tests.harness.workers import ENGINES
 
 HEADING = "Differences from HAProxy and nginx"
 # These are refused on purpose, alone or combined with others, although both rivals pass them.
@@ -76,13 +77,20 @@ class Trial(NamedTuple):
 
 
 @pytest.fixture(scope="module")
-def trials(tmp_path_factory):
-    programs = proxies.haproxy, proxies.nginx, proxies.stickylb
+def rivals(tmp_path_factory):
+    """What each of the two makes of each message."""
+    programs = proxies.haproxy, proxies.nginx
     # A program that is missing skips the tests here, before any is started.
     prepared = [program(tmp_path_factory.mktemp(program.__name__)) for program in programs]
     with ExitStack() as stack:
         clients = [stack.enter_context(each) for each in prepared]
-        return [Trial(*(client.outcome(message) for client in clients)) for message in messages()]
+        return [[client.outcome(message) for client in clients] for message in messages()]
+
+
+@pytest.fixture(scope="module", params=ENGINES)
+def trials(request, tmp_path_factory, rivals):
+    with proxies.stickylb(tmp_path_factory.mktemp(request.param), request.param) as client:
+        return [Trial(*theirs, client.outcome(theirs[0].message)) for theirs in rivals]
 
 
 def expect_no_fault(trials, fault_of):

@@ -4,6 +4,7 @@ import pytest
 
 from tests.examples.running import Example
 from tests.harness.clients import addresses
+from tests.harness.engines import each_mix
 
 pytestmark = pytest.mark.timeout(480)  # So many processes are slow to start on a busy machine.
 
@@ -15,6 +16,7 @@ def example():
         yield example
 
 
+@each_mix
 async def test_nobody_is_logged_out_by_a_new_address_a_join_or_a_drain(rig, example):
     cluster = await example.balancers(rig, 3)
 

@@ -13,11 +13,13 @@ from ruamel.yaml import YAML
 
 from tests.harness.balancers import ENVIRONMENT, ROOT
 from tests.harness.clients import addresses, fetch
+from tests.harness.engines import each_engine
 from tests.harness.ports import free_port
 from tests.harness.tools import tool
 from tests.harness.waiting import until
 
-pytestmark = pytest.mark.timeout(480)  # Gradio and Chromium are slow to start on a busy machine.
+# Gradio and Chromium are slow to start on a busy machine.
+pytestmark = [each_engine, pytest.mark.timeout(480)]
 
 EXAMPLE = ROOT / "examples" / "several-apps"
 BALANCER, LAB, SHOP = 8443, 7860, 5000  # the example's ports, for which free ones stand in

@@ -8,7 +8,10 @@ from aiohttp import web
 
 from stickylb import Ring
 from tests.harness.clients import addresses, session
+from tests.harness.engines import each_engine
 from tests.harness.ports import free_port
+
+pytestmark = each_engine
 
 NAMES = ["chat-1", "chat-2", "chat-3", "chat-4"]
 TURNS = 5

@@ -7,7 +7,10 @@ import pytest
 from aiohttp import WSMsgType
 
 from tests.harness.clients import addresses, echoed_by, fetch, placement, websocket
+from tests.harness.engines import each_engine
 from tests.harness.waiting import until
+
+pytestmark = each_engine
 
 HEALTH = {"path": "/healthz", "interval": "200ms", "timeout": "1s"}
 PATIENT = {"response": "10m"}

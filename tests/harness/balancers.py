@@ -80,6 +80,8 @@ class Balancer:
 
     def write(self, **changes):
         self.config |= changes
+        if self.release and not (self.release / "stickylb/config/engines.py").exists():
+            self.config.pop("engine", None)  # that release has one engine, and no such key
         if self.config.get("engine") == "native" and not self.packages.exists():
             self.install_native()
         new = self.file.with_suffix(".new")

@@ -4,6 +4,8 @@ import pytest
 
 from tests.harness.workers import ENGINES
 
+# In a cluster that is mixed, the balancers take turns at being native.
+MIXES = [*ENGINES, "mixed"] if len(ENGINES) > 1 else [*ENGINES]
+
 each_engine = pytest.mark.parametrize("rig_engine", ENGINES)
-# For a test of a cluster, whose balancers then also take turns at being native.
-each_mix = pytest.mark.parametrize("rig_engine", [*ENGINES, *["mixed"] * (len(ENGINES) > 1)])
+each_mix = pytest.mark.parametrize("rig_engine", MIXES)

@@ -9,6 +9,7 @@ import pytest
 
 from tests.harness.balancers import agreed, all_hold, command
 from tests.harness.clients import addresses, fetch, placement
+from tests.harness.engines import each_engine, each_mix
 from tests.harness.waiting import until
 
 HEALTH = {"path": "/healthz", "interval": "200ms", "timeout": "1s"}
@@ -24,6 +25,7 @@ async def until_avoided(balancers, name, cause, **fields):
         await lb.until_backend(name, avoided=avoided, **fields)
 
 
+@each_engine
 async def test_one_clients_burst_moves_no_bystander(rig):
     apps = await rig.strained("ABC", threads=4)
     lb = await rig.balancer(apps, sticky={"hold": "10m"}, health={"path": "/healthz"})
@@ -41,6 +43,7 @@ async def test_one_clients_burst_moves_no_bystander(rig):
     assert not lb.logged("backend is down")
 
 
+@each_mix
 async def test_a_backend_is_busy_though_no_observer_carries_its_requests(rig):
     apps = await rig.strained("AB", threads=1)
     health = HEALTH | {"observers": 1}
@@ -73,6 +76,7 @@ async def test_a_burst_in_one_pool_moves_no_session_of_another_at_the_same_serve
     await burst
 
 
+@each_engine
 async def test_a_backend_whose_every_slot_has_a_long_request_is_busy(rig):
     a, b = await rig.strained("AB", threads=2)
     entries = [app.entry(max_requests=2) for app in (a, b)]
@@ -103,6 +107,7 @@ async def test_on_a_bare_ring_a_busy_backend_keeps_every_client(rig):
     assert {each.backend for each in await burst} == {"A"}
 
 
+@each_engine
 async def test_a_backend_that_hangs_takes_neither_every_connection_nor_a_hold(rig):
     hanging, sound, other = await rig.strained("ABO")
     lb = await rig.balancer(
@@ -142,6 +147,7 @@ async def ask_until(condition, url, clients):
 
 
 @pytest.mark.parametrize("fault", ["hang", "reset"])
+@each_engine
 async def test_a_failing_backends_sessions_move_after_grace_and_a_trickle_finds_it_well(rig, fault):
     a, b = await rig.strained("AB")
     settings = {"sticky": {"hold": "10m", "grace": "2s"}, "timeouts": {"response": "1s"}}
@@ -174,6 +180,7 @@ async def test_a_failing_backends_sessions_move_after_grace_and_a_trickle_finds_
     )
 
 
+@each_engine
 async def test_neither_one_client_nor_a_5xx_makes_a_backend_failing(rig):
     a, b = await rig.strained("AB")
     lb = await rig.balancer([a, b], sticky={"hold": "10m"}, health=HEALTH)

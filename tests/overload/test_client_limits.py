@@ -6,7 +6,10 @@ import signal
 from contextlib import asynccontextmanager
 
 from tests.harness.clients import addresses, fetch
+from tests.harness.engines import each_engine
 from tests.harness.waiting import until
+
+pytestmark = each_engine
 
 
 @asynccontextmanager

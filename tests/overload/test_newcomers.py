@@ -7,6 +7,7 @@ import pytest
 
 from tests.harness.balancers import agreed, all_hold, command
 from tests.harness.clients import addresses, fetch, placement
+from tests.harness.engines import each_engine
 from tests.harness.waiting import until
 
 HEALTH = {"path": "/healthz", "interval": "100ms"}
@@ -37,6 +38,7 @@ async def test_a_backend_that_joins_a_crowded_pool_gets_nearly_all_newcomers(rig
     assert await placement(two.url, list(placed)) == placed
 
 
+@each_engine
 async def test_a_backend_that_joins_warms_up_and_those_that_start_together_do_not(rig):
     a, b = await rig.apps("AB")
     balancers = await rig.cluster(3, [a], sticky={"slow_start": "1h"}, health=HEALTH)
@@ -77,6 +79,7 @@ async def test_a_backend_that_recovers_reaches_its_share_and_no_client_moves_twi
     assert await placement(lb.url, clients) == usual
 
 
+@each_engine
 async def test_a_backup_gets_newcomers_only_while_no_other_is_usable_and_keeps_them(rig):
     a, spare = await rig.apps("AZ")
     entries = [a, spare.entry(backup=True)]

@@ -7,7 +7,10 @@ import signal
 import pytest
 
 from tests.harness.clients import addresses, echoed_by, fetch, placement, websocket
+from tests.harness.engines import each_engine
 from tests.harness.waiting import until
+
+pytestmark = each_engine
 
 
 def start(url, sources):

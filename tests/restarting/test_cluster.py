@@ -5,6 +5,7 @@ import asyncio
 from tests.harness import releases
 from tests.harness.balancers import QUICK_HEALTH, agreed, all_hold
 from tests.harness.clients import addresses, placement, websocket
+from tests.harness.engines import each_engine, each_mix
 from tests.harness.load import Load
 from tests.harness.members import members, until_called
 from tests.harness.waiting import until
@@ -37,6 +38,7 @@ async def test_peers_see_no_death_even_one_of_the_first_release(rig, first_relea
     await all_hold(cluster, 50)
 
 
+@each_mix
 async def test_keys_that_are_issued_during_a_restart_work_at_every_balancer(rig):
     cluster = await rig.cluster(2, await rig.apps("ABC"), sticky=MCP)
     users = Users([each.url for each in cluster])
@@ -81,6 +83,7 @@ async def test_keys_are_learned_through_a_restart_that_interrupts_a_ring(rig, in
     assert users.lost == []
 
 
+@each_engine
 async def test_a_new_name_and_a_new_capacity_keep_former_tunnels_counted(rig):
     one, _ = await rig.cluster(2, await rig.apps("A"), sticky={"hold": "10m"})
     async with websocket(f"{one.url}/ws"):

@@ -13,6 +13,7 @@ from stickylb.control.supervisor import MOST_GENERATIONS
 from tests.harness import releases
 from tests.harness.balancers import QUICK_HEALTH, all_hold, command
 from tests.harness.clients import addresses, echoed_by, fetch, placement, session, websocket
+from tests.harness.engines import each_engine
 from tests.harness.load import Load
 from tests.harness.ports import free_port
 from tests.harness.stage import GET
@@ -36,6 +37,7 @@ async def held_off_the_ring(rig, release=None, **config):
     return balancer, apps, homes
 
 
+@each_engine
 async def test_no_request_fails_no_stream_closes_and_nobody_moves(rig):
     balancer, apps, homes = await held_off_the_ring(rig, workers=2, timeouts={"response": "10m"})
     client, unready = next(iter(homes)), []
@@ -82,6 +84,7 @@ async def test_no_request_fails_no_stream_closes_and_nobody_moves(rig):
     assert not balancer.logged("", level="error") + balancer.logged("", level="warning")
 
 
+@each_engine
 async def test_an_idle_connection_is_answered_once_more_and_told_to_move(rig):
     balancer = await rig.balancer(await rig.apps("A"))
     idle = Wire.to(balancer.port)
@@ -102,6 +105,7 @@ async def test_an_idle_connection_is_answered_once_more_and_told_to_move(rig):
     await balancer.until_no_former_workers()
 
 
+@each_engine
 async def test_a_former_worker_shows_and_still_counts_for_metrics_and_drains(rig):
     balancer = await rig.balancer(await rig.apps("AB"))
     (worker,) = balancer.workers()
@@ -130,6 +134,7 @@ async def test_a_former_worker_shows_and_still_counts_for_metrics_and_drains(rig
     await balancer.until_no_former_workers()
 
 
+@each_engine
 async def test_a_former_workers_tunnel_keeps_its_hold_alive(rig):
     balancer = await rig.balancer(await rig.apps("AB"), sticky={"hold": "2s"})
     client, passing = addresses(2)
@@ -142,6 +147,7 @@ async def test_a_former_workers_tunnel_keeps_its_hold_alive(rig):
     await all_hold([balancer], 0)
 
 
+@each_engine
 async def test_at_the_handover_timeout_what_is_left_is_closed(rig):
     balancer = await rig.balancer(await rig.apps("A"))
     async with websocket(f"{balancer.url}/ws") as tunnel:
@@ -155,6 +161,7 @@ async def test_at_the_handover_timeout_what_is_left_is_closed(rig):
     assert await balancer.metric("worker_deaths_total") == 0
 
 
+@each_engine
 async def test_a_stop_waits_for_former_workers_too(rig):
     (app,) = await rig.apps("A")
     balancer = await rig.balancer([app])
@@ -236,6 +243,7 @@ async def test_restarts_are_bounded_by_the_former_workers_that_they_leave(rig, i
     await balancer.restart()
 
 
+@each_engine
 async def test_restarts_leave_no_descriptor_behind(rig):
     balancer = await rig.balancer(await rig.apps("A"), sticky=HOLD, workers=2)
     await fetch(balancer.url)

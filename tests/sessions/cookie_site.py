@@ -48,8 +48,8 @@ class Site:
 
 
 @asynccontextmanager
-async def running_site(directory):
-    rig, secure_port = Rig(directory), free_port()
+async def running_site(directory, engine):
+    rig, secure_port = Rig(directory, engine), free_port()
     leaf = trustme.CA().issue_cert(SECURE_HOST)
     tls = {"cert": str(directory / "cert.pem"), "key": str(directory / "key.pem")}
     leaf.cert_chain_pems[0].write_to_path(tls["cert"])

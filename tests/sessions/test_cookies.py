@@ -12,6 +12,7 @@ from stickylb import Ring
 from tests.cli.running import cli
 from tests.harness.clients import addresses, fetch
 from tests.harness.waiting import until
+from tests.harness.workers import ENGINES
 from tests.sessions.cookie_site import SECURE_HOST, running_site
 
 in_one_loop = pytest.mark.asyncio(loop_scope="module")
@@ -21,9 +22,9 @@ CROSS_SITE = {"Sec-Fetch-Site": "cross-site"}
 PAGE = {"Sec-Fetch-Dest": "document"}
 
 
-@pytest_asyncio.fixture(scope="module", loop_scope="module")
-async def site(tmp_path_factory):
-    async with running_site(tmp_path_factory.mktemp("site")) as site:
+@pytest_asyncio.fixture(scope="module", loop_scope="module", params=ENGINES)
+async def site(request, tmp_path_factory):
+    async with running_site(tmp_path_factory.mktemp("site"), request.param) as site:
         yield site
 
 

@@ -19,6 +19,7 @@ from tests.cli.running import at, cli
 from tests.harness.ports import free_port
 from tests.harness.tools import tool
 from tests.harness.waiting import until
+from tests.harness.workers import ENGINES
 from tests.sessions.browsing import launch, new_user
 from tests.sessions.cookie_site import SECURE_HOST, running_site
 
@@ -60,9 +61,9 @@ async def browser():
         await browser.close()
 
 
-@shared
-async def site(tmp_path_factory):
-    async with running_site(tmp_path_factory.mktemp("site")) as site:
+@pytest_asyncio.fixture(scope="module", loop_scope="module", params=ENGINES)
+async def site(request, tmp_path_factory):
+    async with running_site(tmp_path_factory.mktemp("site"), request.param) as site:
         yield site
 
 

@@ -10,8 +10,11 @@ from contextlib import suppress
 import pytest
 import trustme
 
+from tests.harness.engines import each_engine
 from tests.harness.ports import free_port
 from tests.harness.waiting import until
+
+pytestmark = each_engine
 
 STICKY = {"by": "header:K", "learn": True, "hold": "10m"}
 GET = b"GET / HTTP/1.1\r\nHost: h\r\nConnection: close\r\n\r\n"

@@ -5,6 +5,7 @@ import asyncio
 from stickylb import Ring
 from tests.harness.balancers import QUICK_HEALTH, agreed, all_hold
 from tests.harness.clients import addresses, fetch, placement, websocket
+from tests.harness.engines import each_engine, each_mix
 from tests.harness.load import Load
 from tests.harness.waiting import until
 
@@ -18,6 +19,7 @@ def owned_by(name, ring, block):
     return next(client for client in addresses(100, block) if ring.owner(client) == name)
 
 
+@each_mix
 async def test_nothing_but_its_own_backends_death_moves_a_session(rig):
     a, b, c, d, e = await rig.apps("ABCDE")
     sticky = {"hold": "10m", "grace": "500ms"}
@@ -73,6 +75,7 @@ async def test_nothing_but_its_own_backends_death_moves_a_session(rig):
     assert len({reply.backend for reply in replies}) == 1
 
 
+@each_engine
 async def test_within_grace_a_session_returns_to_its_backend_unless_it_opened_a_tunnel(rig):
     a, b = await rig.apps("AB")
     sticky, ring = {"hold": "10m", "grace": "10m"}, Ring(["A", "B"])
@@ -99,6 +102,7 @@ async def test_within_grace_a_session_returns_to_its_backend_unless_it_opened_a_
     assert await balancer.metric("sessions_moved_total", cause="failover") == 1
 
 
+@each_engine
 async def test_a_drained_backends_count_reaches_zero_but_a_tunnel_is_activity(rig):
     ring = Ring(["A", "B"])
     balancer = await rig.balancer(await rig.apps("AB"))
@@ -116,6 +120,7 @@ async def test_a_drained_backends_count_reaches_zero_but_a_tunnel_is_activity(ri
     assert await balancer.metric("sessions_moved_total") == 0
 
 
+@each_engine
 async def test_a_full_table_serves_everyone_and_a_restart_keeps_every_hold(rig):
     a, b, c = await rig.apps("ABC")
     balancer = await rig.balancer([a, b], sticky={"hold": "10m", "capacity": 20})
@@ -136,6 +141,7 @@ async def test_a_full_table_serves_everyone_and_a_restart_keeps_every_hold(rig):
     assert b"127." not in saved.read_bytes()
 
 
+@each_engine
 async def test_a_backend_that_leaves_the_file_keeps_its_sessions_but_a_removed_one_does_not(rig):
     a, b, c = await rig.apps("ABC")
     balancer, clients = await rig.balancer([a, b, c], sticky={"hold": "10m"}), addresses(30)

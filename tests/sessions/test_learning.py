@@ -11,6 +11,7 @@ import pytest
 from stickylb import Ring
 from tests.harness.balancers import QUICK_HEALTH, agreed, all_hold
 from tests.harness.clients import addresses, fetch, session
+from tests.harness.engines import each_engine, each_mix
 from tests.harness.waiting import until
 
 OF_THREE = Ring(list("ABC"))
@@ -70,6 +71,7 @@ class Users:
         await self._each(self._ask, iter(list(self.keys)))
 
 
+@each_mix
 async def test_no_session_is_lost_through_a_join_a_drain_and_a_balancer_killed(rig):
     a, b, c, d = await rig.apps("ABCD")
     sticky = MCP | {"place": "least_sessions"}
@@ -97,6 +99,7 @@ async def test_no_session_is_lost_through_a_join_a_drain_and_a_balancer_killed(r
     assert [(await each.status())["warnings"] for each in cluster] == [[]] * 3
 
 
+@each_engine
 async def test_a_session_on_a_backend_that_a_peer_heard_of_first_is_not_moved(rig):
     """Each balancer has a large ring to build, so its workers get the backend at another time."""
     a, b = await rig.apps("AB")
@@ -113,6 +116,7 @@ async def test_a_session_on_a_backend_that_a_peer_heard_of_first_is_not_moved(ri
     assert (users.lost, bool(b.sessions)) == ([], True)
 
 
+@each_engine
 async def test_a_key_reaches_no_file_log_or_reply(rig):
     balancer = await rig.balancer(
         await rig.apps("AB"), sticky=MCP, log={"access": True, "level": "debug"}
@@ -128,6 +132,7 @@ async def test_a_key_reaches_no_file_log_or_reply(rig):
     assert bytes.fromhex(key)[:8] not in saved.read_bytes()
 
 
+@each_engine
 async def test_without_learn_one_warning_names_it_and_goes_when_it_is_set(rig):
     apps = await rig.apps("ABC")
     balancer = await rig.balancer(apps, sticky={"by": MCP["by"], "hold": "10m"}, workers=2)
@@ -152,6 +157,7 @@ async def warnings(balancer):
     return (await balancer.status())["warnings"]
 
 
+@each_engine
 async def test_a_key_that_nobody_issued_follows_the_ring_and_makes_no_hold(rig):
     one, _ = await rig.cluster(2, await rig.apps("ABC"), sticky=MCP)
     for number in range(12):
@@ -162,6 +168,7 @@ async def test_a_key_that_nobody_issued_follows_the_ring_and_makes_no_hold(rig):
     assert (warning["kind"], len(one.logged("unknown key"))) == ("unknown", 1)
 
 
+@each_mix
 async def test_a_successful_delete_ends_an_mcp_session_everywhere(rig):
     one, two = await rig.cluster(2, await rig.apps("AB"), sticky=MCP)
     key, _ = await begin(one.url)
@@ -175,6 +182,7 @@ async def test_a_successful_delete_ends_an_mcp_session_everywhere(rig):
     assert "unknown" in (await one.api("GET", f"/route?key={key}"))["reason"]
 
 
+@each_engine
 async def test_an_apps_cookie_is_learned_again_at_each_login_and_ends_at_logout(rig):
     one, two = await rig.cluster(2, await rig.apps("ABC"), sticky=SID)
     firsts = [await log_in(one.url) for _ in range(12)]
@@ -197,6 +205,7 @@ async def test_an_apps_cookie_is_learned_again_at_each_login_and_ends_at_logout(
     assert "unknown" in (await two.api("GET", f"/route?key={renewed}"))["reason"]
 
 
+@each_engine
 async def test_a_frozen_peer_or_control_delays_no_more_than_a_few_responses(rig):
     one, two, three = cluster = await rig.cluster(3, await rig.apps("ABC"), sticky=MCP)
     users = Users([one.url, two.url])
@@ -248,6 +257,7 @@ async def test_learned_sessions_outlast_a_file_that_was_reloaded_half_written(ri
 
 
 @pytest.mark.parametrize("before", [{"hold": "10m"}, {"by": "cookie"}], ids=["address", "cookie"])
+@each_engine
 async def test_sessions_are_kept_as_a_pool_takes_up_learning_and_then_our_cookie(rig, before):
     balancer, jars = await rig.balancer(await rig.apps("ABC"), sticky=before), []
     sources = addresses(20)

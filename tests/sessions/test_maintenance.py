@@ -6,7 +6,10 @@ from stickylb import Ring
 from tests.cli.running import at
 from tests.harness.balancers import QUICK_HEALTH, all_hold
 from tests.harness.clients import addresses, fetch, placement
+from tests.harness.engines import each_engine
 from tests.harness.waiting import until
+
+pytestmark = each_engine
 
 
 async def test_holds_are_kept_until_the_maintenance_ends_and_then_expire_again(rig):

@@ -7,7 +7,10 @@ from collections import Counter
 
 from stickylb import Ring
 from tests.harness.clients import addresses, fetch, placement, websocket
+from tests.harness.engines import each_engine
 from tests.harness.waiting import until
+
+pytestmark = each_engine
 
 OF_TWO = Ring(list("AB"))
 LEAST = {"by": "none", "place": "least_requests"}
