@@ -1,5 +1,16 @@
 # Any image with `python` 3.11 or later, its venv module, and a shell.
 ARG BASE=python:3.13-slim
+# Any image with Rust 1.88 or later and a C compiler, whose C library is no newer than that of BASE.
+ARG RUST=rust:1-slim-bookworm
+
+FROM ${BASE} AS maturin
+RUN python -m venv /opt/maturin && /opt/maturin/bin/pip install --no-cache-dir 'maturin>=1.8,<2'
+
+FROM ${RUST} AS native
+COPY --from=maturin /opt/maturin/bin/maturin /usr/local/bin/
+WORKDIR /src
+COPY native ./
+RUN maturin build --release --compatibility linux --out /wheels && rm -rf target
 
 FROM ${BASE} AS build
 ENV PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1
@@ -10,7 +21,9 @@ COPY requirements.txt ./
 RUN /opt/stickylb/bin/pip install --no-deps -r requirements.txt
 COPY pyproject.toml README.md ./
 COPY stickylb stickylb
-RUN /opt/stickylb/bin/pip install --no-deps . \
+COPY --from=native /wheels /wheels
+RUN /opt/stickylb/bin/pip install --no-deps . /wheels/*.whl \
+    && /opt/stickylb/bin/stickylb-native --version \
     && /opt/stickylb/bin/pip check \
     && /opt/stickylb/bin/pip uninstall --yes pip
 
