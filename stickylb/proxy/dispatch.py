@@ -167,7 +167,7 @@ class Dispatch(ABC):
         if backend is None:
             return False
         self._order, session = order, self.session
-        if failed.spec.relayed and session is not None and (session.key or session.pin):
+        if failed.spec.relayed and session is not None and session.pinned is not None:
             self.session = session.unpinnable(failed.name)
         failed.row.words[FAILOVERS] += 1
         self._retries += 1

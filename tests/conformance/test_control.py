@@ -153,6 +153,64 @@ def test_a_relay_that_no_peer_takes_is_a_failure_to_connect(stage):
     b.asked()
 
 
+def past_a_relay(stage, origin, head, response):
+    """No peer takes the relay, and so `origin` serves."""
+    client = stage.connect().send(head)
+    stage.worker.send(messages.RelayOpened(stage.told(messages.OpenRelay).ticket))
+    origin.asked().send(response)
+    client.head()
+
+
+@pytest.mark.parametrize(
+    ("listener", "head", "response", "seen"),
+    [
+        (PLAIN, GET, OK, Seen.REQUEST),
+        (PLAIN, UPGRADE, SWITCHED, Seen.TUNNEL),
+        (TCP, GET, OK, Seen.TUNNEL),
+    ],
+    ids=["HTTP", "WebSocket", "TCP"],
+)
+def test_a_newcomer_that_no_peer_relays_is_held_where_it_is_served(
+    stage, listener, head, response, seen
+):
+    a, b = (stage.origin(), {"relayed": True}), stage.origin()
+    stage.start(a, b, listeners=[listener], sticky=Sticky(hold=600))
+    past_a_relay(stage, b, head, response)
+    assert stage.told(messages.Visits).visits[0] == (ADDRESS_KEY, token("default", "B"), seen)
+
+
+@pytest.mark.parametrize("by", ["ip", "cookie"])
+def test_a_released_session_that_no_peer_relays_moves_to_where_it_is_served(stage, by):
+    a, b = (stage.origin(), {"relayed": True}), stage.origin()
+    c = stage.origin(), {"state": "down", "released": True}
+    stage.start(a, b, c, sticky=Sticky(by, hold=600))
+    hold(stage, ADDRESS_KEY, "C")
+    cookie = b"Cookie: stickylb_default=%016x"
+    client = stage.connect().send(request(cookie % token("default", "C")))
+    stage.worker.send(messages.Waited(stage.told(messages.CatchUp).ticket, True))
+    stage.worker.send(messages.RelayOpened(stage.told(messages.OpenRelay).ticket))
+    b.asked().send(OK)
+    if by == "cookie":
+        assert cookie % token("default", "B") in client.head()
+    else:
+        moved = ADDRESS_KEY, token("default", "B"), Seen.REQUEST
+        assert stage.told(messages.Visits).visits[0] == moved
+
+
+def test_a_held_session_that_no_peer_relays_is_not_moved_even_by_a_tunnel(stage):
+    a, b = (stage.origin(), {"relayed": True}), stage.origin()
+    stage.start(a, b, sticky=Sticky(hold=600))
+    hold(stage, ADDRESS_KEY, "A")
+    past_a_relay(stage, b, UPGRADE, SWITCHED)
+    # Visits are told in order, so one for the tunnel would come before this newcomer's.
+    stage.connect(source="127.0.0.2").send(GET)
+    peer = relay_for(stage).send(CONFIRMED)
+    peer.head()
+    peer.send(OK)
+    (key, *_), *_ = stage.told(messages.Visits).visits
+    assert key == text_key("127.0.0.2", "stickylb").session
+
+
 @pytest.mark.parametrize("name", ["A", "B", "nobody"])
 def test_a_peers_relay_is_confirmed_only_once_the_backend_is_reached(stage, name):
     a, (ours, theirs) = stage.origin(), socket.socketpair()

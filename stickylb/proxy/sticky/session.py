@@ -45,10 +45,11 @@ class Session:
             self._placed_on = None
 
     def unpinnable(self, backend: str) -> "Session":
-        """For a request that leaves a `backend` which only this balancer cannot reach.
+        """For a pinned request that leaves a `backend` which only this balancer cannot reach.
 
         The others would not send its client where it now goes, so it must pin nothing there. A key
-        that the next backend issues is still learned.
+        that the next backend issues is still learned. This is not for a session that is pinned
+        nowhere: that one begins wherever it is served, and must be held there.
         """
         session = Session(pinned=backend)
         session.text, session.has_second_cookie = self.text, self.has_second_cookie
