@@ -11,7 +11,7 @@ from typing import Literal
 
 from stickylb.config import key_kinds, native
 from stickylb.config.document import Node
-from stickylb.settings import Certificate, Settings, Value
+from stickylb.settings import Settings, Value
 
 
 class Engine(Value, frozen=True):
@@ -30,14 +30,21 @@ class Engine(Value, frozen=True):
 
 def choose(settings: Settings, root: Node, running: Engine | None) -> Engine:
     """Lays any fault on its line. A native engine that is `running` need not be on disk still."""
+    engine = _for_a_start(settings, root, running.program if running else None)
+    if running and running.program and not engine.program:
+        for problem in _unservable(settings):  # by the workers that a reload would give it to
+            root["engine"].fault(f"{problem}; use another key, or run `stickylb restart`")
+    return engine
+
+
+def _for_a_start(settings: Settings, root: Node, program: str | None) -> Engine:
     demands = list(_demands(settings, root))
     if settings.engine == "aiohttp":
         for at in demands:
             at.fault("the aiohttp engine has no HTTP/2; write `engine: native`, or remove this")
         return Engine()
-    is_required = settings.engine == "native" or bool(demands)
     try:
-        program = (running and running.program) or native.find()
+        program = program or native.find()
     except native.Unusable as error:
         if settings.engine == "native":
             root["engine"].fault(str(error))
@@ -47,14 +54,11 @@ def choose(settings: Settings, root: Node, running: Engine | None) -> Engine:
             return Engine()
         return Engine(passed_over=str(error), is_broken=True)
 
-    for files, refusal in _refusals(settings):
-        problem = f"{files.cert} cannot be served: {refusal}"
-        if is_required:
-            mend = "write `engine: aiohttp`" if not demands else "do without `http2: true`"
-            at = root["engine"] if settings.engine == "native" else demands[0]
-            at.fault(f"{problem}; use another key, or {mend}")
-        elif running and running.program:
-            root["engine"].fault(f"{problem}; use another key, or run `stickylb restart`")
+    for problem in _unservable(settings):
+        if demands:
+            demands[0].fault(f"needs the native engine, but {problem}; use another key")
+        elif settings.engine == "native":
+            root["engine"].fault(f"{problem}; use another key, or write `engine: aiohttp`")
         else:
             return Engine(passed_over=f"{problem}; use another key, or write `engine: aiohttp`")
     return Engine(program)
@@ -76,8 +80,9 @@ def _demands(settings: Settings, root: Node) -> Iterator[Node]:
                 yield at[index]["http2"]
 
 
-def _refusals(settings: Settings) -> Iterator[tuple[Certificate, str]]:
+def _unservable(settings: Settings) -> Iterator[str]:
+    """A sentence about each certificate that the native engine cannot present."""
     for files in settings.workers_certificates:
         with suppress(OSError):  # whoever loads it next says so
             if refusal := key_kinds.native_refusal(Path(files.cert).read_bytes()):
-                yield files, refusal
+                yield f"{files.cert} cannot be served: {refusal}"

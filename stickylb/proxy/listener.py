@@ -8,7 +8,8 @@ from typing import Any
 
 from stickylb import dialling, logs, proxy_protocol, shortages
 from stickylb.ipc.snapshot import Certificate, Listener
-from stickylb.proxy import tls
+from stickylb.proxy import client_hello, tls
+from stickylb.proxy.client_hello import SPOKE_HTTP2
 from stickylb.proxy.client_limits import Claim
 from stickylb.proxy_protocol import Ends
 from stickylb.routing.clients import Networks, parse_ip
@@ -163,14 +164,27 @@ class Acceptor:
         if claim is not None and not (claim.granted or claim.explains):
             return sock.close()
         try:
+            if (secure := self._secure()) and self._listener.tcp is None:
+                secure["ssl_handshake_timeout"] = await self._look_at_hello(sock)
             await self._loop.connect_accepted_socket(
-                lambda: self._serve(self._listener, ends, claim), sock, **self._secure()
+                lambda: self._serve(self._listener, ends, claim), sock, **secure
             )
         except BaseException:
             if claim is not None:
                 claim.release()
             raise
         return None
+
+    async def _look_at_hello(self, sock: socket.socket) -> float:
+        """A client that has only HTTP/2 leaves after the handshake, without a word of why.
+
+        Gives the time that is left for the handshake.
+        """
+        deadline = self._loop.time() + self._listener.handshake_timeout
+        async with asyncio.timeout_at(deadline):
+            if client_hello.needs_http2(await self._peek(sock, client_hello.MOST_READ)):
+                self._complaints.log("warning", SPOKE_HTTP2)
+        return max(deadline - self._loop.time(), 0.001)
 
     def _secure(self) -> dict[str, Any]:
         if not self._listener.certificates:
@@ -191,16 +205,16 @@ class Acceptor:
         header = b""
         async with asyncio.timeout(self._listener.handshake_timeout):
             while True:
-                ahead = await self._peek(sock)
+                ahead = await self._peek(sock, 256)
                 length = proxy_protocol.length(header + ahead)
                 header += sock.recv(len(ahead) if length is None else length - len(header))
                 if len(header) == length:
                     return proxy_protocol.parse(header)
 
-    async def _peek(self, sock: socket.socket) -> bytes:
+    async def _peek(self, sock: socket.socket, most: int) -> bytes:
         while True:
             try:
-                if ahead := sock.recv(256, socket.MSG_PEEK):
+                if ahead := sock.recv(most, socket.MSG_PEEK):
                     return ahead
                 raise ConnectionAbortedError("connection closed")
             except BlockingIOError:

@@ -1,5 +1,6 @@
 """Which engine a file gets, and what `check` and `run` say when it cannot have the native one."""
 
+import asyncio
 import json
 import os
 import sys
@@ -10,11 +11,13 @@ from stickylb import __version__
 from tests.harness import native
 from tests.harness.balancers import ROOT, command
 from tests.harness.clients import fetch
+from tests.harness.ports import free_port
 from tests.harness.waiting import until
 from tests.harness.wire import Wire
 
 OURS, ANOTHER = f"echo stickylb-native {__version__}", "echo stickylb-native 0.0.1"
 INSTALL = f"{sys.executable} -m pip install"
+SPOKE_HTTP2 = "a client spoke HTTP/2, which needs the native engine and http2 on its listener"
 BACKEND = "backends: [127.0.0.1:9001]\n"
 
 
@@ -155,5 +158,16 @@ async def test_a_client_that_speaks_http2_to_aiohttp_is_told_why_and_so_is_the_l
         client.through(b"it needs `engine: native` and `http2` on the listener")
         client.close()
     await balancer.stop()
-    message = "a client spoke HTTP/2, which needs the native engine and http2 on its listener"
-    assert len(await until(lambda: balancer.logged(message, level="warning"))) == 1
+    assert len(await until(lambda: balancer.logged(SPOKE_HTTP2, level="warning"))) == 1
+
+
+@pytest.mark.parametrize(("offers", "lines"), [(["grpc-exp", "h2"], 1), (["h2", "http/1.1"], 0)])
+async def test_the_log_tells_of_one_that_offers_only_http2_by_alpn(rig, authority, offers, lines):
+    files, port, context = authority.issue("127.0.0.1"), free_port(), authority.client()
+    listen = {"address": f"127.0.0.1:{port}", "tls": {"cert": files.cert, "key": files.key}}
+    balancer = await rig.balancer(await rig.apps("A"), engine="aiohttp", listen=listen)
+    context.set_alpn_protocols(offers)
+    _, writer = await asyncio.open_connection("127.0.0.1", port, ssl=context)
+    writer.transport.abort()
+    await balancer.stop()
+    assert len(balancer.logged(SPOKE_HTTP2, level="warning")) == lines

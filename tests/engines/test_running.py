@@ -140,7 +140,9 @@ async def test_a_key_that_it_lacks_comes_in_by_a_restart_and_no_other_way(rig, p
         ]
     )
     assert "the native engine takes only" in refusal["reason"]
-    finished = await command("reload", "--admin", balancer.admin)
-    assert "use another key, or run `stickylb restart`" in " ".join(finished.err.split())
+    for engine in "aiohttp", "auto":
+        balancer.write(engine=engine)
+        finished = await command("reload", "--admin", balancer.admin)
+        assert "use another key, or run `stickylb restart`" in " ".join(finished.err.split())
     assert await serves()
     assert (await balancer.restart())["engine"] == "aiohttp"

@@ -21,6 +21,7 @@ from stickylb.ipc.counters import Row
 from stickylb.ipc.snapshot import Listener, Setup
 from stickylb.proxy import sockets
 from stickylb.proxy.admission import Admission
+from stickylb.proxy.client_hello import SPOKE_HTTP2
 from stickylb.proxy.client_limits import Claim, ClientLimits
 from stickylb.proxy.http import own_responses
 from stickylb.proxy.http.backend import PrivateConnections
@@ -37,7 +38,6 @@ LINGER_QUIET = 2.0
 LINGER_LONGEST = 30.0
 MOST_AHEAD = 16_384  # bytes of pipelined requests, past which no more is read
 _POLL = 0.25  # how often to look whether a client that is behind has read anything
-_SPOKE_HTTP2 = "a client spoke HTTP/2, which needs the native engine and http2 on its listener"
 
 
 class Serving(Protocol):
@@ -174,7 +174,7 @@ class ClientConnection(web.RequestHandler):
             body = self._begin_body(parsed.length) if parsed.length else b""
         except Malformed as error:
             if error.reason == NO_HTTP2:  # such a client cannot show an answer in HTTP/1
-                self.clients.complaints.log("warning", _SPOKE_HTTP2)
+                self.clients.complaints.log("warning", SPOKE_HTTP2)
             return self.reject(Refusal(error.status, error.reason))
         self.clients.serve(self, parsed, fields, body)
         return self._pace() if self._unread or self._not_reading else None
