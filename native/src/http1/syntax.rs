@@ -1,0 +1,155 @@
+//! What the heads of requests and of responses have in common.
+
+use crate::text::{self, Text, append};
+
+/// Digits, so that a length fits any reader's signed 64 bits.
+const LONGEST_LENGTH: usize = 18;
+/// RFC 9110 7.6.1
+const HOP_BY_HOP: [&str; 8] = [
+    "connection",
+    "keep-alive",
+    "proxy-authenticate",
+    "proxy-authorization",
+    "proxy-connection",
+    "te",
+    "transfer-encoding",
+    "upgrade",
+];
+const IN_A_TOKEN: [bool; 256] = {
+    let (mut table, mut byte) = ([false; 256], 0u8);
+    while byte < 128 {
+        table[byte as usize] = byte.is_ascii_alphanumeric()
+            || matches!(byte, b'!' | b'#'..=b'\'' | b'*' | b'+' | b'-' | b'.' | b'^'..=b'`' | b'|' | b'~');
+        byte += 1;
+    }
+    table
+};
+
+/// How a body ends.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Length {
+    Known(u64),
+    Chunked,
+    UntilClose,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Malformed {
+    /// It is ours, and quotes nothing.
+    pub reason: &'static str,
+    /// What the sender of a request gets.
+    pub status: u16,
+}
+
+impl From<&'static str> for Malformed {
+    fn from(reason: &'static str) -> Self {
+        Self { reason, status: 400 }
+    }
+}
+
+pub type Field<'a> = (&'a [u8], &'a [u8]);
+
+pub fn is_hop_by_hop(name: &[u8]) -> bool {
+    HOP_BY_HOP.iter().any(|each| name.is(each))
+}
+
+pub fn is_in_token(byte: &u8) -> bool {
+    IN_A_TOKEN[usize::from(*byte)]
+}
+
+pub fn is_token(text: &[u8]) -> bool {
+    !text.is_empty() && text.iter().all(is_in_token)
+}
+
+/// Where the first blank line ends, if there is none in the first `searched` bytes. A bare LF ends
+/// a line too (RFC 9112 2.2).
+pub fn end_of_head(data: &[u8], searched: usize) -> Option<usize> {
+    let start = searched.saturating_sub(2).min(data.len());
+    memchr::memchr_iter(b'\n', &data[start..]).find_map(|at| match data[start + at + 1..] {
+        [b'\n', ..] => Some(start + at + 2),
+        [b'\r', b'\n', ..] => Some(start + at + 3),
+        _ => None,
+    })
+}
+
+pub fn leading_line_ends(data: &[u8]) -> usize {
+    data.iter().take_while(|byte| matches!(byte, b'\r' | b'\n')).count()
+}
+
+/// Each line without its end, up to a blank one.
+pub fn lines(mut rest: &[u8]) -> impl Iterator<Item = &[u8]> {
+    std::iter::from_fn(move || {
+        let (line, later) = rest.split_at_first(b'\n')?;
+        rest = later;
+        Some(line.without_final(b'\r')).filter(|line| !line.is_empty())
+    })
+}
+
+pub fn check_bytes(head: &[u8]) -> Result<(), Malformed> {
+    let is_stray = |at: usize| head[at] == 0 || head.get(at + 1).is_some_and(|next| *next != b'\n');
+    if memchr::memchr2_iter(0, b'\r', head).any(is_stray) {
+        return Err("a header has a NUL or a bare carriage return".into());
+    }
+    Ok(())
+}
+
+pub fn split_field(line: &[u8]) -> Result<Field<'_>, Malformed> {
+    match line.split_at(line.iter().take_while(|byte| is_in_token(byte)).count()) {
+        ([], [b' ' | b'\t', ..]) => Err("a header is folded over lines".into()), // RFC 9112 5.2
+        (name @ [_, ..], [b':', value @ ..]) => Ok((name, value.trimmed())),
+        _ => Err("a header's name is malformed".into()),
+    }
+}
+
+/// Of lines that are known to be sound.
+pub fn fields(text: &[u8]) -> impl Iterator<Item = Field<'_>> {
+    lines(text).filter_map(|line| split_field(line).ok())
+}
+
+pub fn values<'a>(text: &'a [u8], name: &str) -> impl Iterator<Item = &'a [u8]> {
+    lines(text).filter_map(|line| Some(line.after_word(name)?.strip_prefix(b":")?.trimmed()))
+}
+
+pub fn push_field(to: &mut Vec<u8>, name: &[u8], value: &[u8]) {
+    append(to, &[name, b": ", value, b"\r\n"]);
+}
+
+pub fn push_upgrade(to: &mut Vec<u8>, protocols: &[u8]) {
+    append(to, &[b"Connection: Upgrade\r\nUpgrade: ", protocols, b"\r\n"]);
+}
+
+/// Takes out of a head the lines that are not wanted.
+pub fn retain_fields(head: &mut Vec<u8>, is_wanted: impl Fn(&[u8]) -> bool) {
+    let mut kept = Vec::with_capacity(head.capacity());
+    for (number, line) in lines(head).enumerate() {
+        if number == 0 || is_wanted(line.before(b':')) {
+            append(&mut kept, &[line, b"\r\n"]);
+        }
+    }
+    *head = kept;
+}
+
+/// Whether one line has more than half of `limit`, not counting a colon and a space.
+pub fn has_long_line(head: &[u8], limit: usize) -> bool {
+    head.len() > limit / 2 && lines(head).any(|line| line.len() > limit / 2 + 2)
+}
+
+/// The members of a list that commas part (RFC 9110 5.6.1).
+pub fn members(value: &[u8]) -> impl Iterator<Item = &[u8]> {
+    value.parts(b',').map(Text::trimmed).filter(|member| !member.is_empty())
+}
+
+pub fn content_length(value: &[u8]) -> Result<u64, Malformed> {
+    let digits = &value[value.iter().take_while(|byte| **byte == b'0').count()..];
+    if !value.is_number() || digits.len() > LONGEST_LENGTH {
+        return Err("the Content-Length is malformed".into());
+    }
+    Ok(text::parse(digits).unwrap_or(0))
+}
+
+/// The protocols in Upgrade headers that a tunnel may carry. After `h2c` or `h2`, a backend would
+/// take HTTP/2 from the client, and no rule of ours would apply.
+pub fn upgrades<'a>(values: impl Iterator<Item = &'a [u8]>) -> Vec<u8> {
+    let is_http2 = |offer: &[u8]| offer.before(b'/').is("h2c") || offer.before(b'/').is("h2");
+    values.flat_map(members).filter(|offer| !is_http2(offer)).collect::<Vec<_>>().join(&b", "[..])
+}

@@ -1,0 +1,21 @@
+//! A stand-in for stickylb's worker process. docs/workers.md is its contract, and each file here
+//! has the job of the file of the same name in the Python package.
+//!
+//! One thread does everything but write the log, so state is shared by `Rc` and `Cell`. No borrow
+//! of a `RefCell` is held over an await.
+
+mod alarms;
+mod dialling;
+mod holds;
+pub mod http1;
+pub mod ipc;
+mod logs;
+mod proxy;
+pub mod proxy_protocol;
+pub mod routing;
+mod shortages;
+mod system;
+mod text;
+pub mod worker;
+
+pub const RELEASE: &str = env!("CARGO_PKG_VERSION");

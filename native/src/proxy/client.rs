@@ -1,0 +1,57 @@
+//! What an exchange needs of its client, which is an HTTP/1 connection or an HTTP/2 stream.
+
+use std::task::{Context, Poll};
+
+use super::http::backend::PrivateConnections;
+use super::refusal::Refusal;
+use crate::http1::request::Request;
+use crate::http1::response::Response;
+
+/// Why an exchange ends before its response does.
+pub enum Failure {
+    Refused(Refusal),
+    /// The client has hung up.
+    Gone,
+    /// The client reads nothing, or the worker is ending.
+    Dropped,
+}
+
+impl<T: Into<Refusal>> From<T> for Failure {
+    fn from(refusal: T) -> Self {
+        Self::Refused(refusal.into())
+    }
+}
+
+/// A part of a body.
+#[derive(Clone, Copy)]
+pub struct Piece<'a> {
+    pub data: &'a [u8],
+    /// Header lines, which may be none. With them the body ends.
+    pub trailers: Option<&'a [u8]>,
+}
+
+pub trait Client {
+    // The request.
+
+    /// Whether the request's body has yet to end.
+    fn is_uploading(&self) -> bool;
+    /// More of the body. It may be nothing, as when only the end has come.
+    fn poll_body(&mut self, cx: &mut Context, into: &mut [u8]) -> Poll<Result<usize, Failure>>;
+    /// For when no body is being read. The task is woken if the client hangs up.
+    fn watch(&mut self, cx: &mut Context) -> Result<(), Failure>;
+    /// Whether it has, though that is hidden behind what we are not reading.
+    fn has_hung_up(&self) -> bool;
+    /// None where no login can belong to the connection.
+    fn private(&mut self) -> Option<&mut PrivateConnections>;
+
+    // The response.
+
+    fn inform(&mut self, cx: &mut Context, response: Response);
+    /// Begins the response, in framing that the client can read.
+    fn respond(&mut self, cx: &mut Context, asked: &Request, response: Response, first: Piece);
+    fn send(&mut self, cx: &mut Context, piece: Piece);
+    /// Pending for as long as the client is behind.
+    fn poll_flush(&mut self, cx: &mut Context) -> Poll<Result<(), Failure>>;
+    /// The bytes that it has yet to take.
+    fn backlog(&self) -> usize;
+}

@@ -1,0 +1,76 @@
+//! Sending a client the last of what it is due, and ending its connection in good order.
+
+use std::future::poll_fn;
+use std::task::{Context, Poll};
+
+use super::shared::Shared;
+use super::wire::{Stall, Wire};
+use crate::alarms::{Alarm, monotonic};
+
+// Closing a socket that has unread bytes resets it, and the client may lose our answer. So we read
+// on, until the client closes or falls quiet (RFC 9112 9.6).
+const LINGER_QUIET: f64 = 2.0;
+const LINGER_LONGEST: f64 = 30.0;
+
+/// Polls `send` until it is done, which it says. It also gives the bytes that are yet to be taken.
+///
+/// False if the client is gone, or has taken nothing for `timeouts.idle`.
+pub async fn deliver(
+    shared: &Shared,
+    alarm: &Alarm,
+    mut send: impl FnMut(&mut Context) -> Result<bool, usize>,
+) -> bool {
+    let mut stall = None;
+    poll_fn(|cx| {
+        let backlog = match send(cx) {
+            Ok(is_whole) => return Poll::Ready(is_whole),
+            Err(backlog) => backlog,
+        };
+        let (now, idle) = (monotonic(), shared.routes().setup.idle_timeout);
+        let stall = stall.get_or_insert(Stall::new(now));
+        if shared.is_cutting() || (alarm.has_rung() && stall.has_lasted(idle, backlog, now)) {
+            return Poll::Ready(false);
+        }
+        alarm.set(stall.next_look);
+        Poll::Pending
+    })
+    .await
+}
+
+fn progress(polled: Poll<std::io::Result<()>>, wire: &Wire) -> Result<bool, usize> {
+    if let Poll::Ready(outcome) = polled { Ok(outcome.is_ok()) } else { Err(wire.backlog()) }
+}
+
+pub async fn flush(shared: &Shared, wire: &mut Wire, alarm: &Alarm) -> bool {
+    deliver(shared, alarm, |cx| progress(wire.poll_flush(cx), wire)).await
+}
+
+/// Readies a connection to be closed, once what has been written is sent. `resets` says that it is
+/// set to be reset until then.
+pub async fn hang_up(shared: &Shared, wire: &mut Wire, alarm: &Alarm, resets: bool) {
+    let is_whole = deliver(shared, alarm, |cx| progress(wire.poll_goodbye(cx), wire)).await;
+    if resets || !is_whole {
+        wire.reset_on_close(!is_whole);
+    }
+}
+
+/// The same, for a client that may still be sending.
+pub async fn linger(shared: &Shared, wire: &mut Wire, alarm: &Alarm, resets: bool) {
+    let (began, mut is_open) = (monotonic(), true);
+    let mut heard = began;
+    wire.unread = Vec::new();
+    let lingering = poll_fn(|cx| {
+        let _ = wire.poll_shut(cx);
+        while is_open && let Poll::Ready(has_more) = wire.poll_discard(cx) {
+            (is_open, heard) = (has_more, monotonic());
+        }
+        let deadline = (heard + LINGER_QUIET).min(began + LINGER_LONGEST);
+        if !is_open || shared.is_cutting() || (alarm.has_rung() && monotonic() >= deadline) {
+            return Poll::Ready(());
+        }
+        alarm.set(deadline);
+        Poll::Pending
+    });
+    lingering.await;
+    hang_up(shared, wire, alarm, resets).await;
+}

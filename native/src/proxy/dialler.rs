@@ -1,0 +1,173 @@
+//! Making a connection to one backend, through a peer if only this balancer's path is broken.
+
+use std::cell::RefCell;
+use std::io::{self, ErrorKind};
+use std::rc::Rc;
+
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::TcpStream;
+
+use super::backend::Backend;
+use super::control::ControlLink;
+use super::tls::connecting::{Connectors, Protocol, Secure};
+use super::wire::Wire;
+use crate::alarms::monotonic;
+use crate::dialling::{self, within};
+use crate::ipc::counters::{self, ERRORS, RELAYS};
+use crate::ipc::snapshot::{Endpoint, Setup};
+use crate::logs::{Level, Throttle};
+use crate::shortages::{self, Resource, is_shortage};
+
+/// What a peer sends down a relay once it has reached the backend.
+pub const CONFIRMED: u8 = 1;
+
+#[derive(Clone, Copy)]
+pub struct Dial<'a> {
+    pub backend: &'a Backend,
+    pub setup: &'a Setup,
+    pub timeout: f64,
+    pub protocol: Protocol,
+    /// It is sent first, and ahead of TLS.
+    pub preamble: &'a [u8],
+}
+
+pub struct Dialled {
+    pub wire: Wire,
+    pub is_relayed: bool,
+}
+
+pub struct Dialler {
+    control: &'static ControlLink,
+    /// Those of every pool.
+    pub backends: RefCell<Vec<Rc<Backend>>>,
+    pub connectors: Connectors,
+    complaints: Throttle,
+}
+
+impl Dialler {
+    pub fn new(control: &'static ControlLink) -> Self {
+        let (backends, connectors) = Default::default();
+        Self { control, backends, connectors, complaints: Throttle::new(10.0) }
+    }
+
+    /// After a reload, the system's authorities are read again, and old faults are news.
+    pub fn reconfigure(&self) {
+        self.connectors.forget();
+        self.complaints.forget();
+    }
+
+    pub async fn dial(&self, dial: Dial<'_>) -> io::Result<Dialled> {
+        let mut may_free = true;
+        loop {
+            match self.dial_once(dial).await {
+                Err(error) if may_free && self.free(&error, &dial.backend.spec().endpoint) => {
+                    shortages::note(&error);
+                    may_free = false;
+                }
+                outcome => return outcome,
+            }
+        }
+    }
+
+    /// Close the idle connections that take up what has run out, and say whether there were any.
+    ///
+    /// Each destination has all the local ports to itself, so for a port only its own are closed.
+    fn free(&self, error: &io::Error, wanted: &Endpoint) -> bool {
+        let Some(resource) = shortages::resource_of(error) else { return false };
+        let is_for_a_port = resource == Resource::Ports;
+        let is_same = |its: &Endpoint| {
+            its.port == wanted.port && its.ips.iter().any(|ip| wanted.ips.contains(ip))
+        };
+        let mut freed = false;
+        for backend in self.backends.borrow().iter() {
+            if !is_for_a_port || is_same(&backend.spec().endpoint) {
+                freed |= backend.idle.close(is_for_a_port);
+            }
+        }
+        freed
+    }
+
+    async fn dial_once(&self, dial: Dial<'_>) -> io::Result<Dialled> {
+        let (backend, spec) = (dial.backend, dial.backend.spec());
+        let secure = self.connectors.for_backend(&spec, dial.protocol, dial.setup)?;
+        let mut direct_error = None;
+        if !spec.relayed {
+            let deadline = monotonic() + dial.timeout;
+            let direct = async {
+                let socket = dialling::connect(&spec.endpoint, dial.timeout).await?;
+                within(deadline - monotonic(), greet(socket, dial.preamble, &secure)).await
+            };
+            let error = match direct.await {
+                Ok(wire) => return Ok(Dialled { wire, is_relayed: false }),
+                Err(error) if is_shortage(&error) => return Err(error),
+                Err(error) => error,
+            };
+            self.control.connection_failed(&backend.pool, &backend.name);
+            if dialling::tls_error(&error).is_some() || spec.down || !self.control.has_peers.get() {
+                return Err(error);
+            }
+            direct_error = Some(error);
+        }
+        match Box::pin(self.through_a_peer(dial, &secure)).await {
+            Ok(wire) => Ok(Dialled { wire, is_relayed: true }),
+            // A peer might have reached the backend, so a shortage must not end in a failover.
+            Err(error) if is_shortage(&error) => Err(error),
+            Err(error) => Err(direct_error.unwrap_or(error)),
+        }
+    }
+
+    async fn through_a_peer(&self, dial: Dial<'_>, secure: &Option<Secure>) -> io::Result<Wire> {
+        let backend = dial.backend;
+        loop {
+            let began = monotonic();
+            let attempt = within(dial.timeout, async {
+                let mut socket =
+                    dialling::adopt(self.control.open_relay(&backend.pool, &backend.name).await?)?;
+                if socket.read_u8().await.ok() != Some(CONFIRMED) {
+                    return Err(io::Error::other("the peer cannot reach it either"));
+                }
+                greet(socket, dial.preamble, secure).await
+            });
+            match attempt.await {
+                // Control opens no relay while it restarts, and that says nothing of a backend.
+                Err(error)
+                    if error.kind() == ErrorKind::TimedOut
+                        && began < self.control.away_until.get() => {}
+                outcome => return outcome.inspect(|_| backend.row.add(RELAYS, 1)),
+            }
+        }
+    }
+
+    pub fn blame(&self, backend: &Backend, kind: counters::ErrorKind, message: &str, reason: &str) {
+        backend.row.add(ERRORS + kind as usize, 1);
+        self.complaints.log(Level::Warning, message, |line| {
+            line.text("pool", &*backend.pool).text("backend", &backend.name).text("reason", reason)
+        });
+    }
+
+    pub fn shed(&self, error: &io::Error) {
+        let reason = dialling::describe(error);
+        self.complaints.log(Level::Error, "refusing requests", |line| line.text("reason", reason));
+    }
+
+    pub fn give_up_on_tunnels(&self, backend: &Backend) {
+        self.complaints.log(Level::Warning, "closing the tunnels of a frozen backend", |line| {
+            line.text("pool", &*backend.pool).text("backend", &backend.name)
+        });
+    }
+}
+
+/// Over a socket that has reached the backend. Through a relay, TLS is still end to end.
+async fn greet(
+    mut socket: TcpStream,
+    preamble: &[u8],
+    secure: &Option<Secure>,
+) -> io::Result<Wire> {
+    socket.write_all(preamble).await?;
+    match secure {
+        Some((connector, name)) => {
+            Box::pin(connector.connect(name.clone(), socket)).await.map(Wire::secure)
+        }
+        None => Ok(Wire::plain(socket)),
+    }
+}

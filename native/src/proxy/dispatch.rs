@@ -1,0 +1,169 @@
+//! Getting a request or a TCP connection to a backend: choosing one, and failing over.
+//!
+//! Placing may wait for control. That is when this process has not been running, when a key is
+//! unknown, or when a pin reaches no backend: in each case the peers may know what we do not.
+
+use std::io;
+use std::pin::Pin;
+use std::rc::Rc;
+
+use super::backend::Backend;
+use super::control::CATCH_UP;
+use super::http::forwarding::Identity;
+use super::pool::{Placed, Pool};
+use super::refusal::{Overload, Refusal};
+use super::shared::Shared;
+use super::sticky::session::Session;
+use crate::alarms::{monotonic, sleep};
+use crate::http1::request::Request;
+use crate::ipc::counters::{ErrorKind, FAILOVERS, IN_FLIGHT};
+use crate::{dialling, shortages};
+
+/// Backends, within three connect timeouts.
+const MOST_DIALLED: u8 = 32;
+
+pub enum Choice {
+    Backend(Rc<Backend>),
+    /// It is to be placed again after this.
+    Wait(Pin<Box<dyn Future<Output = ()>>>),
+}
+
+/// The backend that counts it as in flight, for as long as this lives.
+pub struct InFlight(pub Rc<Backend>);
+
+impl Drop for InFlight {
+    fn drop(&mut self) {
+        self.0.row.add(IN_FLIGHT, -1);
+    }
+}
+
+pub struct Dispatch {
+    shared: &'static Shared,
+    pub client: Identity,
+    pub started: f64,
+    pub position: u32,
+    pub session: Option<Session>,
+    pub at: Option<InFlight>,
+    /// The tokens of the backends that have failed it.
+    pub failed: Vec<u64>,
+    pub retries: u32,
+    /// What dials have taken, and when one that is under way began.
+    connecting: f64,
+    pub dial_began: Option<f64>,
+    dialled: u8,
+    has_looked_for_a_stall: bool,
+    has_caught_up: bool,
+}
+
+impl Dispatch {
+    pub fn new(shared: &'static Shared, client: Identity, started: f64) -> Self {
+        Self {
+            shared,
+            client,
+            started,
+            position: 0,
+            session: None,
+            at: None,
+            failed: Vec::new(),
+            retries: 0,
+            connecting: 0.0,
+            dial_began: None,
+            dialled: 0,
+            has_looked_for_a_stall: false,
+            has_caught_up: false,
+        }
+    }
+
+    pub fn backend(&self) -> Option<&Rc<Backend>> {
+        self.at.as_ref().map(|at| &at.0)
+    }
+
+    pub fn place(
+        &mut self,
+        pool: &Pool,
+        request: Option<&Request>,
+        now: f64,
+    ) -> Result<Choice, Refusal> {
+        let control = self.shared.control;
+        if !std::mem::replace(&mut self.has_looked_for_a_stall, true)
+            && control.has_peers.get()
+            && control.was_stalled(now)
+            && pool.view().spec.pins
+        {
+            return Ok(Choice::Wait(Box::pin(sleep(CATCH_UP))));
+        }
+        let Placed { position, backend, session } = pool.place(request, self.client, now);
+        if let Some(session) = &session {
+            if session.is_in_doubt()
+                && !std::mem::replace(&mut self.has_caught_up, true)
+                && let Some(answer) = control.catch_up()
+            {
+                return Ok(Choice::Wait(Box::pin(async { drop(answer.await) })));
+            }
+            if session.unknown && session.pinned.is_none() {
+                pool.count_unknown(position, now);
+            }
+        }
+        (self.position, self.session) = (position, session);
+        backend.map(Choice::Backend).ok_or_else(|| Overload::NoBackend.into())
+    }
+
+    pub fn go_to(&mut self, backend: &Rc<Backend>) {
+        backend.row.add(IN_FLIGHT, 1);
+        self.at = Some(InFlight(backend.clone()));
+    }
+
+    pub fn connect_seconds(&self, now: f64) -> f64 {
+        self.connecting + self.dial_began.map_or(0.0, |began| now - began)
+    }
+
+    pub fn end_dial(&mut self) {
+        (self.connecting, self.dial_began) = (self.connect_seconds(monotonic()), None);
+    }
+
+    /// Nothing was sent, so it may go on to the next backend. If not, it counts against none.
+    pub fn dial_failed(
+        &mut self,
+        pool: &Pool,
+        backend: &Backend,
+        error: &io::Error,
+    ) -> Result<Rc<Backend>, Refusal> {
+        self.at = None;
+        if shortages::note(error) {
+            self.shared.dialler.shed(error);
+            return Err(Overload::Shortage.into());
+        }
+        let kind =
+            if dialling::tls_error(error).is_some() { ErrorKind::Tls } else { ErrorKind::Connect };
+        self.shared.dialler.blame(
+            backend,
+            kind,
+            "cannot connect to a backend",
+            &dialling::describe(error),
+        );
+        self.dialled += 1;
+        // One backend that has gone silent can use up all the time by itself.
+        let is_in_time =
+            self.dialled == 1 || self.connecting < 3.0 * pool.view().spec.connect_timeout;
+        let next =
+            (self.dialled < MOST_DIALLED && is_in_time).then(|| self.fail_over(pool, backend));
+        next.flatten().ok_or(Refusal::new(502, "no backend could be reached"))
+    }
+
+    /// The next backend on the preference list, if there is one.
+    pub fn fail_over(&mut self, pool: &Pool, failed: &Backend) -> Option<Rc<Backend>> {
+        let view = pool.view();
+        let is_untried = |token| token != failed.token && !self.failed.contains(&token);
+        let next = view.tiers.first_of(self.position, |at| is_untried(view.backends[at].token))?;
+        self.failed.push(failed.token);
+        if let Some(session) = &mut self.session
+            && failed.spec().relayed
+            && session.pinned.is_some()
+        {
+            session.make_unpinnable(failed.token);
+        }
+        failed.row.add(FAILOVERS, 1);
+        (self.retries, self.at) = (self.retries + 1, None);
+        Some(view.backends[next].clone())
+    }
+}

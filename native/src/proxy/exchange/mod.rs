@@ -1,0 +1,554 @@
+//! The life of one request, from its head to the end of its response.
+//!
+//! ```text
+//! serve -> screen -> take_slot -> connect -> relay -> finish
+//! ```
+//!
+//! The framing is the two ends' own, and the choice of a backend is `Dispatch`'s. The wait for a slot
+//! there is in `queued`, what goes on during every wait is in `waiting`, and what may be tried again
+//! is in `failing`. A response that issues a key waits until the peers have its hold.
+
+mod failing;
+mod queued;
+mod waiting;
+
+use std::future::poll_fn;
+use std::io;
+use std::pin::Pin;
+use std::rc::Rc;
+use std::task::{Context, Poll, ready};
+
+use super::access_log::{self, Outcome, Trace, TunnelRecord};
+use super::admission::Count;
+use super::backend::Backend;
+use super::client::{Client, Failure, Piece};
+use super::dialler::{Dial, Dialled};
+use super::dispatch::Dispatch;
+use super::http::backend::BackendConnection;
+use super::http::forwarding::{self, Sender};
+use super::http::own_responses::{self, OwnResponse};
+use super::http::rewriting::Rewrite;
+use super::http2::backend::Multiplexers;
+use super::pool::Pool;
+use super::queueing::{Queue, Slot};
+use super::refusal::Refusal;
+use super::routes::{Route, Routes};
+use super::screening::screen;
+use super::shared::Shared;
+use super::tls::connecting::Protocol;
+use super::tunnel::Owner;
+use super::upstream::{Fault, Upstream};
+use super::wire::{Stall, Wire, with_buffer};
+use crate::alarms::{Alarm, NEVER, monotonic};
+use crate::http1::request::{Request, Version};
+use crate::http1::response::{Response, ResponseParser};
+use crate::http1::syntax::{self, Length, push_upgrade};
+use crate::ipc::counters::UNCONFIRMED;
+use crate::text::Text;
+
+/// Bytes of a body that are kept to be sent again.
+const MOST_REPLAYED: u64 = 65536;
+/// 1xx responses to one request.
+const MOST_INFORMATIONAL: usize = 100;
+/// Were a relay used for ever, a peer that stops would have to cut it under a request.
+const RELAY_USED_FOR: f64 = 3.0;
+/// The status that is counted when the client left before any response.
+const HUNG_UP: u16 = 499;
+
+/// What is left for the client's connection or stream to do.
+pub enum Ending {
+    Finished,
+    /// Answer for ourselves.
+    Refused(Box<OwnResponse>),
+    /// Make the response look cut short.
+    Cut(Refusal),
+    Gone,
+    Dropped,
+    Switched(Box<Switch>),
+}
+
+pub struct Switch {
+    /// For the client, with its blank line.
+    pub head: Vec<u8>,
+    pub far: Wire,
+    pub owner: Owner,
+}
+
+/// What can end an exchange with one backend.
+enum Setback {
+    Client(Failure),
+    Backend(Fault),
+}
+
+impl From<Failure> for Setback {
+    fn from(failure: Failure) -> Self {
+        Self::Client(failure)
+    }
+}
+
+impl From<Fault> for Setback {
+    fn from(fault: Fault) -> Self {
+        Self::Backend(fault)
+    }
+}
+
+struct Exchange<'a, C> {
+    shared: &'static Shared,
+    client: &'a mut C,
+    alarm: &'a Alarm,
+    request: &'a Request,
+    routes: &'a Routes,
+    route: &'a Route,
+    rewrite: Rewrite<'a>,
+    dispatch: Dispatch,
+    slot: Option<Slot>,
+    /// The seconds that it has been queued.
+    waited: f64,
+
+    /// For the backend, without its blank line.
+    head: Vec<u8>,
+    /// All of it so far, while it has yet to be sent or may be sent again.
+    body: Option<Vec<u8>>,
+    uploaded: u64,
+    awaits_continue: bool,
+    /// It logs its connection in, or follows a request that did.
+    is_private: bool,
+    failed_after_sending: u8,
+    sent: f64,
+
+    /// Zero until the response has begun.
+    status: u16,
+    answered: Option<f64>,
+    downloaded: u64,
+
+    /// When either end last did anything.
+    heard: f64,
+    /// The backend is not taking what we send.
+    is_congested: bool,
+    /// While the client is not taking what we send.
+    behind: Option<Stall>,
+    /// When to look at its session and its backend next.
+    next_look: f64,
+}
+
+/// `body` is as much of it as came with the head.
+pub async fn serve(
+    shared: &'static Shared,
+    (client, sender): (&mut impl Client, &Sender),
+    alarm: &Alarm,
+    request: &Request,
+    body: Vec<u8>,
+) -> Ending {
+    let (routes, now, _busy) = (shared.routes(), monotonic(), shared.admission.add(Count::Busy));
+    let route = routes.find(request);
+    let forwarded = forwarding::forward(request, sender, &route.policy, &routes.setup.trusted);
+    let identity = forwarded.as_ref().map_or(sender.identity, |forwarded| forwarded.client);
+    let known = forwarded.is_ok().then_some((request, route.spec.prefix.as_str()));
+    let mut exchange = Exchange {
+        shared,
+        alarm,
+        request,
+        routes: &routes,
+        route,
+        rewrite: Rewrite::new(&route.policy, known, sender, identity, &routes.setup.trusted),
+        dispatch: Dispatch::new(shared, identity, now),
+        slot: None,
+        waited: 0.0,
+        head: Vec::new(),
+        uploaded: body.len() as u64,
+        awaits_continue: client.is_uploading()
+            && body.is_empty()
+            && request.header("expect").is_some_and(|it| it.is("100-continue")),
+        client,
+        body: Some(body),
+        is_private: false,
+        failed_after_sending: 0,
+        sent: now,
+        status: 0,
+        answered: None,
+        downloaded: 0,
+        heard: now,
+        is_congested: false,
+        behind: None,
+        next_look: now + waiting::LOOKS_APART,
+    };
+    let pool = route.pool();
+    let outcome = match forwarded {
+        Ok(forwarded) => {
+            (exchange.head, exchange.is_private) = (forwarded.head, forwarded.logs_connection_in);
+            exchange.run(sender, pool.as_ref()).await
+        }
+        Err(refusal) => Err(refusal.into()),
+    };
+    outcome.unwrap_or_else(|failure| exchange.fail(pool.as_deref(), failure))
+}
+
+impl<C: Client> Exchange<'_, C> {
+    async fn run(&mut self, sender: &Sender, pool: Option<&Rc<Pool>>) -> Result<Ending, Failure> {
+        let (route, asked) = ((self.routes, self.route), (self.request, &self.rewrite));
+        screen(&self.shared.limits, route, &sender.listener, asked, self.dispatch.started)?;
+        let pool = pool.ok_or(Refusal::new(404, "no route matches this request"))?;
+        self.check_size(if let Length::Known(size) = self.request.length {
+            size
+        } else {
+            self.uploaded
+        })?;
+
+        let mut next = None;
+        loop {
+            let backend = self.take_slot(pool, next).await?;
+            let mut idle = self.reuse(&backend);
+            next = Some(loop {
+                let mut upstream = match idle.take() {
+                    Some(upstream) => upstream,
+                    None => match Box::pin(self.connect(pool, &backend)).await? {
+                        Ok(upstream) => upstream,
+                        Err(error) => break self.dial_failed(pool, &backend, &error)?,
+                    },
+                };
+                match self.relay(pool, &backend, &mut upstream).await {
+                    Ok(None) => return Ok(self.finish(pool, &backend, upstream)),
+                    Ok(Some(response)) => return self.switch(pool, &backend, upstream, response),
+                    Err(Setback::Client(failure)) => {
+                        self.abandon(&backend, upstream);
+                        return Err(failure);
+                    }
+                    // If that gives no other backend, this one is dialled again.
+                    Err(Setback::Backend(fault)) => {
+                        if let Some(other) =
+                            self.backend_failed(pool, &backend, upstream, &fault)?
+                        {
+                            break other;
+                        }
+                    }
+                }
+            });
+        }
+    }
+
+    // The request.
+
+    fn check_size(&self, size: u64) -> Result<(), Refusal> {
+        match self.route.policy.body_limit {
+            Some(limit) if size > limit => {
+                Err(Refusal::new(413, "the request's body is too large"))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// An upgrade, and a login that belongs to a connection, exist only in HTTP/1.
+    fn protocol(&self, backend: &Backend) -> Protocol {
+        let needs_http1 = self.is_private || !self.request.upgrade.is_empty();
+        if backend.spec().http2 && !needs_http1 { Protocol::Http2 } else { Protocol::Http1 }
+    }
+
+    fn reuse(&mut self, backend: &Backend) -> Option<Upstream> {
+        let address = self.dispatch.client.address;
+        if let Some(connection) = self.client.private().and_then(|kept| kept.take(address, backend))
+        {
+            self.is_private = true;
+            return Some(Upstream::Http1(connection));
+        }
+        if self.protocol(backend) == Protocol::Http2 {
+            return backend.multiplexers.take(self.heard).map(Upstream::Http2);
+        }
+        // An upload may outgrow what we keep, and then cannot be sent again.
+        let is_replayable = self.is_replayable() && !self.client.is_uploading();
+        backend.idle.take(self.heard, is_replayable).map(Upstream::Http1)
+    }
+
+    /// The inner error means that nothing was sent.
+    async fn connect(
+        &mut self,
+        pool: &Pool,
+        backend: &Backend,
+    ) -> Result<io::Result<Upstream>, Failure> {
+        let (dialler, setup, epoch) =
+            (&self.shared.dialler, &self.routes.setup, backend.epoch.get());
+        let (timeout, protocol) = (pool.view().spec.connect_timeout, self.protocol(backend));
+        let mut dial = std::pin::pin!(async {
+            let Dialled { wire, is_relayed } =
+                dialler.dial(Dial { backend, setup, timeout, protocol, preamble: b"" }).await?;
+            let shared_until = if is_relayed { monotonic() + RELAY_USED_FOR } else { NEVER };
+            Ok(match protocol {
+                Protocol::Http2 => {
+                    let opening =
+                        Multiplexers::open(backend, wire, (epoch, shared_until), setup.head_limit);
+                    Upstream::Http2(Box::pin(crate::dialling::within(timeout, opening)).await?)
+                }
+                _ => Upstream::Http1(BackendConnection::new(wire, epoch, shared_until)),
+            })
+        });
+        self.sent = monotonic();
+        self.dispatch.dial_began = Some(self.sent);
+        let outcome = self.attend(|_, cx| dial.as_mut().poll(cx).map(Ok)).await?;
+        self.dispatch.end_dial();
+        self.heard = monotonic();
+        Ok(outcome)
+    }
+
+    fn send(
+        &mut self,
+        cx: &mut Context,
+        pool: &Pool,
+        backend: &Backend,
+        upstream: &mut Upstream,
+    ) -> Result<(), Failure> {
+        if self.dispatch.session.as_ref().is_some_and(|session| session.has_second_cookie) {
+            pool.view().cookie.remove_second(&mut self.head);
+        }
+        let head = self.rewrite.request_head(&self.head, &backend.name);
+        let body = self.body.as_deref().unwrap_or_default();
+        upstream.send_request(cx, (self.request, &head), body, !self.client.is_uploading())?;
+        (self.sent, self.is_congested) = (self.heard, false);
+        self.forget_body_unless_needed(upstream);
+        Ok(())
+    }
+
+    // The response.
+
+    /// Returns a response that switches protocols. Any other has been passed on whole.
+    async fn relay(
+        &mut self,
+        pool: &Pool,
+        backend: &Backend,
+        upstream: &mut Upstream,
+    ) -> Result<Option<Response>, Setback> {
+        poll_fn(|cx| Poll::Ready(self.send(cx, pool, backend, upstream))).await?;
+        let (limit, edits) = (self.routes.setup.head_limit, &self.route.policy.response_headers);
+        let parser = ResponseParser { limit, edits, to_head: self.request.method() == b"HEAD" };
+        let mut informational = 0;
+        let mut response = self
+            .drive(pool, backend, upstream, |this, upstream, cx| {
+                while this.is_client_ready(cx)? {
+                    let response = ready!(upstream.poll_head(cx, &parser))?;
+                    this.backend_spoke(backend);
+                    if response.status >= 200 || response.status == 101 {
+                        return Poll::Ready(Ok(response));
+                    }
+                    informational += 1;
+                    if informational > MOST_INFORMATIONAL {
+                        return Poll::Ready(Err(Fault::Malformed("no final status came").into()));
+                    }
+                    this.awaits_continue &= response.status != 100;
+                    if this.request.version != Version::Http10 {
+                        this.client.inform(cx, response); // RFC 9110 15.2
+                    }
+                }
+                Poll::Pending
+            })
+            .await?;
+
+        if self.client.is_uploading() && self.needs_whole_request(&response) {
+            let whole = self.drive(pool, backend, upstream, |this, _, _| {
+                if this.client.is_uploading() { Poll::Pending } else { Poll::Ready(Ok(())) }
+            });
+            whole.await?;
+        }
+        self.answered = Some(self.heard);
+        if let Some(session) = &mut self.dispatch.session
+            && pool.learn(session, backend, self.request, &response)
+        {
+            self.await_confirmation(pool, upstream).await?;
+        }
+        if response.status == 101 {
+            let chosen = self.protocols_chosen(&response);
+            if self.request.upgrade.is_empty() || syntax::upgrades([chosen].into_iter()) != chosen {
+                return Err(Fault::Malformed("it switched protocols unasked").into());
+            }
+            return Ok(Some(response));
+        }
+
+        let cx = &mut Context::from_waker(self.alarm.waker());
+        with_buffer(|buffer| {
+            let size = upstream.take_body(cx, buffer)?;
+            self.complete_head(pool, backend, &mut response);
+            if response.status == 426 && !response.upgrade.is_empty() {
+                push_upgrade(&mut response.head, &response.upgrade); // RFC 9110 15.5.22
+            }
+            let first = Piece { data: &buffer[..size], trailers: upstream.trailers() };
+            if first.trailers.is_none()
+                && response.header("content-type").is_some_and(is_event_stream)
+            {
+                self.slot = None; // it may stay open for hours
+            }
+            self.downloaded = size as u64;
+            self.client.respond(cx, self.request, response, first);
+            Ok::<_, Fault>(())
+        })?;
+        if upstream.trailers().is_none() {
+            self.drive(pool, backend, upstream, |this, upstream, cx| {
+                this.poll_download(cx, backend, upstream)
+            })
+            .await?;
+        }
+        Ok(None)
+    }
+
+    /// A new protocol begins where the request ends. So does the next step of a login, which would
+    /// be lost with the connections that an early answer closes.
+    fn needs_whole_request(&self, response: &Response) -> bool {
+        match response.status {
+            101 => !self.request.upgrade.is_empty(),
+            401 => self.is_private && response.reusable && !self.awaits_continue,
+            _ => false,
+        }
+    }
+
+    async fn await_confirmation(
+        &mut self,
+        pool: &Pool,
+        upstream: &mut Upstream,
+    ) -> Result<(), Failure> {
+        let mut by_all = false;
+        if let Some(mut answer) = self.shared.control.confirm() {
+            let confirmed = poll_fn(|cx| {
+                self.tend(cx, Some(upstream))?;
+                Pin::new(&mut answer).poll(cx).map(|by_all| Ok::<_, Failure>(by_all == Ok(true)))
+            });
+            by_all = confirmed.await?;
+            self.heard = monotonic();
+        }
+        pool.row.add(UNCONFIRMED, (!by_all).into());
+        Ok(())
+    }
+
+    fn complete_head(&mut self, pool: &Pool, backend: &Backend, response: &mut Response) {
+        self.status = response.status;
+        backend.answered.set(self.heard);
+        self.rewrite.response_head(&mut response.head, &self.head, &backend.name);
+        if let Some(session) = &mut self.dispatch.session {
+            pool.served(session, backend, response.status == 101, self.heard);
+            pool.add_cookie(session, backend, (self.request, self.dispatch.client), response);
+        }
+    }
+
+    /// The backend is read no faster than the client reads.
+    fn poll_download(
+        &mut self,
+        cx: &mut Context,
+        backend: &Backend,
+        upstream: &mut Upstream,
+    ) -> Poll<Result<(), Setback>> {
+        with_buffer(|buffer| {
+            while self.is_client_ready(cx)? {
+                let size = ready!(upstream.poll_body(cx, buffer))?;
+                self.downloaded += size as u64;
+                self.backend_spoke(backend);
+                self.client
+                    .send(cx, Piece { data: &buffer[..size], trailers: upstream.trailers() });
+                if upstream.trailers().is_some() {
+                    return Poll::Ready(Ok(()));
+                }
+            }
+            Poll::Pending
+        })
+    }
+
+    // Ending.
+
+    fn finish(&mut self, pool: &Pool, backend: &Backend, upstream: Upstream) -> Ending {
+        let (now, address) = (self.heard, self.dispatch.client.address);
+        backend.answered.set(now);
+        if self.status >= 500 || backend.faults_in_a_row.get() > 0 {
+            Queue::served(backend, self.status >= 500, now);
+        }
+        if let Upstream::Http1(connection) = upstream
+            && !self.client.is_uploading()
+        {
+            match self.client.private() {
+                Some(kept) if self.is_private => kept.keep(connection, address, backend, now),
+                // A backend that has declined an upgrade may no longer be reading HTTP.
+                _ if self.is_private || !self.request.upgrade.is_empty() => {}
+                _ => backend.idle.keep(connection, backend.epoch.get(), now),
+            }
+        }
+        self.account(Some(pool), None, now);
+        Ending::Finished
+    }
+
+    fn protocols_chosen<'a>(&'a self, response: &'a Response) -> &'a [u8] {
+        if response.upgrade.is_empty() { &self.request.upgrade } else { &response.upgrade }
+    }
+
+    fn switch(
+        &mut self,
+        pool: &Rc<Pool>,
+        backend: &Rc<Backend>,
+        upstream: Upstream,
+        mut response: Response,
+    ) -> Result<Ending, Failure> {
+        let Upstream::Http1(connection) = upstream else {
+            return Err(Fault::closed().refusal().into());
+        };
+        self.complete_head(pool, backend, &mut response);
+        let chosen = self.protocols_chosen(&response).to_vec();
+        push_upgrade(&mut response.head, &chosen);
+        response.head.extend_from_slice(b"\r\n");
+        let record = self.account(Some(pool), None, self.heard).map(|trace| {
+            TunnelRecord::new(
+                trace,
+                Some(self.request),
+                &self.rewrite.request_id,
+                chosen.is("websocket"),
+            )
+        });
+        let owner = Owner::new(pool, backend, self.dispatch.session.take(), self.route, record);
+        Ok(Ending::Switched(Box::new(Switch { head: response.head, far: connection.wire, owner })))
+    }
+
+    fn fail(&mut self, pool: Option<&Pool>, failure: Failure) -> Ending {
+        let Failure::Refused(refusal) = failure else {
+            self.account(pool, None, monotonic());
+            return if matches!(failure, Failure::Gone) { Ending::Gone } else { Ending::Dropped };
+        };
+        self.shared.admission.count_refusal(&refusal);
+        if self.status != 0 {
+            self.account(pool, Some(&refusal), monotonic());
+            return Ending::Cut(refusal);
+        }
+        self.status = refusal.status;
+        self.account(pool, Some(&refusal), monotonic());
+        let backend = self.dispatch.backend().map_or("", |backend| &backend.name);
+        let page = self.route.policy.page.map(|number| &self.routes.setup.pages[number][..]);
+        Ending::Refused(own_responses::render(
+            &refusal,
+            Some(self.request),
+            &self.rewrite,
+            backend,
+            page,
+        ))
+    }
+
+    /// Counts it, and logs it if that is due. Returns what it has logged.
+    fn account(&self, pool: Option<&Pool>, refusal: Option<&Refusal>, now: f64) -> Option<Trace> {
+        let (status, seconds) =
+            (if self.status == 0 { HUNG_UP } else { self.status }, now - self.dispatch.started);
+        let of_pool = pool.filter(|pool| !pool.is_retired.get()).map(|pool| &pool.row);
+        let row = self
+            .dispatch
+            .backend()
+            .map(|backend| &*backend.row)
+            .or(of_pool)
+            .unwrap_or(&self.shared.row);
+        row.count_request(status, (status != 101).then_some(seconds));
+        if !self.route.policy.access_log {
+            return None;
+        }
+        let (size, queued, request_id) =
+            (self.downloaded, self.waited, &self.rewrite.request_id[..]);
+        let first_byte = self.answered.map(|answered| answered - self.sent);
+        let trace = Trace::of(&self.dispatch, pool, Some(self.request), now);
+        access_log::request(
+            self.request,
+            &trace,
+            &Outcome { status, size, seconds, queued, first_byte, request_id, refusal },
+        );
+        Some(trace)
+    }
+}
+
+fn is_event_stream(content_type: &[u8]) -> bool {
+    matches!(content_type.after_word("text/event-stream"), Some([] | [b' ' | b'\t' | b';', ..]))
+}

@@ -1,0 +1,293 @@
+//! One client's HTTP/1 connection: requests come in, one at a time, and responses go out.
+
+use std::future::poll_fn;
+use std::task::{Context, Poll, ready};
+
+use super::backend::PrivateConnections;
+use super::forwarding::Sender;
+use super::own_responses::{self, OwnResponse};
+use crate::alarms::{Alarm, NEVER, monotonic};
+use crate::http1::chunks::{self, BodyReader};
+use crate::http1::request::{self, NO_HTTP2, Request, TOO_LARGE, Version};
+use crate::http1::response::Response;
+use crate::http1::syntax::{self, Length, Malformed};
+use crate::logs::{Level, Throttle};
+use crate::proxy::client::{Client, Failure, Piece};
+use crate::proxy::closing;
+use crate::proxy::exchange::{self, Ending};
+use crate::proxy::listener::Accepted;
+use crate::proxy::refusal::Refusal;
+use crate::proxy::shared::{Phase, Shared};
+use crate::proxy::wire::Wire;
+use crate::proxy::{http2, tunnel};
+
+/// Bytes of pipelined requests, past which no more is read.
+const MOST_AHEAD: usize = 16_384;
+/// At a stop, a client that was heard from this recently may have a request on the way.
+pub const STOPPING_IDLE: f64 = 0.5;
+const HTTP2_PREFACE: &[u8] = b"PRI * HTTP/2.0\r\n";
+
+thread_local!(static COMPLAINTS: Throttle = Throttle::new(60.0));
+
+enum Next {
+    /// With as much of its body as came with it.
+    Request(Request, Vec<u8>),
+    Http2,
+    End,
+}
+
+struct ClientConnection<'a> {
+    shared: &'static Shared,
+    wire: &'a mut Wire,
+    sender: &'a Sender,
+    /// Of the present request.
+    body: BodyReader,
+    private: PrivateConnections,
+    keep_alive: bool,
+    is_chunking: bool,
+    /// Only a close will end the present response.
+    until_close: bool,
+}
+
+pub async fn serve(shared: &'static Shared, mut accepted: Accepted) {
+    let alarm = Alarm::new().await;
+    let mut client = ClientConnection {
+        shared,
+        wire: &mut accepted.wire,
+        sender: &accepted.sender,
+        body: BodyReader::Left(0),
+        private: PrivateConnections::default(),
+        keep_alive: true,
+        is_chunking: false,
+        until_close: false,
+    };
+    let mut is_first = true;
+    let ending = loop {
+        let (request, body) = match client.next_request(&alarm, std::mem::take(&mut is_first)).await
+        {
+            Ok(Next::Request(request, body)) => (request, body),
+            Ok(Next::Http2) => return http2::client::spawn(shared, accepted, None),
+            Ok(Next::End) => break Ending::Gone,
+            Err(refusal) => {
+                break Ending::Refused(own_responses::reject(shared, client.sender, &refusal, None));
+            }
+        };
+        match exchange::serve(shared, (&mut client, &accepted.sender), &alarm, &request, body).await
+        {
+            Ending::Finished if client.keep_alive => {}
+            ending => break ending,
+        }
+        if !closing::flush(shared, client.wire, &alarm).await {
+            break Ending::Dropped;
+        }
+    };
+
+    let (until_close, has_more) =
+        (client.until_close, client.is_uploading() || !client.wire.unread.is_empty());
+    drop(client);
+    let wire = &mut accepted.wire;
+    match ending {
+        Ending::Switched(switch) => {
+            wire.queue(&[&switch.head]);
+            tunnel::spawn(shared, [accepted.wire, switch.far], switch.owner, accepted.seat, false);
+        }
+        Ending::Refused(response) => refuse(shared, wire, &response, &alarm).await,
+        Ending::Finished if has_more => closing::linger(shared, wire, &alarm, until_close).await,
+        Ending::Finished => closing::hang_up(shared, wire, &alarm, until_close).await,
+        // A response that only a close would end needs a reset to show that it was cut.
+        Ending::Cut(_) | Ending::Gone if !until_close => {
+            closing::hang_up(shared, wire, &alarm, false).await
+        }
+        Ending::Cut(_) | Ending::Gone | Ending::Dropped => wire.reset_on_close(true),
+    }
+}
+
+pub async fn refuse(shared: &Shared, wire: &mut Wire, response: &OwnResponse, alarm: &Alarm) {
+    wire.queue(&[&response.head, b"\r\n", &response.body]);
+    closing::linger(shared, wire, alarm, false).await;
+}
+
+/// How far the reading of a head has come.
+#[derive(Default)]
+struct Progress {
+    searched: usize,
+    blank_bytes: usize,
+    began: Option<f64>,
+}
+
+impl ClientConnection<'_> {
+    async fn next_request(&mut self, alarm: &Alarm, is_first: bool) -> Result<Next, Refusal> {
+        let (mut progress, mut idle_since) = (Progress::default(), None);
+        poll_fn(|cx| {
+            let (routes, phase) = (self.shared.routes(), self.shared.phase.get());
+            loop {
+                if let Some(next) =
+                    self.take_head(&mut progress, routes.setup.head_limit, is_first)?
+                {
+                    return Poll::Ready(Ok(next));
+                }
+                match self.wire.poll_more(cx) {
+                    Poll::Ready(Ok(true)) => {}
+                    Poll::Ready(_) => return Poll::Ready(Ok(Next::End)),
+                    Poll::Pending => break,
+                }
+            }
+            self.private.watch(cx);
+            let idle_since = *idle_since.get_or_insert_with(monotonic);
+            let deadline = match (phase, progress.began) {
+                (Phase::Cutting, _) => return Poll::Ready(Ok(Next::End)),
+                (_, Some(began)) => began + routes.setup.head_timeout,
+                (Phase::Stopping, _) => idle_since + STOPPING_IDLE.min(routes.setup.idle_timeout),
+                _ => idle_since + routes.setup.idle_timeout,
+            };
+            if alarm.has_rung() && monotonic() >= deadline {
+                let late = Refusal::new(408, "the request's head did not arrive in time");
+                return Poll::Ready(progress.began.map_or(Ok(Next::End), |_| Err(late)));
+            }
+            alarm.set(deadline);
+            Poll::Pending
+        })
+        .await
+        .inspect(|_| alarm.set(NEVER))
+    }
+
+    /// None until a head is whole.
+    fn take_head(
+        &mut self,
+        progress: &mut Progress,
+        limit: usize,
+        is_first: bool,
+    ) -> Result<Option<Next>, Malformed> {
+        let unread = &mut self.wire.unread;
+        progress.blank_bytes += unread.drain(..syntax::leading_line_ends(unread)).len(); // RFC 9112 2.2
+        if unread.len() == progress.searched {
+            return if progress.blank_bytes > limit { Err(TOO_LARGE) } else { Ok(None) };
+        }
+        let Some(size) = syntax::end_of_head(unread, progress.searched) else {
+            if unread.len() > limit {
+                return Err(TOO_LARGE);
+            }
+            // The first line is looked at when it begins, and again when it ends.
+            if progress.searched == 0 || memchr::memchr(b'\n', unread) >= Some(progress.searched) {
+                request::check_start(unread)?;
+            }
+            progress.began.get_or_insert_with(monotonic);
+            progress.searched = unread.len();
+            return Ok(None);
+        };
+        if unread.starts_with(HTTP2_PREFACE) {
+            if is_first && self.sender.listener.http2 {
+                return Ok(Some(Next::Http2));
+            }
+            let message =
+                "a client spoke HTTP/2, which needs the native engine and http2 on its listener";
+            COMPLAINTS.with(|complaints| complaints.log(Level::Warning, message, |line| line));
+            return Err(NO_HTTP2.into());
+        }
+        let head = if size == unread.len() {
+            std::mem::take(unread)
+        } else {
+            unread.drain(..size).collect()
+        };
+        let request = Request::parse(head, limit)?;
+        // A proxy in front that reads a bare LF otherwise would see the body end elsewhere.
+        self.body = BodyReader::new(request.length, limit, false);
+        if !request.has_body() {
+            return Ok(Some(Next::Request(request, Vec::new())));
+        }
+        let (size, used) = self.body.read(unread)?;
+        let rest = unread.split_off(used);
+        unread.truncate(size);
+        Ok(Some(Next::Request(request, std::mem::replace(unread, rest))))
+    }
+
+    fn write(&mut self, cx: &mut Context, head: &[u8], Piece { data, trailers }: Piece) {
+        let (before, after) = if self.is_chunking {
+            chunks::framing(data.len(), trailers)
+        } else {
+            Default::default()
+        };
+        self.wire.write(cx, &[head, &before, data, &after]);
+    }
+}
+
+impl Client for ClientConnection<'_> {
+    fn is_uploading(&self) -> bool {
+        self.body.trailers().is_none()
+    }
+
+    fn poll_body(&mut self, cx: &mut Context, into: &mut [u8]) -> Poll<Result<usize, Failure>> {
+        let Ok(read @ 1..) = ready!(self.wire.poll_read(cx, into)) else {
+            return Poll::Ready(Err(Failure::Gone));
+        };
+        let malformed = |_| Refusal::new(400, "the request's body is malformed");
+        let (size, used) = self.body.read(&mut into[..read]).map_err(malformed)?;
+        self.wire.put_back(&into[used..read]);
+        Poll::Ready(Ok(size))
+    }
+
+    /// A client that closes its side has hung up, and its backend is freed.
+    fn watch(&mut self, cx: &mut Context) -> Result<(), Failure> {
+        while !self.is_uploading() && self.wire.unread.len() <= MOST_AHEAD {
+            match self.wire.poll_more(cx) {
+                Poll::Ready(Ok(true)) => {}
+                Poll::Ready(_) => return Err(Failure::Gone),
+                Poll::Pending => break,
+            }
+        }
+        Ok(())
+    }
+
+    fn has_hung_up(&self) -> bool {
+        (self.is_uploading() || self.wire.unread.len() > MOST_AHEAD) && self.wire.has_hung_up()
+    }
+
+    fn private(&mut self) -> Option<&mut PrivateConnections> {
+        Some(&mut self.private)
+    }
+
+    fn inform(&mut self, cx: &mut Context, response: Response) {
+        self.wire.write(cx, &[&response.head, b"\r\n"]);
+    }
+
+    fn respond(&mut self, cx: &mut Context, asked: &Request, response: Response, first: Piece) {
+        let Response { status, mut head, length, .. } = response;
+        self.keep_alive =
+            asked.keep_alive && !self.is_uploading() && self.shared.phase.get() < Phase::Stopping;
+        if self.keep_alive && self.shared.wants_rid_of(&self.sender.listener) {
+            // A close would lose the requests that are pipelined, or a login that is tied to this
+            // connection, which begins with a 401.
+            self.keep_alive =
+                !self.wire.unread.is_empty() || self.private.has_been_used || status == 401;
+        }
+        let (is_known, is_modern) =
+            (matches!(length, Length::Known(_)), asked.version != Version::Http10);
+        (self.is_chunking, self.until_close) = (!is_known && is_modern, !is_known && !is_modern);
+        if self.is_chunking {
+            head.extend_from_slice(b"Transfer-Encoding: chunked\r\n");
+        } else if self.until_close {
+            self.keep_alive = false;
+            self.wire.reset_on_close(true); // even at our own death, until it is all sent
+        } else if self.keep_alive && !is_modern {
+            head.extend_from_slice(b"Connection: keep-alive\r\n");
+        }
+        head.extend_from_slice(if self.keep_alive {
+            b"\r\n"
+        } else {
+            b"Connection: close\r\n\r\n"
+        });
+        self.write(cx, &head, first);
+    }
+
+    fn send(&mut self, cx: &mut Context, piece: Piece) {
+        self.write(cx, b"", piece);
+    }
+
+    fn poll_flush(&mut self, cx: &mut Context) -> Poll<Result<(), Failure>> {
+        self.wire.poll_flush(cx).map_err(|_| Failure::Gone)
+    }
+
+    fn backlog(&self) -> usize {
+        self.wire.backlog()
+    }
+}

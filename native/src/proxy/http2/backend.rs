@@ -1,0 +1,261 @@
+//! HTTP/2 connections to a backend, each of which carries the streams of many requests.
+
+use std::cell::{Cell, Ref, RefCell};
+use std::future::poll_fn;
+use std::io;
+use std::pin::Pin;
+use std::rc::Rc;
+use std::task::{Context, Poll, Waker, ready};
+
+use bytes::Bytes;
+use h2::Reason;
+use h2::client::{Builder, ResponseFuture, SendRequest};
+use tokio::task::{AbortHandle, spawn_local};
+
+use super::flows::{Inflow, Outflow};
+use super::link::Link;
+use super::{MOST_BUFFERED, WINDOW, heads};
+use crate::alarms::{monotonic, sleep};
+use crate::http1::request::Request;
+use crate::http1::response::{Response, ResponseParser};
+use crate::http1::syntax::Length;
+use crate::proxy::backend::Backend;
+use crate::proxy::client::Piece;
+use crate::proxy::http::backend::IDLE_FOR;
+use crate::proxy::refusal::Refusal;
+use crate::proxy::upstream::Fault;
+use crate::proxy::wire::Wire;
+
+/// On one connection, unless the backend allows fewer.
+const MOST_STREAMS: usize = 100;
+/// For a connection that is no longer wanted to send its last frames.
+const CLOSED_WITHIN: f64 = 1.0;
+
+struct Multiplexer {
+    sender: RefCell<SendRequest<Bytes>>,
+    wire: Rc<RefCell<Wire>>,
+    streams: Cell<usize>,
+    idle_since: Cell<f64>,
+    /// After this, it takes no new stream.
+    shared_until: f64,
+    task: Task,
+}
+
+/// The one that drives a connection. The connection ends by itself once nothing refers to it, but
+/// not if its backend has stopped reading.
+struct Task(AbortHandle);
+
+impl Drop for Task {
+    fn drop(&mut self) {
+        let task = self.0.clone();
+        spawn_local(async move {
+            sleep(CLOSED_WITHIN).await;
+            task.abort();
+        });
+    }
+}
+
+impl Multiplexer {
+    fn takes_streams(&self, now: f64) -> bool {
+        let ready = self.sender.borrow_mut().poll_ready(&mut Context::from_waker(Waker::noop()));
+        now < self.shared_until
+            && !self.task.0.is_finished()
+            && !matches!(ready, Poll::Ready(Err(_)))
+    }
+
+    fn has_room(&self) -> bool {
+        self.streams.get() < MOST_STREAMS.min(self.sender.borrow().current_max_send_streams())
+    }
+}
+
+/// One backend's connections that may take further streams.
+#[derive(Default)]
+pub struct Multiplexers(RefCell<Vec<Rc<Multiplexer>>>);
+
+impl Multiplexers {
+    /// It waits for the backend's settings, which say how many streams it takes. They come before
+    /// the answer to a ping.
+    pub async fn open(
+        backend: &Backend,
+        wire: Wire,
+        (epoch, shared_until): (Option<u64>, f64),
+        head_limit: usize,
+    ) -> io::Result<Box<BackendStream>> {
+        let not_http2 = || io::Error::other("it does not speak HTTP/2");
+        let wire = Rc::new(RefCell::new(wire));
+        let handshake = Builder::new()
+            .enable_push(false)
+            .initial_window_size(WINDOW)
+            // So a stream that is not being read can never use up the window of another.
+            .initial_connection_window_size(2 * WINDOW * MOST_STREAMS as u32)
+            .max_header_list_size(head_limit as u32)
+            .max_send_buffer_size(MOST_BUFFERED)
+            .handshake(Link::new(wire.clone(), None));
+        let (sender, mut connection) = handshake.await.map_err(|_| not_http2())?;
+        let (mut pings, its_wire) = (connection.ping_pong().ok_or_else(not_http2)?, wire.clone());
+        let driving = spawn_local(poll_fn(move |cx| {
+            let ended = Pin::new(&mut connection).poll(cx);
+            let _ = its_wire.borrow_mut().poll_flush(cx); // if that fails, so does the next read
+            ended.map(drop)
+        }));
+        let task = Task(driving.abort_handle());
+        pings.ping(h2::Ping::opaque()).await.map_err(|_| not_http2())?;
+
+        let (sender, streams, idle_since) = (RefCell::new(sender), Cell::new(0), Cell::new(0.0));
+        let multiplexer =
+            Rc::new(Multiplexer { sender, wire, streams, idle_since, shared_until, task });
+        if epoch.is_some() && epoch == backend.epoch.get() {
+            backend.multiplexers.0.borrow_mut().push(multiplexer.clone());
+        }
+        Ok(BackendStream::on(multiplexer, false))
+    }
+
+    /// The oldest that has room, so that those of a burst fall idle.
+    pub fn take(&self, now: f64) -> Option<Box<BackendStream>> {
+        let all = self.0.borrow();
+        Some(BackendStream::on(
+            all.iter().find(|it| it.has_room() && it.takes_streams(now))?.clone(),
+            true,
+        ))
+    }
+
+    pub fn sweep(&self, now: f64) {
+        let is_in_use =
+            |it: &Multiplexer| it.streams.get() > 0 || now < it.idle_since.get() + IDLE_FOR;
+        self.0.borrow_mut().retain(|it| is_in_use(it) && it.takes_streams(monotonic()));
+    }
+
+    /// Its other streams go on.
+    pub fn remove(&self, stream: &BackendStream) {
+        self.0.borrow_mut().retain(|each| !Rc::ptr_eq(each, &stream.multiplexer));
+    }
+
+    pub fn clear(&self) {
+        self.0.take();
+    }
+}
+
+/// To drop it before its end resets it.
+pub struct BackendStream {
+    pub is_reused: bool,
+    pub has_answered: bool,
+    /// None if the connection would take no stream after all.
+    response: Option<ResponseFuture>,
+    outflow: Option<Outflow>,
+    inflow: Option<Inflow>,
+    /// Its response can have none, whatever the backend sends.
+    has_no_body: bool,
+    multiplexer: Rc<Multiplexer>,
+}
+
+impl Drop for BackendStream {
+    fn drop(&mut self) {
+        self.multiplexer.streams.set(self.multiplexer.streams.get() - 1);
+        self.multiplexer.idle_since.set(monotonic());
+    }
+}
+
+fn fault(error: h2::Error) -> Fault {
+    match error.reason() {
+        None => Fault::closed(),
+        // The crate gives this only to the streams that lie beyond the GOAWAY.
+        Some(_) if error.is_remote() && error.is_go_away() => Fault::Unprocessed,
+        Some(Reason::REFUSED_STREAM) if error.is_remote() => Fault::Unprocessed,
+        Some(Reason::CANCEL) if error.is_remote() => Fault::Cancelled,
+        Some(reason) if error.is_remote() => {
+            Fault::Reset(format!("it reset the stream: {reason:?}").into())
+        }
+        Some(_) => Fault::Malformed("it broke the rules of HTTP/2"),
+    }
+}
+
+impl BackendStream {
+    fn on(multiplexer: Rc<Multiplexer>, is_reused: bool) -> Box<Self> {
+        multiplexer.streams.set(multiplexer.streams.get() + 1);
+        let (response, outflow, inflow) = (None, None, None);
+        Box::new(Self {
+            is_reused,
+            has_answered: false,
+            response,
+            outflow,
+            inflow,
+            has_no_body: false,
+            multiplexer,
+        })
+    }
+
+    pub fn wire(&self) -> Ref<'_, Wire> {
+        self.multiplexer.wire.borrow()
+    }
+
+    pub fn send_request(
+        &mut self,
+        asked: &Request,
+        head: &[u8],
+        body: &[u8],
+        is_all: bool,
+    ) -> Result<(), Refusal> {
+        let request = heads::request(asked, head, self.wire().is_secure());
+        let request = request
+            .ok_or(Refusal::new(400, "the request's target or host cannot be sent over HTTP/2"))?;
+        // A sender of its own keeps a stream that must wait its turn from holding up the next.
+        let (mut sender, is_empty) =
+            (self.multiplexer.sender.borrow().clone(), is_all && body.is_empty());
+        if let Ok((response, stream)) = sender.send_request(request, is_empty) {
+            self.response = Some(response);
+            if !is_empty {
+                self.outflow
+                    .insert(Outflow::new(stream))
+                    .queue(Piece { data: body, trailers: is_all.then_some(b"") });
+            }
+        }
+        Ok(())
+    }
+
+    pub fn send_body(&mut self, _: &mut Context, data: &[u8], is_last: bool) {
+        self.outflow
+            .iter_mut()
+            .for_each(|it| it.queue(Piece { data, trailers: is_last.then_some(b"") }));
+    }
+
+    pub fn poll_flush(&mut self, cx: &mut Context) -> Poll<()> {
+        self.outflow.as_mut().map_or(Poll::Ready(()), |outflow| outflow.poll_flush(cx).map(drop))
+    }
+
+    pub fn poll_head(
+        &mut self,
+        cx: &mut Context,
+        parser: &ResponseParser,
+    ) -> Poll<Result<Response, Fault>> {
+        let future = self.response.as_mut().ok_or(Fault::Unprocessed)?;
+        let head = match ready!(future.poll_informational(cx)) {
+            Some(informational) => informational.map_err(fault)?.into_parts().0,
+            None => {
+                let (head, body) = ready!(Pin::new(future).poll(cx)).map_err(fault)?.into_parts();
+                (self.response, self.inflow) = (None, Some(Inflow::new(body)));
+                head
+            }
+        };
+        self.has_answered = true;
+        let response = heads::read_response(&head, parser)?;
+        self.has_no_body = response.length == Length::Known(0)
+            && (parser.to_head || matches!(response.status, 204 | 304));
+        Poll::Ready(Ok(response))
+    }
+
+    pub fn take_body(&mut self, cx: &mut Context, into: &mut [u8]) -> Result<usize, Fault> {
+        Ok(self
+            .inflow
+            .as_mut()
+            .filter(|_| !self.has_no_body)
+            .map_or(0, |inflow| inflow.take(cx, into)))
+    }
+
+    pub fn poll_body(&mut self, cx: &mut Context, into: &mut [u8]) -> Poll<Result<usize, Fault>> {
+        self.inflow.as_mut().ok_or_else(Fault::closed)?.poll_read(cx, into).map_err(fault)
+    }
+
+    pub fn trailers(&self) -> Option<&[u8]> {
+        if self.has_no_body { Some(b"") } else { self.inflow.as_ref()?.trailers.as_deref() }
+    }
+}

@@ -1,0 +1,193 @@
+//! One client's HTTP/2 connection: it opens streams, and ends with GOAWAY.
+
+use std::cell::{Cell, RefCell};
+use std::future::poll_fn;
+use std::pin::Pin;
+use std::rc::Rc;
+use std::task::{Context, Poll};
+
+use bytes::Bytes;
+use h2::Reason;
+use h2::server::{Builder, Connection};
+use tokio::task::spawn_local;
+
+use super::link::{Allowance, Link};
+use super::stream::{self, Opened};
+use super::{MOST_BUFFERED, WINDOW};
+use crate::alarms::{Alarm, NEVER, monotonic};
+use crate::proxy::admission::{Count, Counted};
+use crate::proxy::closing;
+use crate::proxy::http::forwarding::Sender;
+use crate::proxy::listener::Accepted;
+use crate::proxy::refusal::{Overload, Refusal};
+use crate::proxy::shared::Shared;
+use crate::proxy::wire::{Stall, Wire};
+
+const MOST_STREAMS: u32 = 128;
+/// For a client that has no stream to answer the ping that follows a GOAWAY.
+const ANSWERED_WITHIN: f64 = 2.0;
+
+/// What a connection's streams have in common.
+struct Streams {
+    sender: Sender,
+    allowance: Rc<Allowance>,
+    open: Cell<usize>,
+    /// One for each stream that is open, but the first.
+    counted: RefCell<Vec<Counted>>,
+    idle_since: Cell<f64>,
+    alarm: Alarm,
+}
+
+/// One more open stream, for as long as this lives.
+struct Open(Rc<Streams>);
+
+impl Drop for Open {
+    fn drop(&mut self) {
+        let streams = &self.0;
+        streams.open.set(streams.open.get() - 1);
+        streams.counted.borrow_mut().pop();
+        if streams.open.get() == 0 {
+            streams.idle_since.set(monotonic());
+            streams.alarm.set(0.0); // at the next sweep, the connection finds its deadline
+        }
+    }
+}
+
+struct ClientConnection {
+    shared: &'static Shared,
+    wire: Rc<RefCell<Wire>>,
+    streams: Rc<Streams>,
+    /// It is past a limit on connections, and stays only to say so.
+    refusal: Option<Refusal>,
+    /// When we sent GOAWAY.
+    leaving_since: Option<f64>,
+    /// While it has no stream, and the client has yet to take the last of their frames.
+    stall: Option<Stall>,
+}
+
+pub fn spawn(shared: &'static Shared, accepted: Accepted, refused: Option<(Refusal, Counted)>) {
+    let Accepted { wire, sender, seat, .. } = accepted;
+    spawn_local(async move {
+        let (allowance, open, counted) = Default::default();
+        let streams = Streams {
+            sender,
+            allowance,
+            open,
+            counted,
+            idle_since: monotonic().into(),
+            alarm: Alarm::new().await,
+        };
+        let mut connection = ClientConnection {
+            shared,
+            wire: Rc::new(RefCell::new(wire)),
+            streams: Rc::new(streams),
+            refusal: refused.as_ref().map(|(refusal, _)| refusal.clone()),
+            leaving_since: None,
+            stall: None,
+        };
+        connection.serve().await;
+        let ClientConnection { wire, streams, .. } = connection;
+        if let Some(wire) = &mut Rc::into_inner(wire).map(RefCell::into_inner) {
+            closing::linger(shared, wire, &streams.alarm, false).await;
+        }
+        drop((seat, refused));
+    });
+}
+
+impl ClientConnection {
+    async fn serve(&mut self) {
+        let (routes, streams) = (self.shared.routes(), self.streams.clone());
+        let mut handshake = Builder::new()
+            .max_concurrent_streams(MOST_STREAMS)
+            .initial_window_size(WINDOW)
+            // So a stream that is not being read can never use up the window of another.
+            .initial_connection_window_size(2 * WINDOW * MOST_STREAMS)
+            .max_header_list_size(routes.setup.head_limit as u32)
+            .max_send_buffer_size(MOST_BUFFERED)
+            // A page that is left resets all of its streams at once. The allowance bounds these.
+            .max_pending_accept_reset_streams(2 * MOST_STREAMS as usize)
+            .handshake::<_, Bytes>(Link::new(self.wire.clone(), Some(streams.allowance.clone())));
+        let greeted = poll_fn(|cx| {
+            let greeted = Pin::new(&mut handshake).poll(cx);
+            let _ = self.wire.borrow_mut().poll_flush(cx);
+            greeted
+        });
+        let patience =
+            if self.refusal.is_some() { ANSWERED_WITHIN } else { routes.setup.head_timeout };
+        drop(routes);
+        if let Ok(Ok(mut h2)) =
+            tokio::time::timeout(crate::alarms::duration(patience), greeted).await
+        {
+            streams.alarm.set(0.0);
+            poll_fn(|cx| self.poll(cx, &mut h2)).await;
+        }
+    }
+
+    fn poll(&mut self, cx: &mut Context, h2: &mut Connection<Link, Bytes>) -> Poll<()> {
+        if self.streams.alarm.has_rung() && self.look(h2, monotonic()).is_ready() {
+            let _ = h2.poll_closed(cx);
+            return Poll::Ready(());
+        }
+        while let Poll::Ready(opened) = h2.poll_accept(cx) {
+            let Some(Ok(opened)) = opened else { return Poll::Ready(()) };
+            self.open(opened);
+        }
+        if self.streams.allowance.is_exceeded() {
+            h2.abrupt_shutdown(Reason::ENHANCE_YOUR_CALM);
+            let _ = h2.poll_closed(cx);
+            return Poll::Ready(());
+        }
+        match self.wire.borrow_mut().poll_flush(cx) {
+            Poll::Ready(Err(_)) => Poll::Ready(()),
+            _ => Poll::Pending,
+        }
+    }
+
+    fn open(&self, opened: Opened) {
+        let (shared, streams, mut refusal) = (self.shared, &self.streams, self.refusal.clone());
+        if streams.open.replace(streams.open.get() + 1) > 0 {
+            if refusal.is_none() && !shared.admission.admits(0) {
+                refusal = Some(Overload::Connections.into());
+            }
+            streams.counted.borrow_mut().push(shared.admission.add(Count::Streams));
+        }
+        let open = Open(streams.clone());
+        spawn_local(async move {
+            stream::serve(shared, &open.0.sender, open.0.allowance.clone(), opened, refusal).await;
+            drop(open);
+        });
+    }
+
+    /// Ready if the connection is to end now.
+    fn look(&mut self, h2: &mut Connection<Link, Bytes>, now: f64) -> Poll<()> {
+        let (shared, streams) = (self.shared, &self.streams);
+        let (idle, is_busy) = (shared.routes().setup.idle_timeout, streams.open.get() > 0);
+        let idle_until = if is_busy { NEVER } else { streams.idle_since.get() + idle };
+        let is_unwanted = self.refusal.is_some() || shared.wants_rid_of(&streams.sender.listener);
+        if self.leaving_since.is_none() && (is_unwanted || now >= idle_until) {
+            // Streams that are on their way are still served (RFC 9113 6.8).
+            h2.graceful_shutdown();
+            self.leaving_since = Some(now);
+        }
+        self.stall.take_if(|_| is_busy || !h2.has_streams());
+        let deadline = match self.leaving_since {
+            _ if shared.is_cutting() => now,
+            Some(_) if !is_busy && h2.has_streams() => {
+                let stall = self.stall.get_or_insert(Stall::new(now));
+                if stall.has_lasted(idle, self.wire.borrow().backlog(), now) {
+                    now
+                } else {
+                    stall.next_look
+                }
+            }
+            Some(since) if !is_busy => since.max(streams.idle_since.get()) + ANSWERED_WITHIN,
+            _ => idle_until,
+        };
+        if now >= deadline {
+            h2.abrupt_shutdown(if is_busy { Reason::CANCEL } else { Reason::NO_ERROR });
+            return Poll::Ready(());
+        }
+        streams.alarm.set(deadline);
+        Poll::Pending
+    }
+}

@@ -1,0 +1,169 @@
+//! One stream of a client's, which is routed and placed as a request of its own.
+
+use std::rc::Rc;
+use std::task::{Context, Poll};
+
+use bytes::Bytes;
+use h2::server::SendResponse;
+use h2::{Reason, RecvStream};
+
+use super::flows::{Inflow, Outflow};
+use super::heads;
+use super::link::Allowance;
+use crate::alarms::Alarm;
+use crate::http1::request::Request;
+use crate::http1::response::Response;
+use crate::proxy::client::{Client, Failure, Piece};
+use crate::proxy::closing;
+use crate::proxy::exchange::{self, Ending};
+use crate::proxy::http::backend::PrivateConnections;
+use crate::proxy::http::forwarding::{Sender, logs_connection_in};
+use crate::proxy::http::own_responses;
+use crate::proxy::refusal::Refusal;
+use crate::proxy::shared::Shared;
+use crate::proxy::wire::with_buffer;
+
+pub type Opened = (http::Request<RecvStream>, SendResponse<Bytes>);
+
+struct ClientStream {
+    inflow: Inflow,
+    responder: SendResponse<Bytes>,
+    /// Once the response has begun, unless that was all of it.
+    outflow: Option<Outflow>,
+    allowance: Rc<Allowance>,
+}
+
+/// A `refusal` has been counted already.
+pub async fn serve(
+    shared: &'static Shared,
+    sender: &Sender,
+    allowance: Rc<Allowance>,
+    opened: Opened,
+    refusal: Option<Refusal>,
+) {
+    let (alarm, ((head, body), responder)) =
+        (Alarm::new().await, (opened.0.into_parts(), opened.1));
+    let mut stream =
+        ClientStream { inflow: Inflow::new(body), responder, outflow: None, allowance };
+    let cx = &mut Context::from_waker(alarm.waker());
+    let body = match stream.is_uploading() {
+        true => with_buffer(|buffer| {
+            let size = stream.inflow.take(cx, buffer);
+            buffer[..size].to_vec()
+        }),
+        false => Vec::new(),
+    };
+    let request = heads::read_request(
+        &head,
+        stream.is_uploading() || !body.is_empty(),
+        shared.routes().setup.head_limit,
+    );
+    drop(head);
+
+    let ending = match (&request, refusal) {
+        (Err(malformed), _) => {
+            Ending::Refused(own_responses::reject(shared, sender, &(*malformed).into(), None))
+        }
+        (Ok(request), Some(refusal)) => {
+            Ending::Refused(own_responses::reject(shared, sender, &refusal, Some(request)))
+        }
+        // Nothing has been sent, so the client may ask again (RFC 9113 7).
+        (Ok(request), _) if logs_connection_in(request) => {
+            return stream.responder.send_reset(Reason::HTTP_1_1_REQUIRED);
+        }
+        (Ok(request), _) => {
+            exchange::serve(shared, (&mut stream, sender), &alarm, request, body).await
+        }
+    };
+    let is_whole = match ending {
+        Ending::Finished => true,
+        Ending::Refused(own) => {
+            stream.begin(own.status, own.head, Piece { data: &own.body, trailers: Some(b"") });
+            true
+        }
+        Ending::Cut(refusal) if request.as_ref().is_ok_and(Request::is_grpc) => {
+            let status = own_responses::grpc_status(&refusal);
+            stream
+                .outflow
+                .iter_mut()
+                .for_each(|it| it.queue(Piece { data: b"", trailers: Some(&status) }));
+            true
+        }
+        Ending::Cut(_) => false,
+        Ending::Gone | Ending::Dropped | Ending::Switched(_) => {
+            return stream.responder.send_reset(Reason::CANCEL);
+        }
+    };
+    let is_delivered = closing::deliver(shared, &alarm, |cx| match stream.poll_flush(cx) {
+        Poll::Ready(outcome) => Ok(outcome.is_ok()),
+        Poll::Pending => Err(stream.backlog()),
+    });
+    if !is_delivered.await {
+        stream.responder.send_reset(Reason::CANCEL);
+    } else if !is_whole {
+        tokio::task::yield_now().await; // a reset discards the frames that have yet to be written
+        stream.responder.send_reset(Reason::INTERNAL_ERROR);
+    }
+}
+
+impl ClientStream {
+    /// If the client has reset the stream, that shows when it is watched.
+    fn begin(&mut self, status: u16, head: Vec<u8>, first: Piece) {
+        let is_all = first.data.is_empty() && first.trailers == Some(b"");
+        if let Ok(stream) = self.responder.send_response(heads::response(status, head), is_all)
+            && !is_all
+        {
+            self.outflow.insert(Outflow::new(stream)).queue(first);
+        }
+    }
+}
+
+impl Client for ClientStream {
+    fn is_uploading(&self) -> bool {
+        self.inflow.trailers.is_none()
+    }
+
+    fn poll_body(&mut self, cx: &mut Context, into: &mut [u8]) -> Poll<Result<usize, Failure>> {
+        self.inflow.poll_read(cx, into).map_err(|_| Failure::Gone)
+    }
+
+    fn watch(&mut self, cx: &mut Context) -> Result<(), Failure> {
+        let reset = match &mut self.outflow {
+            Some(outflow) => outflow.stream.poll_reset(cx),
+            None => self.responder.poll_reset(cx),
+        };
+        if reset.is_ready() { Err(Failure::Gone) } else { Ok(()) }
+    }
+
+    fn has_hung_up(&self) -> bool {
+        false // a reset overtakes the body
+    }
+
+    fn private(&mut self) -> Option<&mut PrivateConnections> {
+        None
+    }
+
+    fn inform(&mut self, _: &mut Context, response: Response) {
+        let _ = self.responder.send_informational(heads::response(response.status, response.head));
+    }
+
+    fn respond(&mut self, _: &mut Context, _: &Request, response: Response, first: Piece) {
+        self.allowance.credit();
+        self.begin(response.status, response.head, first);
+    }
+
+    fn send(&mut self, _: &mut Context, piece: Piece) {
+        self.allowance.credit();
+        self.outflow.iter_mut().for_each(|outflow| outflow.queue(piece));
+    }
+
+    fn poll_flush(&mut self, cx: &mut Context) -> Poll<Result<(), Failure>> {
+        let flushed =
+            self.outflow.as_mut().map_or(Poll::Ready(true), |outflow| outflow.poll_flush(cx));
+        flushed.map(|is_open| if is_open { Ok(()) } else { Err(Failure::Gone) })
+    }
+
+    fn backlog(&self) -> usize {
+        self.outflow.as_ref().map_or(0, Outflow::backlog)
+    }
+}

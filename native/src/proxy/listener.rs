@@ -1,0 +1,220 @@
+//! What comes first on a connection: its admission, a PROXY header, and then TLS.
+
+use std::io::{self, ErrorKind};
+use std::net::SocketAddr;
+use std::rc::Rc;
+
+use tokio::io::AsyncReadExt;
+use tokio::net::TcpStream;
+use tokio::task::spawn_local;
+use tokio_rustls::TlsAcceptor;
+
+use super::admission::{Admission, Count, Counted, Place};
+use super::client_limits::{Claim, client_of};
+use super::http::forwarding::{Identity, Sender};
+use super::http::{self, own_responses};
+use super::refusal::{Overload, Refusal};
+use super::routes::Routes;
+use super::shared::Shared;
+use super::wire::Wire;
+use super::{http2, tcp};
+use crate::alarms::Alarm;
+use crate::dialling::{describe, within};
+use crate::ipc::snapshot::Listener;
+use crate::logs::{self, Level, Throttle};
+use crate::proxy_protocol::{self, Ends};
+use crate::shortages;
+
+/// A listener's number of a route is good only among the routes that came with it, and a handshake
+/// may outlast both.
+pub struct Binding {
+    pub listener: Rc<Listener>,
+    pub routes: Rc<Routes>,
+    pub tls: Option<TlsAcceptor>,
+    pub complaints: Rc<Throttle>,
+}
+
+/// What a connection takes of the worker's limit, and of its client's.
+pub struct Seat {
+    _place: Place,
+    _claim: Option<Claim>,
+}
+
+impl Seat {
+    pub fn for_a_peer(admission: &'static Admission) -> Self {
+        Self { _place: admission.place(None), _claim: None }
+    }
+}
+
+pub struct Accepted {
+    pub wire: Wire,
+    pub sender: Sender,
+    pub seat: Seat,
+    peer: SocketAddr,
+    /// What a PROXY header said.
+    pub proxied: Option<Box<Ends>>,
+}
+
+impl Accepted {
+    pub fn ends(&self) -> Ends {
+        let own = Ends { source: self.peer, destination: self.sender.local, tls: false };
+        self.proxied.as_deref().copied().unwrap_or(own)
+    }
+}
+
+/// The outcome of a client's claim. One that is refused may be allowed to stay and be told why.
+type Claimed = Result<Option<Claim>, (Refusal, Option<Counted>)>;
+
+struct Arrival {
+    peer: SocketAddr,
+    local: SocketAddr,
+    proxied: Option<Ends>,
+}
+
+impl Arrival {
+    fn address(&self) -> std::net::IpAddr {
+        self.proxied.map_or(self.peer, |ends| ends.source).ip().to_canonical()
+    }
+
+    fn claim(&self, shared: &'static Shared) -> Claimed {
+        shared.limits.claim(self.address(), &shared.routes().setup).map_err(|refusal| {
+            shared.admission.count_refusal(&refusal);
+            (refusal, shared.admission.may_explain())
+        })
+    }
+}
+
+pub fn take(shared: &'static Shared, binding: &Rc<Binding>, socket: TcpStream, peer: SocketAddr) {
+    let (listener, admission) = (&binding.listener, &shared.admission);
+    // A health check's connection has often been reset already.
+    let is_open = listener.tcp.is_none() || socket.peer_addr().is_ok();
+    let (Ok(local), true) = (socket.local_addr(), is_open) else { return };
+    let arrival = Arrival { peer, local, proxied: None };
+    if listener.certificates.is_empty() && listener.proxies.is_none() {
+        let claimed = arrival.claim(shared);
+        return admit(shared, binding, Wire::plain(socket), arrival, claimed);
+    }
+    // A handshake is too dear to go through only to refuse the connection.
+    if admission.admits(admission.count(Count::Greeting)) {
+        let (binding, greeting) = (binding.clone(), admission.add(Count::Greeting));
+        spawn_local(async move {
+            if let Err(error) = greet(shared, &binding, socket, arrival).await {
+                complain(&binding, peer, &error);
+            }
+            drop(greeting);
+        });
+    }
+}
+
+async fn greet(
+    shared: &'static Shared,
+    binding: &Binding,
+    mut socket: TcpStream,
+    mut arrival: Arrival,
+) -> io::Result<()> {
+    let (listener, timeout) = (&binding.listener, binding.listener.handshake_timeout);
+    if let Some(proxies) = &listener.proxies {
+        if !proxies.contains(arrival.address()) {
+            return Err(unwelcome(
+                "this listener takes the PROXY protocol, from trusted_proxies only",
+            ));
+        }
+        arrival.proxied = within(timeout, read_proxy_header(&mut socket)).await?;
+    }
+    // A handshake takes up a connection too, so its client's claim is made before it.
+    let claimed = arrival.claim(shared);
+    let wire = match &binding.tls {
+        _ if matches!(claimed, Err((_, None))) => return Ok(()),
+        _ if listener.certificates.is_empty() => Wire::plain(socket),
+        Some(acceptor) => Wire::secure(within(timeout, acceptor.accept(socket)).await?),
+        None => return Err(unwelcome("no certificate is loaded")),
+    };
+    admit(shared, binding, wire, arrival, claimed);
+    Ok(())
+}
+
+fn unwelcome(reason: &'static str) -> io::Error {
+    io::Error::new(ErrorKind::InvalidInput, reason)
+}
+
+fn complain(binding: &Binding, peer: SocketAddr, error: &io::Error) {
+    if error.kind() == ErrorKind::InvalidInput {
+        binding.complaints.log(Level::Warning, "refused a connection", |line| {
+            line.ip("sender", peer.ip()).text("reason", error.to_string())
+        });
+    } else if !shortages::note(error) {
+        // It may be a health check that connects and closes.
+        logs::log(Level::Debug, "no handshake")
+            .ip("sender", peer.ip())
+            .text("reason", describe(error));
+    }
+}
+
+/// Takes exactly the header from the socket: a ClientHello may be right behind it.
+async fn read_proxy_header(socket: &mut TcpStream) -> io::Result<Option<Ends>> {
+    let mut header = Vec::new();
+    loop {
+        let known = header.len();
+        header.resize(known + 256, 0);
+        let ahead = socket.peek(&mut header[known..]).await?;
+        if ahead == 0 {
+            return Err(ErrorKind::UnexpectedEof.into());
+        }
+        let length = proxy_protocol::length(&header[..known + ahead]).map_err(unwelcome)?;
+        header.truncate(length.unwrap_or(usize::MAX).min(known + ahead));
+        socket.read_exact(&mut header[known..]).await?;
+        if Some(header.len()) == length {
+            return proxy_protocol::parse(&header).map_err(unwelcome);
+        }
+    }
+}
+
+fn admit(
+    shared: &'static Shared,
+    binding: &Binding,
+    wire: Wire,
+    arrival: Arrival,
+    claimed: Claimed,
+) {
+    let (admission, routes, address) = (&shared.admission, shared.routes(), arrival.address());
+    let (claim, refused) = match claimed {
+        Ok(claim) if admission.admits(0) => (claim, None),
+        Ok(claim) => (claim, Some((Overload::Connections.into(), admission.may_explain()))),
+        Err(refused) => (None, Some(refused)),
+    };
+    let client =
+        (!routes.setup.trusted.contains(address)).then(|| client_of(address, &routes.setup));
+    let Arrival { peer, local, proxied } = arrival;
+    let sender = Sender {
+        identity: Identity {
+            address,
+            https: wire.is_secure() || proxied.is_some_and(|ends| ends.tls),
+        },
+        listener: binding.listener.clone(),
+        local,
+        port: proxied.map_or(local, |ends| ends.destination).port(),
+    };
+    let seat = Seat { _place: admission.place(client), _claim: claim };
+    let mut accepted = Accepted { wire, sender, seat, peer, proxied: proxied.map(Box::new) };
+    match (binding.listener.tcp, refused) {
+        (Some(route), refused) => {
+            spawn_local(tcp::serve(
+                shared,
+                accepted,
+                binding.routes.clone(),
+                route,
+                refused.map(|it| it.0),
+            ));
+        }
+        (None, None) => drop(spawn_local(http::client::serve(shared, accepted))),
+        (None, Some((_, None))) => {}
+        (None, Some((refusal, Some(counted)))) if accepted.wire.has_agreed_on_http2() => {
+            http2::client::spawn(shared, accepted, Some((refusal, counted)));
+        }
+        (None, Some((refusal, Some(counted)))) => drop(spawn_local(async move {
+            let response = own_responses::reject(shared, &accepted.sender, &refusal, None);
+            http::client::refuse(shared, &mut accepted.wire, &response, &Alarm::new().await).await;
+            drop((accepted, counted));
+        })),
+    }
+}

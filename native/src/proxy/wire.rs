@@ -1,0 +1,305 @@
+//! One connection's bytes, in clear or under TLS.
+//!
+//! A connection at rest has no buffer. All reads go to one that the worker shares, and a write goes
+//! straight to the socket. Only what is left over from either is kept.
+
+use std::cell::RefCell;
+use std::io::{self, ErrorKind, IoSlice};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::pin::Pin;
+use std::task::{Context, Poll, Waker, ready};
+use std::time::Duration;
+
+use rustix::event::{PollFd, PollFlags, Timespec};
+use socket2::SockRef;
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::net::TcpStream;
+use tokio_rustls::TlsStream;
+
+use crate::system;
+use crate::text::append;
+
+const READ: usize = 256 << 10;
+/// Up to this size, to join the pieces of a write costs less than to hand them over apart.
+const JOINED: usize = 16 << 10;
+/// How often to look whether a reader that is behind has taken anything.
+const LOOKS_APART: f64 = 0.25;
+#[cfg(target_os = "linux")]
+const PEER_CLOSED: PollFlags = PollFlags::RDHUP;
+#[cfg(not(target_os = "linux"))]
+const PEER_CLOSED: PollFlags = PollFlags::HUP;
+
+thread_local! {
+    static READS: RefCell<Vec<u8>> = RefCell::new(vec![0; READ]);
+    static WRITES: RefCell<Vec<u8>> = RefCell::default();
+}
+
+/// Lends the buffer for reads. Nothing that is called meanwhile may ask for it again.
+pub fn with_buffer<T>(work: impl FnOnce(&mut [u8]) -> T) -> T {
+    READS.with_borrow_mut(|buffer| work(buffer))
+}
+
+enum Stream {
+    Plain(TcpStream),
+    Secure(Box<TlsStream<TcpStream>>),
+}
+
+macro_rules! either {
+    ($stream:expr, $name:ident => $call:expr) => {
+        match $stream {
+            Stream::Plain($name) => $call,
+            Stream::Secure($name) => $call,
+        }
+    };
+}
+
+pub struct Wire {
+    stream: Stream,
+    /// What has been read, and has yet to be used.
+    pub unread: Vec<u8>,
+    unsent: Vec<u8>,
+    /// So much of `unsent` has gone since.
+    sent: usize,
+    /// Of a write. It is reported once all that the other end had sent is read.
+    error: Option<i32>,
+    /// We have said that we will send no more.
+    is_shut: bool,
+}
+
+impl Wire {
+    pub fn plain(socket: TcpStream) -> Self {
+        Self::over(Stream::Plain(socket))
+    }
+
+    pub fn secure(stream: impl Into<TlsStream<TcpStream>>) -> Self {
+        Self::over(Stream::Secure(Box::new(stream.into())))
+    }
+
+    fn over(stream: Stream) -> Self {
+        Self {
+            stream,
+            unread: Vec::new(),
+            unsent: Vec::new(),
+            sent: 0,
+            error: None,
+            is_shut: false,
+        }
+    }
+
+    // Reading.
+
+    /// Zero at the end of the stream. It passes over `unread`.
+    pub fn poll_socket(&mut self, cx: &mut Context, into: &mut [u8]) -> Poll<io::Result<usize>> {
+        let mut into = ReadBuf::new(into);
+        match ready!(either!(&mut self.stream, it => Pin::new(it).poll_read(cx, &mut into))) {
+            // Many end TLS with no goodbye.
+            Err(error) if error.kind() != ErrorKind::UnexpectedEof => Poll::Ready(Err(error)),
+            _ if into.filled().is_empty() => Poll::Ready(self.check().map(|()| 0)),
+            _ => Poll::Ready(Ok(into.filled().len())),
+        }
+    }
+
+    /// Zero at the end of the stream. `unread` comes first.
+    pub fn poll_read(&mut self, cx: &mut Context, into: &mut [u8]) -> Poll<io::Result<usize>> {
+        if self.unread.is_empty() {
+            self.poll_socket(cx, into)
+        } else {
+            Poll::Ready(Ok(self.take_unread(into)))
+        }
+    }
+
+    pub fn take_unread(&mut self, into: &mut [u8]) -> usize {
+        let size = self.unread.len().min(into.len());
+        into[..size].copy_from_slice(&self.unread[..size]);
+        self.unread = self.unread[size..].to_vec();
+        size
+    }
+
+    /// Gives back the end of what `poll_read` gave.
+    pub fn put_back(&mut self, data: &[u8]) {
+        if !data.is_empty() {
+            self.unread = [data, &self.unread].concat();
+        }
+    }
+
+    /// Adds one read to `unread`. False at the end of the stream.
+    pub fn poll_more(&mut self, cx: &mut Context) -> Poll<io::Result<bool>> {
+        with_buffer(|buffer| {
+            let size = ready!(self.poll_socket(cx, &mut buffer[..READ / 4]))?;
+            self.unread.extend_from_slice(&buffer[..size]);
+            Poll::Ready(Ok(size > 0))
+        })
+    }
+
+    /// Throws one read away. False at the end of the stream, however it ends.
+    pub fn poll_discard(&mut self, cx: &mut Context) -> Poll<bool> {
+        with_buffer(|buffer| self.poll_socket(cx, buffer)).map(|read| matches!(read, Ok(1..)))
+    }
+
+    /// Whether nothing has come, and it is still open.
+    pub fn is_quiet(&mut self) -> bool {
+        self.poll_read(&mut Context::from_waker(Waker::noop()), &mut [0]).is_pending()
+    }
+
+    // Writing.
+
+    /// What the socket does not take now is kept for `poll_flush`, which also tells of an error.
+    pub fn write(&mut self, cx: &mut Context, pieces: &[&[u8]]) {
+        let size: usize = pieces.iter().map(|piece| piece.len()).sum();
+        if size == 0 || self.error.is_some() || !self.unsent.is_empty() {
+            return self.queue(pieces);
+        }
+        let written = match pieces {
+            [only] => self.poll_write(cx, only),
+            _ if size <= JOINED => WRITES.with_borrow_mut(|joined| {
+                joined.clear();
+                append(joined, pieces);
+                self.poll_write(cx, joined)
+            }),
+            _ => {
+                let slices: Vec<_> = pieces.iter().map(|piece| IoSlice::new(piece)).collect();
+                either!(&mut self.stream, it => Pin::new(it).poll_write_vectored(cx, &slices))
+            }
+        };
+        let mut taken = match written {
+            Poll::Ready(Ok(taken)) => taken,
+            Poll::Ready(Err(error)) => return self.fail(&error),
+            Poll::Pending => 0,
+        };
+        self.unsent.reserve_exact(size - taken);
+        for piece in pieces {
+            self.unsent.extend_from_slice(&piece[taken.min(piece.len())..]);
+            taken = taken.saturating_sub(piece.len());
+        }
+    }
+
+    /// For the next `poll_flush`.
+    pub fn queue(&mut self, pieces: &[&[u8]]) {
+        if self.error.is_none() {
+            self.unsent.drain(..std::mem::take(&mut self.sent));
+            append(&mut self.unsent, pieces);
+        }
+    }
+
+    pub fn queued(&self) -> usize {
+        self.unsent.len() - self.sent
+    }
+
+    fn poll_write(&mut self, cx: &mut Context, data: &[u8]) -> Poll<io::Result<usize>> {
+        either!(&mut self.stream, it => Pin::new(it).poll_write(cx, data))
+    }
+
+    /// Pending for as long as the other end is behind.
+    pub fn poll_flush(&mut self, cx: &mut Context) -> Poll<io::Result<()>> {
+        while self.queued() > 0 {
+            let rest = &self.unsent[self.sent..];
+            match ready!(either!(&mut self.stream, it => Pin::new(it).poll_write(cx, rest))) {
+                Ok(taken) if taken == rest.len() => (self.unsent, self.sent) = (Vec::new(), 0),
+                Ok(0) => self.fail(&ErrorKind::WriteZero.into()),
+                Ok(taken) => self.sent += taken,
+                Err(error) => self.fail(&error),
+            }
+        }
+        if let Stream::Secure(stream) = &mut self.stream
+            && self.error.is_none()
+            && stream.get_ref().1.wants_write()
+            && let Err(error) = ready!(Pin::new(stream).poll_flush(cx))
+        {
+            self.fail(&error);
+        }
+        Poll::Ready(self.check())
+    }
+
+    /// Sends what is left, and then says that no more will come.
+    pub fn poll_shut(&mut self, cx: &mut Context) -> Poll<io::Result<()>> {
+        ready!(self.poll_flush(cx))?;
+        if !self.is_shut {
+            ready!(either!(&mut self.stream, it => Pin::new(it).poll_shutdown(cx)))?;
+            self.is_shut = true;
+        }
+        Poll::Ready(Ok(()))
+    }
+
+    /// Sends all that must go before an orderly close.
+    pub fn poll_goodbye(&mut self, cx: &mut Context) -> Poll<io::Result<()>> {
+        ready!(self.poll_flush(cx))?;
+        if let Stream::Secure(stream) = &mut self.stream {
+            stream.get_mut().1.send_close_notify(); // which it sends only once
+        }
+        self.poll_flush(cx)
+    }
+
+    fn fail(&mut self, error: &io::Error) {
+        self.error = Some(error.raw_os_error().unwrap_or(libc::EPIPE));
+        (self.unsent, self.sent) = (Vec::new(), 0);
+    }
+
+    fn check(&self) -> io::Result<()> {
+        self.error.map_or(Ok(()), |number| Err(io::Error::from_raw_os_error(number)))
+    }
+
+    // What the socket tells.
+
+    pub fn socket(&self) -> BorrowedFd<'_> {
+        match &self.stream {
+            Stream::Plain(socket) => socket.as_fd(),
+            Stream::Secure(stream) => stream.get_ref().0.as_fd(),
+        }
+    }
+
+    pub fn is_secure(&self) -> bool {
+        matches!(self.stream, Stream::Secure(_))
+    }
+
+    pub fn has_agreed_on_http2(&self) -> bool {
+        matches!(&self.stream, Stream::Secure(it) if it.get_ref().1.alpn_protocol() == Some(b"h2"))
+    }
+
+    /// Where a close ends a body, only a reset shows that it was cut.
+    ///
+    /// This holds even if the process is killed. A reset discards what has yet to be sent.
+    pub fn reset_on_close(&self, reset: bool) {
+        let _ = SockRef::from(&self.socket()).set_linger(reset.then_some(Duration::ZERO));
+    }
+
+    /// The bytes that the other end has yet to take, those in the kernel included.
+    pub fn backlog(&self) -> usize {
+        self.queued() + system::unsent(self.socket())
+    }
+
+    /// Whether the other end has closed, though we have yet to read all that it sent.
+    pub fn has_hung_up(&self) -> bool {
+        self.shows(PEER_CLOSED)
+    }
+
+    /// Whether nothing more can be sent on it, as after a reset.
+    pub fn is_lost(&self) -> bool {
+        self.shows(PollFlags::HUP)
+    }
+
+    fn shows(&self, event: PollFlags) -> bool {
+        let watched = &mut [PollFd::from_borrowed_fd(self.socket(), event)];
+        rustix::event::poll(watched, Some(&Timespec::default())) == Ok(1)
+    }
+}
+
+/// A slow reader is welcome. One that has taken nothing for `timeouts.idle` is not.
+pub struct Stall {
+    backlog: Option<usize>,
+    since: f64,
+    pub next_look: f64,
+}
+
+impl Stall {
+    pub fn new(now: f64) -> Self {
+        Self { backlog: None, since: now, next_look: now + LOOKS_APART }
+    }
+
+    pub fn has_lasted(&mut self, seconds: f64, backlog: usize, now: f64) -> bool {
+        if self.backlog.replace(backlog) != Some(backlog) {
+            self.since = now;
+        }
+        self.next_look = now + LOOKS_APART;
+        now - self.since >= seconds
+    }
+}
