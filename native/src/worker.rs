@@ -6,7 +6,8 @@ use std::io;
 use std::os::fd::OwnedFd;
 use std::rc::Rc;
 
-use tokio::task::{LocalSet, spawn_local};
+use tokio::runtime::{Builder, LocalOptions};
+use tokio::task::spawn_local;
 
 use crate::holds::HoldReader;
 use crate::ipc::counters::Rows;
@@ -31,8 +32,8 @@ pub fn run(seat: usize, [stream, side, counters]: [u16; 3]) -> io::Result<Infall
         let message = "closing a connection on an internal error";
         logs::log(Level::Error, message).text("traceback", panic.to_string());
     }));
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    LocalSet::new().block_on(&runtime, async {
+    let runtime = Builder::new_current_thread().enable_all().build_local(LocalOptions::default())?;
+    runtime.block_on(async {
         let (receiver, sender) = channel::open(dialling::adopt(stream)?, side);
         let control = &*Box::leak(Box::new(ControlLink::new(sender)));
         let server = Server::new(rows, control)?;

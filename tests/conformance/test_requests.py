@@ -6,12 +6,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from stickylb.settings import Headers
+from stickylb.settings import Headers, Listener
 from tests.harness.stage import FORWARDED, GET, OK, closing, forwarded, post, request
 
 METHODS = b"""DELETE GET POST PUT OPTIONS TRACE COPY LOCK MKCOL MOVE PROPFIND PROPPATCH SEARCH
 BIND REBIND UNBIND ACL REPORT MKACTIVITY CHECKOUT MERGE M-SEARCH NOTIFY SUBSCRIBE UNSUBSCRIBE PATCH
 PURGE MKCALENDAR LINK UNLINK SOURCE QUERY UNLOCK BAN VERSION-CONTROL RPC_IN_DATA DESCRIBE"""
+HTTP1_ONLY = Listener("127.0.0.1", 0, http2=False)
 LAST = b"0\r\n\r\n"
 
 
@@ -252,7 +253,7 @@ def test_a_pipelined_fault_is_refused_in_its_turn(stage):
     ],
 )
 def test_a_faulty_request_reaches_no_backend_and_ends_its_connection(stage, sent, status):
-    assert stage.start().connect().send(sent).refusal()[0] == status
+    assert stage.start(listeners=[HTTP1_ONLY]).connect().send(sent).refusal()[0] == status
     assert not stage.backend.was_dialled()
 
 
@@ -277,4 +278,4 @@ def test_a_bad_chunk_in_a_later_read_ends_both_connections(stage):
     ],
 )
 def test_a_refusal_names_the_mistakes_that_ordinary_clients_make(stage, sent, cause):
-    assert cause in stage.start().connect().send(sent).refusal()[1]
+    assert cause in stage.start(listeners=[HTTP1_ONLY]).connect().send(sent).refusal()[1]

@@ -177,7 +177,7 @@ def test_the_systems_authorities_are_not_lost_for_want_of_a_descriptor(
 
 
 def test_a_request_that_finds_no_memory_to_dial_with_gets_503(stage):
-    """A TLS connection takes a large buffer before it is made, and these are never made."""
+    """Each request holds its head, and perhaps a buffer for TLS, as no connection is ever made."""
     origin = stage.unresponsive()
     secure = origin, {"address": f"https://{origin.address}"}
     first, *clients = accepted(stage.start(secure, timeouts=Timeouts(connect=60)), 200)
@@ -192,7 +192,7 @@ def test_a_request_that_finds_no_memory_to_dial_with_gets_503(stage):
 
     for client in clients:
         before = requests_and_shortages()
-        client.send(GET)
+        client.send(request(b"A: " + b"a" * 8000))
         eventually(lambda before=before: requests_and_shortages() != before)
         if shortages(stage):
             break

@@ -6,6 +6,7 @@ import socket
 import ssl
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
@@ -39,7 +40,7 @@ def names(wire):
 def test_a_plain_and_a_secure_listener_serve_side_by_side(stage, authority, secure, version):
     context = authority.client()
     context.minimum_version = context.maximum_version = ssl.TLSVersion[version]
-    context.set_alpn_protocols(["h2", "http/1.1"])
+    context.set_alpn_protocols(["spdy/3", "http/1.1"])
     client = stage.start(listeners=[PLAIN, secure]).connect(1).secure(context).send(GET)
     backend = stage.backend.accept().expect(SECURE_GET).send(OK)
     assert client.expect(OK).socket.selected_alpn_protocol() == "http/1.1"
@@ -197,12 +198,24 @@ def test_writes_to_a_client_that_is_lost_mid_download_log_nothing(stage, authori
     assert stage.complaints() == []
 
 
-def test_certificates_that_could_not_be_loaded_are_tried_again(last_stage, authority):
+def test_certificates_that_cannot_be_loaded_leave_the_last_ones_in_use(last_stage, authority):
+    old, new = (Listener("127.0.0.1", 0, (authority.issue(x),)) for x in ("old.test", "new.test"))
+    stage, key = last_stage.start(listeners=[old]), Path(new.certificates[0].key)
+    whole = key.read_bytes()
+    key.write_bytes(whole[:40])
+    stage.change(listeners=(new, PLAIN))
+    assert set(stage.complaints()) == {"cannot load certificates"}
+    assert names(stage.connect().secure(authority.client(), "old.test")) == ["old.test"]
+    key.write_bytes(whole)
+    assert names(stage.change().connect().secure(authority.client(), "new.test")) == ["new.test"]
+
+
+def test_a_worker_that_had_no_descriptor_for_new_certificates_takes_them(last_stage, authority):
     old, new = (Listener("127.0.0.1", 0, (authority.issue(x),)) for x in ("old.test", "new.test"))
     stage, pid = last_stage.start(listeners=[old], pools={}), last_stage.worker.process.pid
     _, hard = limits = resource.prlimit(pid, resource.RLIMIT_NOFILE)
     resource.prlimit(pid, resource.RLIMIT_NOFILE, (3, hard))
     stage.change(listeners=(new, PLAIN))
     resource.prlimit(pid, resource.RLIMIT_NOFILE, limits)
-    assert stage.complaints() == ["cannot load certificates"]
+    assert stage.complaints() in ([], ["cannot load certificates"])  # not each engine needs one
     assert names(stage.change().connect().secure(authority.client(), "new.test")) == ["new.test"]

@@ -5,6 +5,9 @@ use std::io::Write;
 use super::syntax::{self, Length, Malformed, is_token};
 use crate::text::{Text, append};
 
+/// Three for each chunk. Without a bound, a sender of tiny chunks would stall all others.
+const STEPS_IN_A_TURN: usize = 1500;
+
 /// What goes before and after so many bytes to make them a chunk. With `trailers`, even empty
 /// ones, the body ends there.
 pub fn framing(size: usize, trailers: Option<&[u8]>) -> (Vec<u8>, Vec<u8>) {
@@ -39,7 +42,8 @@ impl BodyReader {
     }
 
     /// Moves the body that `data` begins with to its front. Returns the size of that, and how much
-    /// of `data` it came from, which is all of it unless the body has ended.
+    /// of `data` it came from. If that leaves some before the body has ended, the caller is to
+    /// let others have a turn, and then read on.
     pub fn read(&mut self, data: &mut [u8]) -> Result<(usize, usize), Malformed> {
         let size = match self {
             Self::Chunks(chunks) => return chunks.read(data),
@@ -88,8 +92,9 @@ pub struct ChunkReader {
 
 impl ChunkReader {
     fn read(&mut self, data: &mut [u8]) -> Result<(usize, usize), Malformed> {
-        let (mut size, mut at) = (0, 0);
-        while at < data.len() && self.expecting != Line::None {
+        let (mut size, mut at, mut steps) = (0, 0, 0);
+        while at < data.len() && self.expecting != Line::None && steps < STEPS_IN_A_TURN {
+            steps += 1;
             if self.left > 0 {
                 let piece = take(&mut self.left, data.len() - at);
                 data.copy_within(at..at + piece, size);

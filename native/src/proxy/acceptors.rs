@@ -105,9 +105,9 @@ impl Acceptor {
         };
         if !listener.certificates.is_empty() && !self.loaded.borrow().as_ref().is_some_and(is_alike)
         {
-            match serving::acceptor(listener) {
-                Ok(acceptor) => {
-                    (tls, *self.loaded.borrow_mut()) = (Some(acceptor), Some(listener.clone()))
+            match serving::config(listener) {
+                Ok(config) => {
+                    (tls, *self.loaded.borrow_mut()) = (Some(config), Some(listener.clone()))
                 }
                 Err(error) => {
                     let mut line = logs::log(Level::Error, "cannot load certificates");

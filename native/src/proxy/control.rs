@@ -36,7 +36,8 @@ const MOST_VISITS_KEPT: usize = 200_000;
 const VISITS_IN_ONE_MESSAGE: usize = 4096;
 
 /// What has been reported lately, so that each thing is reported once in a period.
-struct Reported<T>(RefCell<(f64, HashSet<(Rc<str>, T)>)>);
+struct Reported<T>(RefCell<(f64, ByPool<T>)>);
+type ByPool<T> = HashSet<(Rc<str>, T)>;
 
 impl<T: Eq + Hash> Reported<T> {
     fn is_new(&self, period: f64, pool: &Rc<str>, thing: T) -> bool {

@@ -3,11 +3,12 @@
 use std::io::{self, ErrorKind};
 use std::net::SocketAddr;
 use std::rc::Rc;
+use std::sync::Arc;
 
+use rustls::ServerConfig;
 use tokio::io::AsyncReadExt;
 use tokio::net::TcpStream;
 use tokio::task::spawn_local;
-use tokio_rustls::TlsAcceptor;
 
 use super::admission::{Admission, Count, Counted, Place};
 use super::client_limits::{Claim, client_of};
@@ -16,6 +17,7 @@ use super::http::{self, own_responses};
 use super::refusal::{Overload, Refusal};
 use super::routes::Routes;
 use super::shared::Shared;
+use super::tls::serving;
 use super::wire::Wire;
 use super::{http2, tcp};
 use crate::alarms::Alarm;
@@ -30,7 +32,7 @@ use crate::shortages;
 pub struct Binding {
     pub listener: Rc<Listener>,
     pub routes: Rc<Routes>,
-    pub tls: Option<TlsAcceptor>,
+    pub tls: Option<Arc<ServerConfig>>,
     pub complaints: Rc<Throttle>,
 }
 
@@ -126,7 +128,7 @@ async fn greet(
     let wire = match &binding.tls {
         _ if matches!(claimed, Err((_, None))) => return Ok(()),
         _ if listener.certificates.is_empty() => Wire::plain(socket),
-        Some(acceptor) => Wire::secure(within(timeout, acceptor.accept(socket)).await?),
+        Some(config) => within(timeout, serving::shake_hands(socket, config)).await?,
         None => return Err(unwelcome("no certificate is loaded")),
     };
     admit(shared, binding, wire, arrival, claimed);

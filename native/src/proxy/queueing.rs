@@ -90,6 +90,9 @@ impl Drop for Ticket {
     }
 }
 
+/// With the backend that it waits for, unless any will do.
+type LineFor = (Option<Rc<Backend>>, Line<Rc<Entry>>);
+
 pub struct Queue {
     rows: &'static Rows,
     pub shared: QueueRow,
@@ -97,7 +100,7 @@ pub struct Queue {
     /// In the order in which they came.
     entries: RefCell<BTreeMap<u64, Rc<Entry>>>,
     /// Those that are not empty, by their backends' series.
-    lines: RefCell<IndexMap<u64, (Option<Rc<Backend>>, Line<Rc<Entry>>)>>,
+    lines: RefCell<IndexMap<u64, LineFor>>,
     /// The backends that serve the pool's own line, by their series.
     for_any: RefCell<IndexMap<u64, Rc<Backend>>>,
     entered: Cell<u64>,

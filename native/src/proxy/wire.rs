@@ -16,12 +16,17 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::TcpStream;
 use tokio_rustls::TlsStream;
 
+use crate::http1::{chunks::BodyReader, syntax::Malformed};
 use crate::system;
 use crate::text::append;
 
 const READ: usize = 256 << 10;
 /// Up to this size, to join the pieces of a write costs less than to hand them over apart.
 const JOINED: usize = 16 << 10;
+/// Tokio lets a task do so many reads and writes, however large, before the others have a turn.
+const TURN: u8 = 128;
+/// Each so many bytes of a read count as one more, so that no download holds up the others for long.
+const BYTES_IN_A_STEP: usize = READ / 64;
 /// How often to look whether a reader that is behind has taken anything.
 const LOOKS_APART: f64 = 0.25;
 #[cfg(target_os = "linux")]
@@ -64,6 +69,8 @@ pub struct Wire {
     error: Option<i32>,
     /// We have said that we will send no more.
     is_shut: bool,
+    /// What its last read has yet to cost its task, out of the work that a task may do in one turn.
+    debt: u8,
 }
 
 impl Wire {
@@ -83,6 +90,7 @@ impl Wire {
             sent: 0,
             error: None,
             is_shut: false,
+            debt: 0,
         }
     }
 
@@ -90,17 +98,30 @@ impl Wire {
 
     /// Zero at the end of the stream. It passes over `unread`.
     pub fn poll_socket(&mut self, cx: &mut Context, into: &mut [u8]) -> Poll<io::Result<usize>> {
+        ready!(self.poll_turn(cx));
         let mut into = ReadBuf::new(into);
         match ready!(either!(&mut self.stream, it => Pin::new(it).poll_read(cx, &mut into))) {
             // Many end TLS with no goodbye.
             Err(error) if error.kind() != ErrorKind::UnexpectedEof => Poll::Ready(Err(error)),
             _ if into.filled().is_empty() => Poll::Ready(self.check().map(|()| 0)),
-            _ => Poll::Ready(Ok(into.filled().len())),
+            _ => {
+                self.debt = (into.filled().len() / BYTES_IN_A_STEP) as u8;
+                Poll::Ready(Ok(into.filled().len()))
+            }
         }
+    }
+
+    fn poll_turn(&mut self, cx: &mut Context) -> Poll<()> {
+        while self.debt > 0 {
+            ready!(tokio::task::coop::poll_proceed(cx)).made_progress();
+            self.debt -= 1;
+        }
+        Poll::Ready(())
     }
 
     /// Zero at the end of the stream. `unread` comes first.
     pub fn poll_read(&mut self, cx: &mut Context, into: &mut [u8]) -> Poll<io::Result<usize>> {
+        ready!(self.poll_turn(cx));
         if self.unread.is_empty() {
             self.poll_socket(cx, into)
         } else {
@@ -115,11 +136,16 @@ impl Wire {
         size
     }
 
-    /// Gives back the end of what `poll_read` gave.
-    pub fn put_back(&mut self, data: &[u8]) {
-        if !data.is_empty() {
-            self.unread = [data, &self.unread].concat();
+    /// Takes a body out of what `poll_read` gave, and keeps what follows. Returns its size.
+    pub fn unframe(&mut self, body: &mut BodyReader, data: &mut [u8]) -> Result<usize, Malformed> {
+        let (size, used) = body.read(data)?;
+        if used < data.len() {
+            self.unread = [&data[used..], &self.unread].concat();
+            if body.trailers().is_none() {
+                self.debt = TURN;
+            }
         }
+        Ok(size)
     }
 
     /// Adds one read to `unread`. False at the end of the stream.
@@ -138,6 +164,7 @@ impl Wire {
 
     /// Whether nothing has come, and it is still open.
     pub fn is_quiet(&mut self) -> bool {
+        self.debt = 0;
         self.poll_read(&mut Context::from_waker(Waker::noop()), &mut [0]).is_pending()
     }
 

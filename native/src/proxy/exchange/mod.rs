@@ -8,6 +8,7 @@
 //! there is in `queued`, what goes on during every wait is in `waiting`, and what may be tried again
 //! is in `failing`. A response that issues a key waits until the peers have its hold.
 
+mod ending;
 mod failing;
 mod queued;
 mod waiting;
@@ -18,7 +19,7 @@ use std::pin::Pin;
 use std::rc::Rc;
 use std::task::{Context, Poll, ready};
 
-use super::access_log::{self, Outcome, Trace, TunnelRecord};
+pub use self::ending::Ending;
 use super::admission::Count;
 use super::backend::Backend;
 use super::client::{Client, Failure, Piece};
@@ -26,19 +27,17 @@ use super::dialler::{Dial, Dialled};
 use super::dispatch::Dispatch;
 use super::http::backend::BackendConnection;
 use super::http::forwarding::{self, Sender};
-use super::http::own_responses::{self, OwnResponse};
 use super::http::rewriting::Rewrite;
 use super::http2::backend::Multiplexers;
 use super::pool::Pool;
-use super::queueing::{Queue, Slot};
+use super::queueing::Slot;
 use super::refusal::Refusal;
 use super::routes::{Route, Routes};
 use super::screening::screen;
 use super::shared::Shared;
 use super::tls::connecting::Protocol;
-use super::tunnel::Owner;
 use super::upstream::{Fault, Upstream};
-use super::wire::{Stall, Wire, with_buffer};
+use super::wire::{Stall, with_buffer};
 use crate::alarms::{Alarm, NEVER, monotonic};
 use crate::http1::request::{Request, Version};
 use crate::http1::response::{Response, ResponseParser};
@@ -52,27 +51,6 @@ const MOST_REPLAYED: u64 = 65536;
 const MOST_INFORMATIONAL: usize = 100;
 /// Were a relay used for ever, a peer that stops would have to cut it under a request.
 const RELAY_USED_FOR: f64 = 3.0;
-/// The status that is counted when the client left before any response.
-const HUNG_UP: u16 = 499;
-
-/// What is left for the client's connection or stream to do.
-pub enum Ending {
-    Finished,
-    /// Answer for ourselves.
-    Refused(Box<OwnResponse>),
-    /// Make the response look cut short.
-    Cut(Refusal),
-    Gone,
-    Dropped,
-    Switched(Box<Switch>),
-}
-
-pub struct Switch {
-    /// For the client, with its blank line.
-    pub head: Vec<u8>,
-    pub far: Wire,
-    pub owner: Owner,
-}
 
 /// What can end an exchange with one backend.
 enum Setback {
@@ -266,8 +244,17 @@ impl<C: Client> Exchange<'_, C> {
     ) -> Result<io::Result<Upstream>, Failure> {
         let (dialler, setup, epoch) =
             (&self.shared.dialler, &self.routes.setup, backend.epoch.get());
+        // A request that is sent again needs a connection that is known to be new.
+        let may_share = self.dispatch.retries as usize == self.dispatch.failed.len();
         let (timeout, protocol) = (pool.view().spec.connect_timeout, self.protocol(backend));
         let mut dial = std::pin::pin!(async {
+            let _turn = match protocol {
+                Protocol::Http2 if may_share => match backend.multiplexers.share_a_dial().await {
+                    Ok(stream) => return Ok(Upstream::Http2(stream)),
+                    Err(turn) => turn,
+                },
+                _ => None,
+            };
             let Dialled { wire, is_relayed } =
                 dialler.dial(Dial { backend, setup, timeout, protocol, preamble: b"" }).await?;
             let shared_until = if is_relayed { monotonic() + RELAY_USED_FOR } else { NEVER };
@@ -444,108 +431,6 @@ impl<C: Client> Exchange<'_, C> {
             }
             Poll::Pending
         })
-    }
-
-    // Ending.
-
-    fn finish(&mut self, pool: &Pool, backend: &Backend, upstream: Upstream) -> Ending {
-        let (now, address) = (self.heard, self.dispatch.client.address);
-        backend.answered.set(now);
-        if self.status >= 500 || backend.faults_in_a_row.get() > 0 {
-            Queue::served(backend, self.status >= 500, now);
-        }
-        if let Upstream::Http1(connection) = upstream
-            && !self.client.is_uploading()
-        {
-            match self.client.private() {
-                Some(kept) if self.is_private => kept.keep(connection, address, backend, now),
-                // A backend that has declined an upgrade may no longer be reading HTTP.
-                _ if self.is_private || !self.request.upgrade.is_empty() => {}
-                _ => backend.idle.keep(connection, backend.epoch.get(), now),
-            }
-        }
-        self.account(Some(pool), None, now);
-        Ending::Finished
-    }
-
-    fn protocols_chosen<'a>(&'a self, response: &'a Response) -> &'a [u8] {
-        if response.upgrade.is_empty() { &self.request.upgrade } else { &response.upgrade }
-    }
-
-    fn switch(
-        &mut self,
-        pool: &Rc<Pool>,
-        backend: &Rc<Backend>,
-        upstream: Upstream,
-        mut response: Response,
-    ) -> Result<Ending, Failure> {
-        let Upstream::Http1(connection) = upstream else {
-            return Err(Fault::closed().refusal().into());
-        };
-        self.complete_head(pool, backend, &mut response);
-        let chosen = self.protocols_chosen(&response).to_vec();
-        push_upgrade(&mut response.head, &chosen);
-        response.head.extend_from_slice(b"\r\n");
-        let record = self.account(Some(pool), None, self.heard).map(|trace| {
-            TunnelRecord::new(
-                trace,
-                Some(self.request),
-                &self.rewrite.request_id,
-                chosen.is("websocket"),
-            )
-        });
-        let owner = Owner::new(pool, backend, self.dispatch.session.take(), self.route, record);
-        Ok(Ending::Switched(Box::new(Switch { head: response.head, far: connection.wire, owner })))
-    }
-
-    fn fail(&mut self, pool: Option<&Pool>, failure: Failure) -> Ending {
-        let Failure::Refused(refusal) = failure else {
-            self.account(pool, None, monotonic());
-            return if matches!(failure, Failure::Gone) { Ending::Gone } else { Ending::Dropped };
-        };
-        self.shared.admission.count_refusal(&refusal);
-        if self.status != 0 {
-            self.account(pool, Some(&refusal), monotonic());
-            return Ending::Cut(refusal);
-        }
-        self.status = refusal.status;
-        self.account(pool, Some(&refusal), monotonic());
-        let backend = self.dispatch.backend().map_or("", |backend| &backend.name);
-        let page = self.route.policy.page.map(|number| &self.routes.setup.pages[number][..]);
-        Ending::Refused(own_responses::render(
-            &refusal,
-            Some(self.request),
-            &self.rewrite,
-            backend,
-            page,
-        ))
-    }
-
-    /// Counts it, and logs it if that is due. Returns what it has logged.
-    fn account(&self, pool: Option<&Pool>, refusal: Option<&Refusal>, now: f64) -> Option<Trace> {
-        let (status, seconds) =
-            (if self.status == 0 { HUNG_UP } else { self.status }, now - self.dispatch.started);
-        let of_pool = pool.filter(|pool| !pool.is_retired.get()).map(|pool| &pool.row);
-        let row = self
-            .dispatch
-            .backend()
-            .map(|backend| &*backend.row)
-            .or(of_pool)
-            .unwrap_or(&self.shared.row);
-        row.count_request(status, (status != 101).then_some(seconds));
-        if !self.route.policy.access_log {
-            return None;
-        }
-        let (size, queued, request_id) =
-            (self.downloaded, self.waited, &self.rewrite.request_id[..]);
-        let first_byte = self.answered.map(|answered| answered - self.sent);
-        let trace = Trace::of(&self.dispatch, pool, Some(self.request), now);
-        access_log::request(
-            self.request,
-            &trace,
-            &Outcome { status, size, seconds, queued, first_byte, request_id, refusal },
-        );
-        Some(trace)
     }
 }
 

@@ -7,6 +7,7 @@ use std::rc::Rc;
 use std::task::Poll;
 
 use super::Exchange;
+use super::waiting::LOOKS_APART;
 use crate::alarms::monotonic;
 use crate::ipc::counters::{Gauge, PLACED};
 use crate::ipc::snapshot::Placement;
@@ -17,9 +18,6 @@ use crate::proxy::dispatch::Choice;
 use crate::proxy::pool::{Pool, View};
 use crate::proxy::queueing::{Slot, Waiter};
 use crate::proxy::refusal::Overload;
-
-/// At its hold, and for a hang-up that is hidden behind a body which we are not reading.
-const LOOKS_APART: f64 = 0.4;
 
 impl<C: Client> Exchange<'_, C> {
     /// At the backend that a failover has `chosen`, or else at whichever the request belongs to.
@@ -131,8 +129,9 @@ impl<C: Client> Exchange<'_, C> {
             }
             if this.alarm.has_rung() {
                 this.look_while_queued(pool, &view, now)?;
+                this.next_look = now + LOOKS_APART;
             }
-            this.alarm.set(timeout.min(now + LOOKS_APART));
+            this.alarm.set(timeout.min(this.next_look));
             Poll::Pending
         });
         let outcome = outcome.await;
@@ -156,6 +155,7 @@ impl<C: Client> Exchange<'_, C> {
         Ok(Some(slot))
     }
 
+    /// A hang-up may be hidden behind a body which we are not reading.
     fn look_while_queued(&mut self, pool: &Pool, view: &View, now: f64) -> Result<(), Failure> {
         if let Some(session) = &mut self.dispatch.session
             && let Some(backend) = session.pinned.and_then(|token| view.with_token(token))

@@ -106,7 +106,7 @@ impl BackendConnection {
 
     pub fn take_body(&mut self, _: &mut Context, into: &mut [u8]) -> Result<usize, Fault> {
         let size = self.wire.take_unread(into);
-        self.unframe(&mut into[..size])
+        Ok(self.wire.unframe(&mut self.body, &mut into[..size])?)
     }
 
     pub fn poll_body(&mut self, cx: &mut Context, into: &mut [u8]) -> Poll<Result<usize, Fault>> {
@@ -116,15 +116,8 @@ impl BackendConnection {
                 Ok(0)
             }
             (0, _) => Err(Fault::closed()),
-            (size, _) => self.unframe(&mut into[..size]),
+            (size, _) => Ok(self.wire.unframe(&mut self.body, &mut into[..size])?),
         })
-    }
-
-    fn unframe(&mut self, data: &mut [u8]) -> Result<usize, Fault> {
-        let (size, used) = self.body.read(data)?;
-        self.is_reusable &=
-            used == data.len() && (self.trailers().is_none() || self.wire.unread.is_empty());
-        Ok(size)
     }
 
     pub fn trailers(&self) -> Option<&[u8]> {
@@ -135,7 +128,7 @@ impl BackendConnection {
     fn rest(&mut self, now: f64) -> bool {
         (self.idle_since, self.is_reused) = (now, true);
         let flushed = self.wire.poll_flush(&mut Context::from_waker(Waker::noop()));
-        self.is_reusable && matches!(flushed, Poll::Ready(Ok(())))
+        self.is_reusable && self.wire.unread.is_empty() && matches!(flushed, Poll::Ready(Ok(())))
     }
 }
 

@@ -6,12 +6,12 @@ use std::task::{Context, Poll, ready};
 use super::backend::PrivateConnections;
 use super::forwarding::Sender;
 use super::own_responses::{self, OwnResponse};
-use crate::alarms::{Alarm, NEVER, monotonic};
+use crate::alarms::{Alarm, monotonic};
 use crate::http1::chunks::{self, BodyReader};
 use crate::http1::request::{self, NO_HTTP2, Request, TOO_LARGE, Version};
 use crate::http1::response::Response;
 use crate::http1::syntax::{self, Length, Malformed};
-use crate::logs::{Level, Throttle};
+
 use crate::proxy::client::{Client, Failure, Piece};
 use crate::proxy::closing;
 use crate::proxy::exchange::{self, Ending};
@@ -26,8 +26,6 @@ const MOST_AHEAD: usize = 16_384;
 /// At a stop, a client that was heard from this recently may have a request on the way.
 pub const STOPPING_IDLE: f64 = 0.5;
 const HTTP2_PREFACE: &[u8] = b"PRI * HTTP/2.0\r\n";
-
-thread_local!(static COMPLAINTS: Throttle = Throttle::new(60.0));
 
 enum Next {
     /// With as much of its body as came with it.
@@ -69,7 +67,12 @@ pub async fn serve(shared: &'static Shared, mut accepted: Accepted) {
             Ok(Next::Http2) => return http2::client::spawn(shared, accepted, None),
             Ok(Next::End) => break Ending::Gone,
             Err(refusal) => {
-                break Ending::Refused(own_responses::reject(shared, client.sender, &refusal, None));
+                break Ending::Refused(own_responses::reject(
+                    shared,
+                    client.sender,
+                    &refusal,
+                    None,
+                ));
             }
         };
         match exchange::serve(shared, (&mut client, &accepted.sender), &alarm, &request, body).await
@@ -148,7 +151,6 @@ impl ClientConnection<'_> {
             Poll::Pending
         })
         .await
-        .inspect(|_| alarm.set(NEVER))
     }
 
     /// None until a head is whole.
@@ -179,9 +181,7 @@ impl ClientConnection<'_> {
             if is_first && self.sender.listener.http2 {
                 return Ok(Some(Next::Http2));
             }
-            let message =
-                "a client spoke HTTP/2, which needs the native engine and http2 on its listener";
-            COMPLAINTS.with(|complaints| complaints.log(Level::Warning, message, |line| line));
+            http2::warn_that_it_is_off();
             return Err(NO_HTTP2.into());
         }
         let head = if size == unread.len() {
@@ -195,10 +195,10 @@ impl ClientConnection<'_> {
         if !request.has_body() {
             return Ok(Some(Next::Request(request, Vec::new())));
         }
-        let (size, used) = self.body.read(unread)?;
-        let rest = unread.split_off(used);
-        unread.truncate(size);
-        Ok(Some(Next::Request(request, std::mem::replace(unread, rest))))
+        let mut body = std::mem::take(unread);
+        let size = self.wire.unframe(&mut self.body, &mut body)?;
+        body.truncate(size);
+        Ok(Some(Next::Request(request, body)))
     }
 
     fn write(&mut self, cx: &mut Context, head: &[u8], Piece { data, trailers }: Piece) {
@@ -221,9 +221,7 @@ impl Client for ClientConnection<'_> {
             return Poll::Ready(Err(Failure::Gone));
         };
         let malformed = |_| Refusal::new(400, "the request's body is malformed");
-        let (size, used) = self.body.read(&mut into[..read]).map_err(malformed)?;
-        self.wire.put_back(&into[used..read]);
-        Poll::Ready(Ok(size))
+        Poll::Ready(Ok(self.wire.unframe(&mut self.body, &mut into[..read]).map_err(malformed)?))
     }
 
     /// A client that closes its side has hung up, and its backend is freed.

@@ -10,12 +10,13 @@ use std::task::{Context, Poll, Waker, ready};
 use bytes::Bytes;
 use h2::Reason;
 use h2::client::{Builder, ResponseFuture, SendRequest};
+use tokio::sync::{Mutex, MutexGuard};
 use tokio::task::{AbortHandle, spawn_local};
 
 use super::flows::{Inflow, Outflow};
 use super::link::Link;
 use super::{MOST_BUFFERED, WINDOW, heads};
-use crate::alarms::{monotonic, sleep};
+use crate::alarms::{duration, monotonic, sleep};
 use crate::http1::request::Request;
 use crate::http1::response::{Response, ResponseParser};
 use crate::http1::syntax::Length;
@@ -30,6 +31,9 @@ use crate::proxy::wire::Wire;
 const MOST_STREAMS: usize = 100;
 /// For a connection that is no longer wanted to send its last frames.
 const CLOSED_WITHIN: f64 = 1.0;
+
+/// For the dial of another request.
+const SHARED_WITHIN: f64 = 0.25;
 
 struct Multiplexer {
     sender: RefCell<SendRequest<Bytes>>,
@@ -70,7 +74,11 @@ impl Multiplexer {
 
 /// One backend's connections that may take further streams.
 #[derive(Default)]
-pub struct Multiplexers(RefCell<Vec<Rc<Multiplexer>>>);
+pub struct Multiplexers {
+    open: RefCell<Vec<Rc<Multiplexer>>>,
+    /// It is held while one is dialled.
+    dialling: Mutex<()>,
+}
 
 impl Multiplexers {
     /// It waits for the backend's settings, which say how many streams it takes. They come before
@@ -105,14 +113,25 @@ impl Multiplexers {
         let multiplexer =
             Rc::new(Multiplexer { sender, wire, streams, idle_since, shared_until, task });
         if epoch.is_some() && epoch == backend.epoch.get() {
-            backend.multiplexers.0.borrow_mut().push(multiplexer.clone());
+            backend.multiplexers.open.borrow_mut().push(multiplexer.clone());
         }
         Ok(BackendStream::on(multiplexer, false))
     }
 
+    /// Either a stream of a connection that another request was dialling, or a turn to dial.
+    ///
+    /// So a burst of requests makes one connection. None waits long for it, as that dial may fail.
+    pub async fn share_a_dial(&self) -> Result<Box<BackendStream>, Option<MutexGuard<'_, ()>>> {
+        if let Ok(turn) = self.dialling.try_lock() {
+            return Err(Some(turn));
+        }
+        let turn = tokio::time::timeout(duration(SHARED_WITHIN), self.dialling.lock()).await.ok();
+        self.take(monotonic()).ok_or(turn)
+    }
+
     /// The oldest that has room, so that those of a burst fall idle.
     pub fn take(&self, now: f64) -> Option<Box<BackendStream>> {
-        let all = self.0.borrow();
+        let all = self.open.borrow();
         Some(BackendStream::on(
             all.iter().find(|it| it.has_room() && it.takes_streams(now))?.clone(),
             true,
@@ -122,16 +141,16 @@ impl Multiplexers {
     pub fn sweep(&self, now: f64) {
         let is_in_use =
             |it: &Multiplexer| it.streams.get() > 0 || now < it.idle_since.get() + IDLE_FOR;
-        self.0.borrow_mut().retain(|it| is_in_use(it) && it.takes_streams(monotonic()));
+        self.open.borrow_mut().retain(|it| is_in_use(it) && it.takes_streams(monotonic()));
     }
 
     /// Its other streams go on.
     pub fn remove(&self, stream: &BackendStream) {
-        self.0.borrow_mut().retain(|each| !Rc::ptr_eq(each, &stream.multiplexer));
+        self.open.borrow_mut().retain(|each| !Rc::ptr_eq(each, &stream.multiplexer));
     }
 
     pub fn clear(&self) {
-        self.0.take();
+        self.open.take();
     }
 }
 

@@ -1,16 +1,19 @@
 //! TLS with clients, and the choice of a certificate by SNI.
 
 use std::collections::HashMap;
+use std::io;
 use std::sync::Arc;
 
 use rustls::ServerConfig;
-use rustls::server::{ClientHello, ResolvesServerCert};
+use rustls::server::{Acceptor, ClientHello, ResolvesServerCert};
 use rustls::sign::CertifiedKey;
-use tokio_rustls::TlsAcceptor;
+use tokio::net::TcpStream;
+use tokio_rustls::LazyConfigAcceptor;
 
 use super::tickets::Tickets;
 use super::{PROVIDER, load};
 use crate::ipc::snapshot::Listener;
+use crate::proxy::{http2, wire::Wire};
 
 #[derive(Debug, Default)]
 struct Certificates {
@@ -26,7 +29,7 @@ impl ResolvesServerCert for Certificates {
     }
 }
 
-pub fn acceptor(listener: &Listener) -> Result<TlsAcceptor, rustls::Error> {
+pub fn config(listener: &Listener) -> Result<Arc<ServerConfig>, rustls::Error> {
     let mut certificates = Certificates::default();
     for certificate in &listener.certificates {
         let loaded = load(certificate)?;
@@ -39,12 +42,28 @@ pub fn acceptor(listener: &Listener) -> Result<TlsAcceptor, rustls::Error> {
         .with_safe_default_protocol_versions()?;
     let mut config = builder.with_no_client_auth().with_cert_resolver(Arc::new(certificates));
     if listener.tcp.is_none() {
-        let offered = ["h2", "http/1.1", "http/1.0"].into_iter().skip((!listener.http2).into());
+        let offered = ["h2", "http/1.1"].into_iter().skip((!listener.http2).into());
         config.alpn_protocols = offered.map(Vec::from).collect();
     }
     if !listener.ticket_secret.is_empty() {
         config.ticketer = Arc::new(Tickets::of(listener)?);
     }
     config.send_tls13_tickets = 1;
-    Ok(TlsAcceptor::from(Arc::new(config)))
+    Ok(Arc::new(config))
+}
+
+pub async fn shake_hands(socket: TcpStream, config: &Arc<ServerConfig>) -> io::Result<Wire> {
+    let start = LazyConfigAcceptor::new(Acceptor::default(), socket).await?;
+    let mut config = config.clone();
+    let is_ours = |offer: &[u8]| config.alpn_protocols.iter().any(|ours| ours == offer);
+    if let Some(offers) = start.client_hello().alpn().map(Vec::from_iter)
+        && !(config.alpn_protocols.is_empty() || offers.iter().any(|offer| is_ours(offer)))
+    {
+        if offers.contains(&&b"h2"[..]) {
+            http2::warn_that_it_is_off();
+        }
+        // rustls would end the handshake, where OpenSSL goes on and chooses nothing.
+        Arc::make_mut(&mut config).alpn_protocols.clear();
+    }
+    start.into_stream(config).await.map(Wire::secure)
 }
