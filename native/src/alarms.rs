@@ -16,9 +16,6 @@ const RUNG: f64 = f64::NEG_INFINITY;
 
 /// Seconds, on the clock that control and the other workers use.
 pub fn monotonic() -> f64 {
-    #[cfg(target_os = "macos")] // where Python's clock stands still while the machine sleeps
-    let time = clock_gettime(ClockId::UptimeRaw);
-    #[cfg(not(target_os = "macos"))]
     let time = clock_gettime(ClockId::Monotonic);
     time.tv_sec as f64 + time.tv_nsec as f64 * 1e-9
 }

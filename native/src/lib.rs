@@ -4,6 +4,9 @@
 //! One thread does everything but write the log, so state is shared by `Rc` and `Cell`. No borrow
 //! of a `RefCell` is held over an await.
 
+#[cfg(not(target_os = "linux"))]
+compile_error!("the native engine needs Linux; stickylb runs without it on its aiohttp engine");
+
 mod alarms;
 mod dialling;
 mod holds;

@@ -33,7 +33,6 @@ pub fn unsent(socket: BorrowedFd) -> usize {
 /// Whether the other host has acknowledged nothing for so long, though it was asked again.
 ///
 /// TCP_USER_TIMEOUT would also give up on a host that answers that it has no room yet.
-#[cfg(target_os = "linux")]
 pub fn has_vanished(socket: BorrowedFd, seconds: f64) -> bool {
     let mut words = [0u32; 15]; // the start of struct tcp_info
     let (into, mut size) = (words.as_mut_ptr().cast(), size_of_val(&words) as libc::socklen_t);
@@ -44,9 +43,4 @@ pub fn has_vanished(socket: BorrowedFd, seconds: f64) -> bool {
     let (since_sending, since_acknowledgement) = (words[11], words[14]);
     let unanswered = probes > 1 || (retransmits > 0 && since_acknowledgement > since_sending);
     unanswered && f64::from(since_acknowledgement) >= seconds * 1000.0
-}
-
-#[cfg(not(target_os = "linux"))]
-pub fn has_vanished(_: BorrowedFd, _: f64) -> bool {
-    false
 }

@@ -4,6 +4,7 @@ use std::task::{Context, Poll};
 
 use super::http::backend::PrivateConnections;
 use super::refusal::Refusal;
+use super::wire::Wire;
 use crate::http1::request::Request;
 use crate::http1::response::Response;
 
@@ -50,6 +51,8 @@ pub trait Client {
     /// Begins the response, in framing that the client can read.
     fn respond(&mut self, cx: &mut Context, asked: &Request, response: Response, first: Piece);
     fn send(&mut self, cx: &mut Context, piece: Piece);
+    /// The connection itself, if the body goes on it just as it is.
+    fn bare_wire(&mut self) -> Option<&mut Wire>;
     /// Pending for as long as the client is behind.
     fn poll_flush(&mut self, cx: &mut Context) -> Poll<Result<(), Failure>>;
     /// The bytes that it has yet to take.

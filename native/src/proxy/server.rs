@@ -21,6 +21,7 @@ use super::pool::{Pool, Surroundings};
 use super::relay;
 use super::routes::Routes;
 use super::shared::{Phase, Shared};
+use super::wire::splice;
 use crate::alarms::{self, monotonic, sleep};
 use crate::holds::HoldReader;
 use crate::ipc::counters::{BALANCER, Lack, QUEUE, Rows};
@@ -143,6 +144,7 @@ impl Server {
         let Surroundings { rows, control, .. } = self.around;
         let row = Rc::new(rows.take(BALANCER));
         shortages::count_in(row.clone());
+        splice::prepare();
         spawn_local(self.sweep_for_ever());
         Shared {
             control,

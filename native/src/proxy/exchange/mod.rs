@@ -420,11 +420,19 @@ impl<C: Client> Exchange<'_, C> {
     ) -> Poll<Result<(), Setback>> {
         with_buffer(|buffer| {
             while self.is_client_ready(cx)? {
-                let size = ready!(upstream.poll_body(cx, buffer))?;
+                let size = if let (Upstream::Http1(connection), Some(wire)) =
+                    (&mut *upstream, self.client.bare_wire())
+                    && let Some(size) = ready!(connection.poll_splice(cx, wire))?
+                {
+                    size
+                } else {
+                    let size = ready!(upstream.poll_body(cx, buffer))?;
+                    self.client
+                        .send(cx, Piece { data: &buffer[..size], trailers: upstream.trailers() });
+                    size
+                };
                 self.downloaded += size as u64;
                 self.backend_spoke(backend);
-                self.client
-                    .send(cx, Piece { data: &buffer[..size], trailers: upstream.trailers() });
                 if upstream.trailers().is_some() {
                     return Poll::Ready(Ok(()));
                 }

@@ -120,6 +120,18 @@ impl BackendConnection {
         })
     }
 
+    /// Sends more of the body straight to a client. None if it is to be read instead.
+    pub fn poll_splice(
+        &mut self,
+        cx: &mut Context,
+        to: &mut Wire,
+    ) -> Poll<Result<Option<usize>, Fault>> {
+        let BodyReader::Left(left) = &mut self.body else { return Poll::Ready(Ok(None)) };
+        let size = ready!(self.wire.poll_splice(cx, to, *left)).transpose()?;
+        *left -= size.unwrap_or(0) as u64;
+        Poll::Ready(if size == Some(0) { Err(Fault::closed()) } else { Ok(size) })
+    }
+
     pub fn trailers(&self) -> Option<&[u8]> {
         self.body.trailers()
     }

@@ -281,6 +281,10 @@ impl Client for ClientConnection<'_> {
         self.write(cx, b"", piece);
     }
 
+    fn bare_wire(&mut self) -> Option<&mut Wire> {
+        (!self.is_chunking).then_some(self.wire)
+    }
+
     fn poll_flush(&mut self, cx: &mut Context) -> Poll<Result<(), Failure>> {
         self.wire.poll_flush(cx).map_err(|_| Failure::Gone)
     }

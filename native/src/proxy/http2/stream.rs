@@ -21,7 +21,7 @@ use crate::proxy::http::forwarding::{Sender, logs_connection_in};
 use crate::proxy::http::own_responses;
 use crate::proxy::refusal::Refusal;
 use crate::proxy::shared::Shared;
-use crate::proxy::wire::with_buffer;
+use crate::proxy::wire::{Wire, with_buffer};
 
 pub type Opened = (http::Request<RecvStream>, SendResponse<Bytes>);
 
@@ -155,6 +155,10 @@ impl Client for ClientStream {
     fn send(&mut self, _: &mut Context, piece: Piece) {
         self.allowance.credit();
         self.outflow.iter_mut().for_each(|outflow| outflow.queue(piece));
+    }
+
+    fn bare_wire(&mut self) -> Option<&mut Wire> {
+        None
     }
 
     fn poll_flush(&mut self, cx: &mut Context) -> Poll<Result<(), Failure>> {

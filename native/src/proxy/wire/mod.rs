@@ -3,6 +3,8 @@
 //! A connection at rest has no buffer. All reads go to one that the worker shares, and a write goes
 //! straight to the socket. Only what is left over from either is kept.
 
+pub mod splice;
+
 use std::cell::RefCell;
 use std::io::{self, ErrorKind, IoSlice};
 use std::os::fd::{AsFd, BorrowedFd};
@@ -29,10 +31,6 @@ const TURN: u8 = 128;
 const BYTES_IN_A_STEP: usize = READ / 64;
 /// How often to look whether a reader that is behind has taken anything.
 const LOOKS_APART: f64 = 0.25;
-#[cfg(target_os = "linux")]
-const PEER_CLOSED: PollFlags = PollFlags::RDHUP;
-#[cfg(not(target_os = "linux"))]
-const PEER_CLOSED: PollFlags = PollFlags::HUP;
 
 thread_local! {
     static READS: RefCell<Vec<u8>> = RefCell::new(vec![0; READ]);
@@ -296,7 +294,7 @@ impl Wire {
 
     /// Whether the other end has closed, though we have yet to read all that it sent.
     pub fn has_hung_up(&self) -> bool {
-        self.shows(PEER_CLOSED)
+        self.shows(PollFlags::RDHUP)
     }
 
     /// Whether nothing more can be sent on it, as after a reset.
