@@ -7,10 +7,13 @@ FROM ${BASE} AS maturin
 RUN python -m venv /opt/maturin && /opt/maturin/bin/pip install --no-cache-dir 'maturin>=1.8,<2'
 
 FROM ${RUST} AS native
-COPY --from=maturin /opt/maturin/bin/maturin /usr/local/bin/
 WORKDIR /src
+# The crates have a layer of their own, which is built around an empty program.
+COPY native/Cargo.toml native/Cargo.lock ./
+RUN mkdir src && echo 'fn main() {}' >src/main.rs && cargo build --release --locked
+COPY --from=maturin /opt/maturin/bin/maturin /usr/local/bin/
 COPY native ./
-RUN maturin build --release --compatibility linux --out /wheels && rm -rf target
+RUN touch src/main.rs && maturin build --release --compatibility linux --out /wheels
 
 FROM ${BASE} AS build
 ENV PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1
