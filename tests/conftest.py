@@ -21,7 +21,8 @@ def pytest_addoption(parser):
 @pytest.fixture
 def rig_engine(request):
     """The marks in tests/harness/engines.py give it other values."""
-    return request.config.getoption("--engine")
+    usual = MIXES[-1] if request.node.get_closest_marker("mixed") else None
+    return request.config.getoption("--engine") or usual
 
 
 @pytest.fixture

@@ -1,13 +1,11 @@
 """One short run of `make chaos`."""
 
-import pytest
-
 from tests.chaos.checks import breaches
 from tests.chaos.client import KINDS
 from tests.chaos.history import MAX_REQUESTS, POOLS
 from tests.chaos.run import failure, run
 from tests.chaos.slots import peaks
-from tests.harness.engines import MIXES
+from tests.harness.engines import mixed
 from tests.harness.namespaces import own_network
 
 # It kills and freezes a backend and a balancer, and has a partition and a restart in place. It is
@@ -16,12 +14,12 @@ from tests.harness.namespaces import own_network
 SEED, SECONDS = 99409, 11
 
 
-@pytest.mark.parametrize("engine", MIXES)
-async def test_the_guarantees_hold_through_a_short_run_of_faults(tmp_path, engine):
+@mixed
+async def test_the_guarantees_hold_through_a_short_run_of_faults(tmp_path, rig_engine):
     with own_network() as network:
-        history = await run(SEED, SECONDS, tmp_path, network, engine)
+        history = await run(SEED, SECONDS, tmp_path, network, rig_engine)
     found = breaches(history)
-    assert not found, failure(SEED, SECONDS, engine, history.faults, found)
+    assert not found, failure(SEED, SECONDS, rig_engine, history.faults, found)
     answered = {request.kind for request in history.requests if not request.error}
     assert answered == {*KINDS, "work", "end"}
     afterwards = [each for each in history.last_round if each.began > history.blackout.end]

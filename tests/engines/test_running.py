@@ -123,20 +123,20 @@ async def test_half_an_upgrade_does_not_restart_auto_onto_aiohttp(rig, script):
 
 
 @pytest.mark.parametrize(
-    "kind", ["rsa:2048", "ec/P-256", "ec/P-384", "ec/P-521", "ed25519", "ed448"]
+    "kind", ["rsa:2048", "ec/P-256", "ec/P-384", "ec/P-521", "ed25519", "rsa-pss"]
 )
 async def test_auto_serves_every_kind_of_key_and_natively_if_it_can(rig, pair, kind):
     balancer, serves = await secure(rig, pair(kind))
     assert await serves()
-    assert (await balancer.status())["engine"] == ("aiohttp" if kind == "ed448" else "native")
+    assert (await balancer.status())["engine"] == ("aiohttp" if kind == "rsa-pss" else "native")
 
 
 async def test_a_key_that_it_lacks_comes_in_by_a_restart_and_no_other_way(rig, pair):
     balancer, serves = await secure(rig, pair("ec/P-256"))
-    pair("ed448")
+    pair("rsa-pss")
     (refusal,) = await until(
         lambda: [
-            each for each in balancer.logged("the old ones serve") if "Ed448" in each["reason"]
+            each for each in balancer.logged("the old ones serve") if "RSA-PSS" in each["reason"]
         ]
     )
     assert "the native engine takes only" in refusal["reason"]

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.examples.running import Example
-from tests.harness.engines import each_mix
+from tests.harness.engines import mixed
 from tests.harness.waiting import until
 
 pytestmark = pytest.mark.timeout(480)  # So many processes are slow to start on a busy machine.
@@ -15,7 +15,7 @@ def example():
         yield example
 
 
-@each_mix
+@mixed
 async def test_every_session_keeps_its_state_through_a_join_and_a_drain(rig, example):
     cluster = await example.balancers(rig, 3)
     assert [len(balancer.workers()) for balancer in cluster] == [2, 2, 2]

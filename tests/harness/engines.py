@@ -9,3 +9,5 @@ MIXES = [*ENGINES, "mixed"] if len(ENGINES) > 1 else [*ENGINES]
 
 each_engine = pytest.mark.parametrize("rig_engine", ENGINES)
 each_mix = pytest.mark.parametrize("rig_engine", MIXES)
+# For a slow one, which runs only on a mixed cluster, or on what `--engine` names.
+mixed = pytest.mark.mixed

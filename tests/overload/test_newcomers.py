@@ -38,7 +38,6 @@ async def test_a_backend_that_joins_a_crowded_pool_gets_nearly_all_newcomers(rig
     assert await placement(two.url, list(placed)) == placed
 
 
-@each_engine
 async def test_a_backend_that_joins_warms_up_and_those_that_start_together_do_not(rig):
     a, b = await rig.apps("AB")
     balancers = await rig.cluster(3, [a], sticky={"slow_start": "1h"}, health=HEALTH)

@@ -5,7 +5,7 @@ import asyncio
 from tests.harness import releases
 from tests.harness.balancers import QUICK_HEALTH, agreed, all_hold
 from tests.harness.clients import addresses, placement, websocket
-from tests.harness.engines import each_engine, each_mix
+from tests.harness.engines import each_engine, mixed
 from tests.harness.load import Load
 from tests.harness.members import members, until_called
 from tests.harness.waiting import until
@@ -38,7 +38,7 @@ async def test_peers_see_no_death_even_one_of_the_first_release(rig, first_relea
     await all_hold(cluster, 50)
 
 
-@each_mix
+@mixed
 async def test_keys_that_are_issued_during_a_restart_work_at_every_balancer(rig):
     cluster = await rig.cluster(2, await rig.apps("ABC"), sticky=MCP)
     users = Users([each.url for each in cluster])

@@ -53,6 +53,12 @@ http {{
 """
 
 
+def check(balancer):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.syspath_prepend(balancer.packages)
+        return cli("check", "-c", balancer.file)
+
+
 @shared
 async def browser():
     async with async_playwright() as playwright:
@@ -267,7 +273,7 @@ async def test_check_names_two_pools_whose_cookies_overwrite_each_other(site, us
         await user.open(f"{url_of(site)}/{one}")
         before = await user.cookies()
         await user.open(f"{url_of(site)}/{other}")
-        checked = cli("check", "-c", site.balancer.file)
+        checked = check(site.balancer)
         assert checked.status == 0
         return before.items() <= (await user.cookies()).items(), " ".join(checked.err.split())
 
@@ -318,7 +324,7 @@ async def test_check_warns_of_just_the_host_cookies_that_are_rejected(
 
     assert visit.set_cookie.startswith("__Host-lb=")
     assert list(await user.cookies()) == ([] if rejected else ["__Host-lb"])
-    checked = cli("check", "-c", site.balancer.file)
+    checked = check(site.balancer)
     warned = "clients reject a cookie named __Host-lb" in " ".join(checked.err.split())
     assert (checked.status, warned) == (0, rejected)
 

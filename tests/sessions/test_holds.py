@@ -5,7 +5,7 @@ import asyncio
 from stickylb import Ring
 from tests.harness.balancers import QUICK_HEALTH, agreed, all_hold
 from tests.harness.clients import addresses, fetch, placement, websocket
-from tests.harness.engines import each_engine, each_mix
+from tests.harness.engines import each_engine, mixed
 from tests.harness.load import Load
 from tests.harness.waiting import until
 
@@ -19,7 +19,7 @@ def owned_by(name, ring, block):
     return next(client for client in addresses(100, block) if ring.owner(client) == name)
 
 
-@each_mix
+@mixed
 async def test_nothing_but_its_own_backends_death_moves_a_session(rig):
     a, b, c, d, e = await rig.apps("ABCDE")
     sticky = {"hold": "10m", "grace": "500ms"}

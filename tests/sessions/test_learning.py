@@ -11,7 +11,7 @@ import pytest
 from stickylb import Ring
 from tests.harness.balancers import QUICK_HEALTH, agreed, all_hold
 from tests.harness.clients import addresses, fetch, session
-from tests.harness.engines import each_engine, each_mix
+from tests.harness.engines import each_engine, each_mix, mixed
 from tests.harness.waiting import until
 
 OF_THREE = Ring(list("ABC"))
@@ -71,7 +71,7 @@ class Users:
         await self._each(self._ask, iter(list(self.keys)))
 
 
-@each_mix
+@mixed
 async def test_no_session_is_lost_through_a_join_a_drain_and_a_balancer_killed(rig):
     a, b, c, d = await rig.apps("ABCD")
     sticky = MCP | {"place": "least_sessions"}

@@ -5,7 +5,6 @@ from urllib.parse import quote, urlencode
 
 from tests.harness.balancers import QUICK_HEALTH, command
 from tests.harness.clients import addresses, fetch
-from tests.harness.engines import each_engine
 
 STICKY = {
     "ip": {},
@@ -40,7 +39,6 @@ async def lookups(url, source, number):
     ]
 
 
-@each_engine
 async def test_route_names_what_a_request_gets_before_and_after_grace(rig):
     a, b, c, _ = apps = await rig.apps("ABCD")
 
