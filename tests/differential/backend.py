@@ -7,6 +7,8 @@ from contextlib import suppress
 from tests.differential import lenient
 from tests.differential.messages import OK, SECOND_OK
 
+NUDGE_LINE = b"GET /nudge HTTP/1.1\r\n"
+
 
 class Peer:
     """One end of a connection, with all that it has received."""
@@ -58,6 +60,8 @@ class Connection(Peer):
     def _answer(self, read, message):
         if read.method_and_target == (b"GET", b"/second"):
             self.send(SECOND_OK)
+        elif self.received.startswith(NUDGE_LINE):
+            self.send(b"HTTP/1.1 204 No Content\r\nConnection: close\r\n\r\n")
         elif message.tunnel and b"upgrade" not in read.headers:
             self.send(OK)
         else:
@@ -107,11 +111,11 @@ class Backend:
         return all(connection.ended for connection in self.connections)
 
     def forget(self):
-        """The connections that carried anything, which leaves out probes."""
+        """The connections that carried anything, which leaves out probes and nudges."""
         connections, self.connections = self.connections, []
         for connection in connections:
             connection.socket.close()
-        return [connection for connection in connections if connection.received]
+        return [c for c in connections if c.received and not c.received.startswith(NUDGE_LINE)]
 
     def close(self):
         self.forget()

@@ -5,7 +5,7 @@ import time
 from typing import NamedTuple
 
 from tests.differential import lenient
-from tests.differential.backend import Peer
+from tests.differential.backend import NUDGE_LINE, Peer
 from tests.differential.messages import SECOND, SECOND_ANSWER, Message, request
 from tests.harness.wire import PATIENCE
 
@@ -51,8 +51,9 @@ class Outcome(NamedTuple):
 
 
 class Client:
-    def __init__(self, port, backend):
+    def __init__(self, port, backend, nudges=False):
         self._port, self._backend, self._patience = port, backend, PATIENCE
+        self._nudges = nudges
 
     def outcome(self, message):
         outcome = self._exchange(message)
@@ -69,11 +70,20 @@ class Client:
             peer = Peer(sock)
             response = self._converse(peer, message)
         # Once the proxy has closed its connections, none can carry over to the next message.
+        if self._nudges and not backend.finish():
+            self._nudge()
         self._until(backend.finish)
         connections = backend.forget()
         requests = [read for connection in connections for read in connection.requests]
         to_backend = [connection.received for connection in connections]
         return Outcome(message, requests, response, to_backend, peer.received, self._hung)
+
+    def _nudge(self):
+        """Make a proxy look at its idle connections now, which it might leave to its next sweep."""
+        with socket.create_connection(("127.0.0.1", self._port), PATIENCE) as sock:
+            peer = Peer(sock)
+            peer.send(NUDGE_LINE + b"Host: app.test\r\n\r\n")
+            self._until(lambda: b"\r\n\r\n" in peer.received, peer)
 
     def _converse(self, peer, message):
         def response():

@@ -93,7 +93,7 @@ def stickylb(directory, engine):
         balancer.launch()
         try:
             eventually(is_ready)
-            yield Client(balancer.port, backend)
+            yield Client(balancer.port, backend, nudges=engine == "native")
         finally:
             balancer.kill()
     assert "Traceback" not in balancer.log_text(), balancer.log_text()[-20000:]
