@@ -194,6 +194,20 @@ def test_streams_share_a_connection_up_to_its_limit_and_then_take_another(stage,
     assert beyond.response() == (200, b"ok")
 
 
+@pytest.mark.parametrize(
+    "headers",
+    [[], [("content-length", "100000")], [("content-length", "1"), ("cookie", "c" * 9000)]],
+    ids=["an upload with no length", "a large upload", "a large head"],
+)
+def test_a_request_that_could_harm_other_streams_has_a_connection_to_itself(stage, headers):
+    stream, asked = ask(stage)
+    stream.connection.post("/", *headers)
+    alone = Server(stage.backend).asked()
+    stream.connection.get()
+    assert asked.connection.stream().head().one(":method") == "GET"
+    assert len(alone.connection.ping().streams) == 1
+
+
 def test_a_burst_of_requests_shares_one_new_connection(stage):
     client = connect(stage.start())
 

@@ -57,6 +57,16 @@ def test_each_stream_but_a_connections_first_counts_as_a_connection(stage):
     assert is_served(stage, client)
 
 
+def test_streams_count_against_their_clients_connections_and_each_connection_offers_half(stage):
+    stage.start(limits=Limits(client_connections=4))
+    clients = [connect(stage, source="127.23.0.1") for _ in range(3)]
+    assert clients[0].settings[SettingCodes.MAX_CONCURRENT_STREAMS] == 2
+    for client in *clients, clients[0]:
+        client.get()
+        stage.backend.asked()
+    assert clients[1].get().head().status == 429
+
+
 # Header lists.
 
 

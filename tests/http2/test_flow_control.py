@@ -105,14 +105,14 @@ def test_stalled_downloads_of_tiny_messages_harm_no_other_on_the_same_backend_co
     assert other.response() == (200, b"ok")
 
 
-def test_an_upload_with_no_window_at_its_backend_stops_its_client_and_no_other_stream(stage):
-    client = connect(start_with_http2_backend(stage))
-    stalled = client.post()
+def test_a_grpc_upload_with_no_window_at_its_backend_stops_its_client_and_no_other_call(stage):
+    client, grpc = connect(start_with_http2_backend(stage)), ("content-type", "application/grpc")
+    stalled = client.post("/", grpc)
     server = Server(stage.backend, initial_window_size=0)
     upload = server.asked()
     sent = fill(stage, stalled)
     assert sent <= 8 * WINDOW
-    client.post().send(b"other", end=True)
+    client.post("/", grpc).send(b"other", end=True)
     assert server.asked().grant(5).rest() == b"other"
     stalled.send(end=True)
     assert upload.grant(sent).rest() == bytes(sent)
