@@ -293,6 +293,7 @@ class Exchange(Witness):
     def switched_protocols(self, response: Response, rest: bytes) -> None:
         client, connection, backend = self._client, self._connection, self.backend
         assert connection is not None and backend is not None
+        self._answered = self._answered or monotonic()
         chosen = response.upgrade or self.request.upgrade
         if not self.request.upgrade or syntax.upgrades(chosen) != chosen:
             return self.backend_failed("malformed", "it switched protocols unasked")
@@ -315,7 +316,7 @@ class Exchange(Witness):
         tunnel.attribute(self.pool, backend, self.session, claim)
         now = backend.heard = backend.answered = monotonic()
         if self._policy.access_log:
-            line = self._log(now, self._answered or now)
+            line = self._log(now, self._answered)
             tunnel.record = TunnelRecord(line, len(head), chosen.lower() == b"websocket")
         self._account(now)
         return tunnel.begin()
@@ -425,6 +426,8 @@ class Exchange(Witness):
         assert connection is not None and backend is not None
         self._connection = None
         connection.close()
+        if connection.has_final_head:
+            self._answered = self._answered or monotonic()
         unanswered = kind == "reset" and not connection.answered
         if unanswered and self._replayable and connection.idle_since:
             self._retries += 1

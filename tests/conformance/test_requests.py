@@ -247,6 +247,7 @@ def test_a_pipelined_fault_is_refused_in_its_turn(stage):
         (request(line=b"GET /\1 HTTP/1.1"), 400),
         (request(line=b"head / HTTP/1.1"), 400),
         (b"GET /\r\n", 400),
+        *((request(line=x), 400) for x in (b"GET /", b"GET / RTSP/1.0", b"POST / RTSP/1.1")),
         (request(line=b"GET http://[]@ HTTP/1.1"), 400),
         (request(line=b"GET / HTTP/2.0"), 505),
         *((request(line=b"CONNECT %b HTTP/1.1" % x), 501) for x in (b"h:443", b"/")),

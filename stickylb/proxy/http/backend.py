@@ -155,6 +155,10 @@ class BackendConnection(asyncio.Protocol):
             self.transport.pause_reading() if stop else self.transport.resume_reading()
 
     @property
+    def has_final_head(self) -> bool:
+        return self._left is not None
+
+    @property
     def is_held_up(self) -> bool:
         """Whether it is we who keep the response from going on."""
         return self._download_paused or self._deferred is not None

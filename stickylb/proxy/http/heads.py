@@ -19,6 +19,7 @@ from stickylb.http1.request import Request
 from stickylb.http1.syntax import Field
 
 _HOST, _LENGTH, _CODING = map(istr, ("Host", "Content-Length", "Transfer-Encoding"))
+_PROXY_CONNECTION = istr("Proxy-Connection")
 _is_plain_length = re.compile(r"[1-9]\d{0,17}").fullmatch
 
 
@@ -41,6 +42,11 @@ class HeadParser:
         except Exception:  # not only its own errors: yarl raises IndexError for some targets
             return request.interpret(head, *request.split_head(head))
         method, target, headers = message.method, message.path, message.headers
+        # aiohttp also takes RTSP for HTTP, a line with no version for HTTP/0.9, and
+        # Proxy-Connection for Connection.
+        is_http = head.startswith(b" HTTP/", len(method) + 1 + len(target))
+        if not is_http or (message.should_close and _PROXY_CONNECTION in headers):
+            return request.interpret(head, *request.split_head(head))
         if message.version is HttpVersion11 and target[0] == "/" and not message.upgrade:
             keep_alive, stated = not message.should_close, headers.get(_LENGTH, "0")
             if stated == "0" and body is EMPTY_PAYLOAD and _CODING not in headers:

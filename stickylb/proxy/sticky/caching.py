@@ -5,17 +5,17 @@ import re
 _CACHE_CONTROL = re.compile(rb"\r\n(?i:cache-control):([^\r]*)")
 # These overrule Cache-Control at a CDN (RFC 9213, and its forerunner), and in nginx.
 _FOR_CDNS = re.compile(
-    rb"\r\n(?i:[\w-]*cdn-cache-control|surrogate-control|x-accel-expires):[^\r]*"
+    rb"\r\n(?i:[^:\r]*cdn-cache-control|surrogate-control|x-accel-expires):[^\r]*"
 )
-_DIRECTIVE = re.compile(rb'[^\s,="]+(?:=(?:"[^"]*"|[^\s,]*))?')
+_DIRECTIVE = re.compile(rb'[^ \t,="]+(?:=(?:"[^"]*"|[^ \t,]*))?')
 _FOR_SHARING = re.compile(rb"(?i)public$|s-maxage=|private=")
-_INVITES_CACHING = re.compile(
-    rb"\r\n(?i:cache-control:[^\r]*(?:public|max-?age=0*[1-9])|expires:|last-modified:)"
-)
+_INVITES_CACHING = re.compile(rb"(?i)public$|(?:max-age|s-maxage)=0*[1-9]")
+_DATED = re.compile(rb"\r\n(?i:expires|last-modified):")
 
 
 def _directives(head: bytes) -> list[bytes]:
-    return _DIRECTIVE.findall(b",".join(_CACHE_CONTROL.findall(head)))
+    """Each header is read alone, so that a quote left open in one hides nothing in the next."""
+    return [each for value in _CACHE_CONTROL.findall(head) for each in _DIRECTIVE.findall(value)]
 
 
 def _forbids_sharing(directives: list[bytes]) -> bool:
@@ -24,7 +24,9 @@ def _forbids_sharing(directives: list[bytes]) -> bool:
 
 def is_worth_sharing(head: bytes) -> bool:
     """Whether a shared cache would keep this response, and so has something to lose."""
-    return bool(_INVITES_CACHING.search(head)) and not _forbids_sharing(_directives(head))
+    directives = _directives(head)
+    invites = any(map(_INVITES_CACHING.match, directives)) or bool(_DATED.search(head))
+    return invites and not _forbids_sharing(directives)
 
 
 def private(head: bytes) -> bytes:

@@ -78,7 +78,7 @@ class OwnCookie:
         prefix = f"{self._second_name}=".encode()
 
         def kept(header: re.Match[bytes]) -> bytes:
-            pairs = [pair for pair in header[2].split(b";") if not pair.strip().startswith(prefix)]
+            pairs = [x for x in header[2].split(b";") if not x.lstrip(b" \t").startswith(prefix)]
             return header[1] + b";".join(pairs) if pairs else b""
 
         return _COOKIE_HEADER.sub(kept, head)

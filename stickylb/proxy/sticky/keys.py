@@ -58,7 +58,8 @@ class HeaderIssues:
         if self._ends_on_delete and request.method == "DELETE" and 200 <= response.status < 300:
             return Issued([], ended=True)
         found = self._find(response.head)
-        return Issued(_present(found and found[1].strip().decode("utf-8", "surrogateescape")))
+        key = found[1].strip(b" \t") if found else b""
+        return Issued(_present(key.decode("utf-8", "surrogateescape")))
 
 
 class CookieIssues:

@@ -2,11 +2,20 @@
 
 import re
 from datetime import UTC, datetime
-from email.utils import parsedate_to_datetime
 from typing import NamedTuple
 
 from stickylb.http1.request import Request
 from stickylb.routing.sources import unquoted
+
+_MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
+_DATE_DELIMITERS = re.compile(r"[\t -/;-@\[-`{-~]+")
+# Each word of a date is the first of these that it begins with, and that has yet to be found.
+_DATE_PARTS = {
+    "time": re.compile(r"\d\d?:\d\d?:\d\d?(?!\d)", re.ASCII),
+    "day": re.compile(r"\d\d?(?!\d)", re.ASCII),
+    "month": re.compile("|".join(_MONTHS), re.ASCII | re.IGNORECASE),
+    "year": re.compile(r"\d{2,4}(?!\d)", re.ASCII),
+}
 
 
 class SetCookie(NamedTuple):
@@ -35,7 +44,7 @@ class SetCookies:
 def _parse(text: str) -> SetCookie:
     value, *rest = text.split(";")
     pairs = (attribute.partition("=") for attribute in rest)
-    attributes = {name.strip().lower(): given.strip() for name, _, given in pairs}
+    attributes = {name.strip(" \t").lower(): given.strip(" \t") for name, _, given in pairs}
     path, max_age = attributes.get("path", ""), attributes.get("max-age", "")
     if re.fullmatch(r"-?[0-9]+", max_age):  # it overrules Expires
         expired = max_age[0] == "-" or not max_age.strip("0")
@@ -46,10 +55,23 @@ def _parse(text: str) -> SetCookie:
 
 
 def _is_past(date: str) -> bool:
-    try:
-        return parsedate_to_datetime(date).replace(tzinfo=UTC) <= datetime.now(UTC)
-    except (ValueError, OverflowError):
+    """A browser ignores a date that it cannot read (RFC 6265 5.1.1)."""
+    found: dict[str, str] = {}
+    for word in _DATE_DELIMITERS.split(date):
+        for part, pattern in _DATE_PARTS.items():
+            if part not in found and (match := pattern.match(word)):
+                found[part] = match[0]
+                break
+    if len(found) < len(_DATE_PARTS):
         return False
+    year, month = int(found["year"]), _MONTHS.index(found["month"].lower()) + 1
+    year += 2000 if year < 70 else 1900 if year < 100 else 0
+    hour, minute, second = map(int, found["time"].split(":"))
+    try:
+        moment = datetime(year, month, int(found["day"]), hour, minute, second, tzinfo=UTC)
+    except ValueError:
+        return False
+    return year > 1600 and moment <= datetime.now(UTC)
 
 
 def path_matches(cookie_path: str, request: Request) -> bool:

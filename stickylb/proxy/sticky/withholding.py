@@ -4,8 +4,8 @@ Such a request looks like a newcomer's. To answer it with a new cookie would mov
 good, so it gets none.
 """
 
+import re
 from collections.abc import Collection
-from urllib.parse import urlsplit
 
 from stickylb.http1.request import Request
 from stickylb.routing.clients import parse_ip
@@ -13,6 +13,7 @@ from stickylb.routing.clients import parse_ip
 _SAFE = frozenset({"GET", "HEAD", "OPTIONS", "TRACE"})
 _MOST_HOSTS = 1024
 _LONGEST_HOST = 253
+_AUTHORITY = re.compile(r"(?:[A-Za-z][A-Za-z0-9+.-]*:)?//([^/?#]*)")  # RFC 3986 3
 
 
 def host_of(request: Request) -> str:
@@ -20,10 +21,12 @@ def host_of(request: Request) -> str:
 
 
 def _host(url: str) -> str:
-    try:
-        return (urlsplit(url).hostname or "").removesuffix(".")
-    except ValueError:
-        return ""
+    """In lower case, and with no brackets, port or final dot. Empty if it is not a URL."""
+    address = match[1].rpartition("@")[2] if (match := _AUTHORITY.match(url)) else ""
+    if "[" in address:
+        host, closed, _ = address.partition("[")[2].partition("]")
+        return host.removesuffix(".").lower() if closed else ""
+    return address.partition(":")[0].removesuffix(".").lower()
 
 
 def comes_from_a_page(request: Request) -> bool:
