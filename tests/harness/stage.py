@@ -76,6 +76,7 @@ class Stage:
         self._origins, self._clients, self._sockets = [], [], {}
         self._memories, self._series, self.tables = {}, {}, {}
         self._withheld, self._queue = set(), Queue()
+        self.placement = None  # if set, backends are spread over a real ring by their names
         self.frozen = worker.frozen
         worker.messages.clear()
         self._refused_before = self._refusals()
@@ -169,6 +170,8 @@ class Stage:
             status = {field: fields.pop(field) for field in fields.keys() & _STATUS_FIELDS}
             statuses[name] = BackendView(Backend(name, **fields), **status)
         points = ring.Ring.from_points({x: [ring.SIZE - 8 + i] for i, x in enumerate(statuses)})
+        if self.placement:
+            points = ring.Ring(statuses.keys(), vnodes=self.placement.vnodes)
         shared = self._memories[pool, "ring"] = Memory.holding(ring.to_bytes(points))
         if self._sticky.hold and pool not in self.tables:
             memory = self._memories[pool, "table"] = Memory(slots.table_size(_CAPACITY))
@@ -185,7 +188,7 @@ class Stage:
             own=Pool(tuple(each.backend for each in statuses.values()), queue=self._queue),
         )
         learned_by = self._sticky.by if self._sticky.learn else None
-        view = View(Placement(), self._sticky, statuses, learned_by=learned_by)
+        view = View(self.placement or Placement(), self._sticky, statuses, learned_by=learned_by)
         router = Router(pool, view, points)
         return compile_pool(router, local), router
 
