@@ -1,5 +1,6 @@
 //! Connecting to a backend, in the one way that requests and relays both use.
 
+use std::fmt;
 use std::io::{self, ErrorKind};
 use std::net::{IpAddr, SocketAddr, UdpSocket};
 
@@ -81,19 +82,27 @@ fn diagnose(error: io::Error, address: SocketAddr) -> io::Error {
     }
 }
 
-pub fn tls_error(error: &io::Error) -> Option<&rustls::Error> {
-    error.get_ref()?.downcast_ref()
+/// A handshake with a backend has failed, for this reason.
+#[derive(Debug)]
+pub struct TlsError(pub String);
+
+impl fmt::Display for TlsError {
+    fn fmt(&self, to: &mut fmt::Formatter) -> fmt::Result {
+        to.write_str(&self.0)
+    }
+}
+
+impl std::error::Error for TlsError {}
+
+pub fn is_tls_error(error: &io::Error) -> bool {
+    error.get_ref().is_some_and(|cause| cause.is::<TlsError>())
 }
 
 /// A few words for a log line.
 pub fn describe(error: &io::Error) -> String {
-    match (tls_error(error), error.kind()) {
-        (Some(rustls::Error::InvalidCertificate(why)), _) => {
-            format!("certificate not accepted: {why}")
-        }
-        (Some(why), _) => format!("TLS failed: {why}"),
-        (_, ErrorKind::TimedOut) => "connection timed out".into(),
-        (_, ErrorKind::UnexpectedEof) => "connection closed".into(),
+    match error.kind() {
+        ErrorKind::TimedOut => "connection timed out".into(),
+        ErrorKind::UnexpectedEof => "connection closed".into(),
         _ => match error.to_string().split_once(" (os error") {
             Some((words, _)) => words.to_lowercase(),
             None => error.to_string(),

@@ -3,6 +3,7 @@
 pub trait Text {
     /// Without the spaces and tabs at its ends.
     fn trimmed(&self) -> &[u8];
+    fn trimmed_start(&self) -> &[u8];
     /// What stands before and after the first `mark`.
     fn split_at_first(&self, mark: u8) -> Option<(&[u8], &[u8])>;
     /// What stands before the first `mark`, or all of it.
@@ -25,6 +26,10 @@ impl Text for [u8] {
             rest = inner;
         }
         rest
+    }
+
+    fn trimmed_start(&self) -> &[u8] {
+        &self[self.iter().take_while(|byte| matches!(byte, b' ' | b'\t')).count()..]
     }
 
     fn split_at_first(&self, mark: u8) -> Option<(&[u8], &[u8])> {

@@ -21,6 +21,8 @@ use crate::{RELEASE, alarms, dialling, shortages, system};
 
 pub fn run(seat: usize, [stream, side, counters]: [u16; 3]) -> io::Result<Infallible> {
     system::ignore_signals_for_control();
+    // Control may have started it from a descriptor, whose number would then be its name.
+    rustix::thread::set_name(c"stickylb-native")?;
     let (stream, side) = (system::inherit(stream)?, system::inherit(side)?);
     let rows = Rows::map(system::inherit(counters)?, seat)?;
     let mut seed = [0; 8];

@@ -85,10 +85,7 @@ impl Request {
     }
 
     pub fn is_grpc(&self) -> bool {
-        let is_its_type = |value: &[u8]| {
-            matches!(value.after_word("application/grpc"), Some([] | [b'+' | b';', ..]))
-        };
-        self.version == Version::Http2 && self.header("content-type").is_some_and(is_its_type)
+        self.version == Version::Http2 && self.header("content-type").is_some_and(is_grpc_type)
     }
 
     /// `head` ends with its blank line.
@@ -218,6 +215,10 @@ impl Request {
     }
 }
 
+pub fn is_grpc_type(content_type: &[u8]) -> bool {
+    matches!(content_type.after_word("application/grpc"), Some([] | [b'+' | b';', ..]))
+}
+
 /// Of a head that has yet to end, so that what is not HTTP at all is refused at once.
 pub fn check_start(start: &[u8]) -> Result<(), Malformed> {
     match start.split_at_first(b'\n') {
@@ -249,6 +250,12 @@ fn request_line(line: &[u8]) -> Result<RequestLine<'_>, Malformed> {
         }
         _ => Err("the request line is malformed; is its target percent-encoded?".into()),
     }
+}
+
+/// RFC 3986 3.1
+pub fn is_scheme(text: &[u8]) -> bool {
+    let is_allowed = |byte: &u8| byte.is_ascii_alphanumeric() || b"+.-".contains(byte);
+    text.first().is_some_and(u8::is_ascii_alphabetic) && text.iter().all(is_allowed)
 }
 
 /// Its host with any port, and all that follows.

@@ -115,8 +115,7 @@ impl ResponseParser<'_> {
 /// Writes the line to send. Returns the status, and whether the version is 1.1 or later.
 fn status_line(line: &[u8], head: &mut Vec<u8>) -> Option<(u16, bool)> {
     fn after_spaces(text: &[u8]) -> Option<&[u8]> {
-        let spaces = text.iter().take_while(|byte| matches!(byte, b' ' | b'\t')).count();
-        (spaces > 0 || text.is_empty()).then(|| &text[spaces..])
+        Some(text.trimmed_start()).filter(|rest| rest.len() < text.len() || text.is_empty())
     }
     let (version, rest) = line.strip_prefix(b"HTTP/")?.split_first_chunk::<3>()?;
     let (code, rest) = after_spaces(rest)?.split_first_chunk::<3>()?;

@@ -20,6 +20,10 @@ pub fn client_of(address: IpAddr, setup: &Setup) -> IpAddr {
     masked(address, 32, setup.client_prefix)
 }
 
+pub fn most_connections(address: IpAddr, setup: &Setup) -> Option<u64> {
+    setup.client_connections.filter(|_| !setup.trusted.contains(address))
+}
+
 /// One connection's part of what its client may have.
 pub struct Claim(&'static Connections, IpAddr);
 
@@ -53,8 +57,7 @@ impl ClientLimits {
 
     /// For a new connection. None if its client has no limit.
     pub fn claim(&'static self, address: IpAddr, setup: &Setup) -> Result<Option<Claim>, Refusal> {
-        let Some(most) = setup.client_connections.filter(|_| !setup.trusted.contains(address))
-        else {
+        let Some(most) = most_connections(address, setup) else {
             return Ok(None);
         };
         let client = client_of(address, setup);

@@ -57,18 +57,22 @@ pub async fn hang_up(shared: &Shared, wire: &mut Wire, alarm: &Alarm, resets: bo
 /// The same, for a client that may still be sending.
 pub async fn linger(shared: &Shared, wire: &mut Wire, alarm: &Alarm, resets: bool) {
     let (began, mut is_open) = (monotonic(), true);
-    let mut heard = began;
+    let (mut heard, mut stall) = (began, Stall::new(began));
     wire.unread = Vec::new();
     let lingering = poll_fn(|cx| {
         let _ = wire.poll_shut(cx);
         while is_open && let Poll::Ready(has_more) = wire.poll_discard(cx) {
             (is_open, heard) = (has_more, monotonic());
         }
+        let (now, idle) = (monotonic(), shared.routes().setup.idle_timeout);
         let deadline = (heard + LINGER_QUIET).min(began + LINGER_LONGEST);
-        if !is_open || shared.is_cutting() || (alarm.has_rung() && monotonic() >= deadline) {
+        // A client that is still reading may speak again, as one of HTTP/2 does to widen its window.
+        let mut is_reading = || wire.backlog() > 0 && !stall.has_lasted(idle, wire.backlog(), now);
+        if !is_open || shared.is_cutting() || (alarm.has_rung() && now >= deadline && !is_reading())
+        {
             return Poll::Ready(());
         }
-        alarm.set(deadline);
+        alarm.set(deadline.max(stall.next_look));
         Poll::Pending
     });
     lingering.await;

@@ -103,7 +103,10 @@ impl Dialler {
                 Err(error) => error,
             };
             self.control.connection_failed(&backend.pool, &backend.name);
-            if dialling::tls_error(&error).is_some() || spec.down || !self.control.has_peers.get() {
+            if dialling::is_tls_error(&error)
+                || backend.spec().down
+                || !self.control.has_peers.get()
+            {
                 return Err(error);
             }
             direct_error = Some(error);
@@ -165,9 +168,7 @@ async fn greet(
 ) -> io::Result<Wire> {
     socket.write_all(preamble).await?;
     match secure {
-        Some((connector, name)) => {
-            Box::pin(connector.connect(name.clone(), socket)).await.map(Wire::secure)
-        }
+        Some(secure) => Box::pin(secure.shake_hands(socket)).await,
         None => Ok(Wire::plain(socket)),
     }
 }

@@ -133,8 +133,7 @@ impl Dispatch {
             self.shared.dialler.shed(error);
             return Err(Overload::Shortage.into());
         }
-        let kind =
-            if dialling::tls_error(error).is_some() { ErrorKind::Tls } else { ErrorKind::Connect };
+        let kind = if dialling::is_tls_error(error) { ErrorKind::Tls } else { ErrorKind::Connect };
         self.shared.dialler.blame(
             backend,
             kind,

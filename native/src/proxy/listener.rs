@@ -13,13 +13,13 @@ use tokio::task::spawn_local;
 use super::admission::{Admission, Count, Counted, Place};
 use super::client_limits::{Claim, client_of};
 use super::http::forwarding::{Identity, Sender};
-use super::http::{self, own_responses};
+use super::http::own_responses::{self, Asker};
 use super::refusal::{Overload, Refusal};
 use super::routes::Routes;
 use super::shared::Shared;
 use super::tls::serving;
 use super::wire::Wire;
-use super::{http2, tcp};
+use super::{http, http2, tcp};
 use crate::alarms::Alarm;
 use crate::dialling::{describe, within};
 use crate::ipc::snapshot::Listener;
@@ -214,7 +214,8 @@ fn admit(
             http2::client::spawn(shared, accepted, Some((refusal, counted)));
         }
         (None, Some((refusal, Some(counted)))) => drop(spawn_local(async move {
-            let response = own_responses::reject(shared, &accepted.sender, &refusal, None);
+            let response =
+                own_responses::reject(shared, &accepted.sender, &refusal, Asker::default());
             http::client::refuse(shared, &mut accepted.wire, &response, &Alarm::new().await).await;
             drop((accepted, counted));
         })),

@@ -120,6 +120,13 @@ impl Tunnel {
                 return Poll::Ready(end);
             }
         }
+        // A side that cannot be written says why once all that it sent has been read, unless it is
+        // not being read.
+        for (at, side) in self.sides.iter().enumerate() {
+            if side.wire.has_failed() && (side.has_ended || self.sides[1 - at].is_behind) {
+                return Poll::Ready(self.lose(at));
+            }
+        }
         if (alarm.has_rung() || self.next_look == 0.0)
             && let Some(end) = self.look(monotonic())
         {
@@ -140,11 +147,8 @@ impl Tunnel {
             {
                 self.note_activity(to);
             }
-            match ready!(flushed) {
-                Ok(()) if !has_ended => {}
-                Err(_) if self.sides[to].has_ended => return Poll::Ready(self.lose(to)),
-                // If it has failed, it says so once all that it sent has been read.
-                _ => return Poll::Pending,
+            if ready!(flushed).is_err() || has_ended {
+                return Poll::Pending;
             }
             let read = with_buffer(|buffer| {
                 let size = ready!(self.sides[from].wire.poll_read(cx, buffer))?;

@@ -23,7 +23,8 @@ pub enum Fault {
     Frozen,
     /// It has said that it did nothing with the request (RFC 9113 8.7).
     Unprocessed,
-    /// It has ended one stream on purpose, as gRPC does at a deadline.
+    /// It has reset one stream, as gRPC does at a deadline, or at what is not a call. Like an
+    /// application's 5xx, that is an answer.
     Cancelled,
 }
 
@@ -38,7 +39,7 @@ impl Fault {
             Self::Reset(_) => Refusal::new(502, "the backend closed the connection"),
             Self::Malformed(_) => Refusal::new(502, "the backend's response is malformed"),
             Self::Unprocessed => Refusal::new(502, "the backend refused the request"),
-            Self::Cancelled => Refusal::new(502, "the backend cancelled the request"),
+            Self::Cancelled => Refusal::new(502, "the backend reset the stream"),
         }
     }
 }

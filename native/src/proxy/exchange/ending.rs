@@ -9,7 +9,7 @@ use crate::http1::syntax::push_upgrade;
 use crate::proxy::access_log::{self, Outcome, Trace, TunnelRecord};
 use crate::proxy::backend::Backend;
 use crate::proxy::client::{Client, Failure};
-use crate::proxy::http::own_responses::{self, OwnResponse};
+use crate::proxy::http::own_responses::{self, Asker, OwnResponse};
 use crate::proxy::pool::Pool;
 use crate::proxy::queueing::Queue;
 use crate::proxy::refusal::Refusal;
@@ -107,7 +107,7 @@ impl<C: Client> Exchange<'_, C> {
         let page = self.route.policy.page.map(|number| &self.routes.setup.pages[number][..]);
         Ending::Refused(own_responses::render(
             &refusal,
-            Some(self.request),
+            Asker::of(self.request),
             &self.rewrite,
             backend,
             page,

@@ -29,6 +29,8 @@ use crate::shortages::is_shortage;
 
 /// Backends, so that a request which kills them does not kill them all.
 const MOST_SENT: u8 = 3;
+/// Streams of one request that a backend may refuse on new connections, before it is blamed.
+const MOST_REFUSED: u8 = 2;
 /// A client that hangs up after this long with no answer casts doubt on the backend.
 const LONG_WAIT: f64 = 5.0;
 
@@ -79,13 +81,20 @@ impl<C: Client> Exchange<'_, C> {
             Fault::Reset(_) | Fault::Frozen => is_unanswered && self.is_replayable(),
             _ => false,
         };
-        if may_repeat && upstream.is_reused() && !matches!(fault, Fault::Frozen) {
-            self.dispatch.retries += 1;
+        let is_routine = match fault {
+            Fault::Unprocessed => upstream.is_reused() || self.repeats < MOST_REFUSED,
+            Fault::Reset(_) => upstream.is_reused(),
+            _ => false,
+        };
+        if may_repeat && is_routine {
+            (self.repeats, self.dispatch.retries) = (self.repeats + 1, self.dispatch.retries + 1);
             return Ok(None);
         }
         let silence = format!("silent for {}s", self.route.policy.response_timeout);
         let (kind, reason) = match fault {
             Fault::Reset(reason) => (ErrorKind::Reset, &**reason),
+            // A backend may leave a connection at any time.
+            Fault::Unprocessed if is_routine => return Err(fault.refusal()),
             Fault::Unprocessed => (ErrorKind::Reset, "it refused the stream"),
             Fault::Malformed(reason) => (ErrorKind::Malformed, *reason),
             Fault::Timeout => (ErrorKind::Timeout, &*silence),
@@ -109,7 +118,7 @@ impl<C: Client> Exchange<'_, C> {
         {
             upstream.distrust(backend, matches!(fault, Fault::Frozen));
         }
-        self.failed_after_sending += 1;
+        (self.failed_after_sending, self.repeats) = (self.failed_after_sending + 1, 0);
         self.heard = monotonic();
         let next = (may_repeat && self.failed_after_sending < MOST_SENT)
             .then(|| self.dispatch.fail_over(pool, backend));

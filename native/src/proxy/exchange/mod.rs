@@ -28,7 +28,7 @@ use super::dispatch::Dispatch;
 use super::http::backend::BackendConnection;
 use super::http::forwarding::{self, Sender};
 use super::http::rewriting::Rewrite;
-use super::http2::backend::Multiplexers;
+use super::http2::backend::{Multiplexers, Terms};
 use super::pool::Pool;
 use super::queueing::Slot;
 use super::refusal::Refusal;
@@ -39,6 +39,7 @@ use super::tls::connecting::Protocol;
 use super::upstream::{Fault, Upstream};
 use super::wire::{Stall, with_buffer};
 use crate::alarms::{Alarm, NEVER, monotonic};
+use crate::dialling::within;
 use crate::http1::request::{Request, Version};
 use crate::http1::response::{Response, ResponseParser};
 use crate::http1::syntax::{self, Length, push_upgrade};
@@ -47,6 +48,9 @@ use crate::text::Text;
 
 /// Bytes of a body that are kept to be sent again.
 const MOST_REPLAYED: u64 = 65536;
+/// Of a request that shares an HTTP/2 connection to its backend. nginx takes twice this in a header.
+const LARGEST_SHARING_HEAD: usize = 4096;
+const MOST_SHARED_REPEATS: u8 = 3;
 /// 1xx responses to one request.
 const MOST_INFORMATIONAL: usize = 100;
 /// Were a relay used for ever, a peer that stops would have to cut it under a request.
@@ -92,6 +96,8 @@ struct Exchange<'a, C> {
     /// It logs its connection in, or follows a request that did.
     is_private: bool,
     failed_after_sending: u8,
+    /// How often it has been sent again to its present backend.
+    repeats: u8,
     sent: f64,
 
     /// Zero until the response has begun.
@@ -141,6 +147,7 @@ pub async fn serve(
         body: Some(body),
         is_private: false,
         failed_after_sending: 0,
+        repeats: 0,
         sent: now,
         status: 0,
         answered: None,
@@ -221,6 +228,15 @@ impl<C: Client> Exchange<'_, C> {
         if backend.spec().http2 && !needs_http1 { Protocol::Http2 } else { Protocol::Http1 }
     }
 
+    /// Some HTTP/2 servers end the whole connection at a head that is too large for them. Some have
+    /// one window for all uploads, which one that they are not reading would use up.
+    fn needs_own_connection(&self) -> bool {
+        let may_be_large = self.client.is_uploading() || self.uploaded > MOST_REPLAYED;
+        let is_small = matches!(self.request.length, Length::Known(..=MOST_REPLAYED));
+        self.head.len() > LARGEST_SHARING_HEAD
+            || (may_be_large && !is_small && !self.request.is_grpc())
+    }
+
     fn reuse(&mut self, backend: &Backend) -> Option<Upstream> {
         let address = self.dispatch.client.address;
         if let Some(connection) = self.client.private().and_then(|kept| kept.take(address, backend))
@@ -229,7 +245,10 @@ impl<C: Client> Exchange<'_, C> {
             return Some(Upstream::Http1(connection));
         }
         if self.protocol(backend) == Protocol::Http2 {
-            return backend.multiplexers.take(self.heard).map(Upstream::Http2);
+            return backend
+                .multiplexers
+                .take(self.heard, self.needs_own_connection())
+                .map(Upstream::Http2);
         }
         // An upload may outgrow what we keep, and then cannot be sent again.
         let is_replayable = self.is_replayable() && !self.client.is_uploading();
@@ -242,10 +261,11 @@ impl<C: Client> Exchange<'_, C> {
         pool: &Pool,
         backend: &Backend,
     ) -> Result<io::Result<Upstream>, Failure> {
-        let (dialler, setup, epoch) =
-            (&self.shared.dialler, &self.routes.setup, backend.epoch.get());
-        // A request that is sent again needs a connection that is known to be new.
-        let may_share = self.dispatch.retries as usize == self.dispatch.failed.len();
+        let Shared { dialler, control, .. } = self.shared;
+        let (setup, epoch) = (&self.routes.setup, backend.epoch.get());
+        let is_exclusive = self.needs_own_connection();
+        // A request that is lost again and again needs a connection that is known to be new.
+        let may_share = !is_exclusive && self.repeats < MOST_SHARED_REPEATS;
         let (timeout, protocol) = (pool.view().spec.connect_timeout, self.protocol(backend));
         let mut dial = std::pin::pin!(async {
             let _turn = match protocol {
@@ -260,9 +280,18 @@ impl<C: Client> Exchange<'_, C> {
             let shared_until = if is_relayed { monotonic() + RELAY_USED_FOR } else { NEVER };
             Ok(match protocol {
                 Protocol::Http2 => {
-                    let opening =
-                        Multiplexers::open(backend, wire, (epoch, shared_until), setup.head_limit);
-                    Upstream::Http2(Box::pin(crate::dialling::within(timeout, opening)).await?)
+                    let opening = Multiplexers::open(
+                        backend,
+                        wire,
+                        Terms { epoch, shared_until, is_exclusive },
+                        setup.head_limit,
+                    );
+                    let opened = Box::pin(within(timeout, opening)).await;
+                    Upstream::Http2(
+                        opened.inspect_err(|_| {
+                            control.connection_failed(&backend.pool, &backend.name)
+                        })?,
+                    )
                 }
                 _ => Upstream::Http1(BackendConnection::new(wire, epoch, shared_until)),
             })
@@ -402,7 +431,7 @@ impl<C: Client> Exchange<'_, C> {
     }
 
     fn complete_head(&mut self, pool: &Pool, backend: &Backend, response: &mut Response) {
-        self.status = response.status;
+        (self.status, self.body) = (response.status, None);
         backend.answered.set(self.heard);
         self.rewrite.response_head(&mut response.head, &self.head, &backend.name);
         if let Some(session) = &mut self.dispatch.session {

@@ -15,6 +15,9 @@ use crate::proxy::wire::{Stall, with_buffer};
 /// At a session's hold, and at a backend that may be frozen.
 pub const LOOKS_APART: f64 = 0.4;
 
+/// A backend that is leaving a connection may be sent a whole window before its GOAWAY reaches us.
+const MOST_REPLAYED_OVER_HTTP2: u64 = 1 << 20;
+
 impl<C: Client> Exchange<'_, C> {
     /// Waits for `step`, while the request has no connection to a backend.
     pub(super) async fn attend<T>(
@@ -40,6 +43,9 @@ impl<C: Client> Exchange<'_, C> {
             self.tend(cx, Some(upstream))?;
             let outcome = step(self, upstream, cx);
             if outcome.is_pending() {
+                if let (Upstream::Http2(stream), Some(_)) = (&mut *upstream, &self.behind) {
+                    stream.gather(cx);
+                }
                 if self.alarm.has_rung() {
                     self.look(pool, backend, upstream, monotonic())?;
                 }
@@ -105,10 +111,11 @@ impl<C: Client> Exchange<'_, C> {
 
     /// Over HTTP/2 a backend can say that it has not acted on a request, whatever its method.
     pub(super) fn forget_body_unless_needed(&mut self, upstream: &Upstream) {
-        let may_be_needed = self.is_idempotent() || matches!(upstream, Upstream::Http2(_));
-        if self.uploaded > MOST_REPLAYED || !may_be_needed || self.status != 0 {
-            self.body = None;
-        }
+        let is_needed = match upstream {
+            Upstream::Http1(_) => self.is_idempotent() && self.uploaded <= MOST_REPLAYED,
+            Upstream::Http2(_) => self.uploaded <= MOST_REPLAYED_OVER_HTTP2,
+        };
+        self.body.take_if(|_| !is_needed);
     }
 
     // The download.

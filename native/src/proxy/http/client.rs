@@ -5,7 +5,7 @@ use std::task::{Context, Poll, ready};
 
 use super::backend::PrivateConnections;
 use super::forwarding::Sender;
-use super::own_responses::{self, OwnResponse};
+use super::own_responses::{self, Asker, OwnResponse};
 use crate::alarms::{Alarm, monotonic};
 use crate::http1::chunks::{self, BodyReader};
 use crate::http1::request::{self, NO_HTTP2, Request, TOO_LARGE, Version};
@@ -71,7 +71,7 @@ pub async fn serve(shared: &'static Shared, mut accepted: Accepted) {
                     shared,
                     client.sender,
                     &refusal,
-                    None,
+                    Asker::default(),
                 ));
             }
         };

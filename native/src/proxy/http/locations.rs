@@ -1,5 +1,6 @@
 //! Putting a stripped prefix back on the Location of a backend that does not know of it.
 
+use crate::http1::request::is_scheme;
 use crate::text::Text;
 
 pub struct Asked<'a> {
@@ -50,11 +51,6 @@ impl Asked<'_> {
         let has_it = matches!(path.strip_prefix(self.prefix), Some([] | [b'/', ..]));
         [if has_it { b"" } else { self.prefix }, path].concat()
     }
-}
-
-fn is_scheme(text: &[u8]) -> bool {
-    let is_allowed = |byte: &u8| byte.is_ascii_alphanumeric() || b"+.-".contains(byte);
-    text.first().is_some_and(u8::is_ascii_alphabetic) && text.iter().all(is_allowed)
 }
 
 /// Without a default port or a final dot.

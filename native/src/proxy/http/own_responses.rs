@@ -20,12 +20,27 @@ pub struct OwnResponse {
     pub body: Vec<u8>,
 }
 
+/// What a request says of the answer that it can read.
+#[derive(Clone, Copy, Default)]
+pub struct Asker {
+    pub is_grpc: bool,
+    pub wants_html: bool,
+    pub wants_no_body: bool,
+}
+
+impl Asker {
+    pub fn of(request: &Request) -> Self {
+        let wants_html = request.headers("accept").any(accepts_html);
+        Self { is_grpc: request.is_grpc(), wants_html, wants_no_body: request.method() == b"HEAD" }
+    }
+}
+
 /// Counts, logs and answers what is refused before it has a route.
 pub fn reject(
     shared: &Shared,
     sender: &Sender,
     refusal: &Refusal,
-    request: Option<&Request>,
+    asker: Asker,
 ) -> Box<OwnResponse> {
     let routes = shared.routes();
     let (policy, trusted) = (&routes.setup.policies[0], &routes.setup.trusted);
@@ -34,18 +49,16 @@ pub fn reject(
     if policy.access_log {
         access_log::rejection(sender.identity.address, refusal, &rewrite.request_id);
     }
-    render(refusal, request, &rewrite, "", None)
+    render(refusal, asker, &rewrite, "", None)
 }
 
 pub fn render(
     refusal: &Refusal,
-    request: Option<&Request>,
+    Asker { is_grpc, wants_html, wants_no_body }: Asker,
     rewrite: &Rewrite,
     backend: &str,
     page: Option<&[u8]>,
 ) -> Box<OwnResponse> {
-    let is_grpc = request.is_some_and(Request::is_grpc);
-    let wants_html = request.is_some_and(|request| request.headers("accept").any(accepts_html));
     let page =
         page.filter(|page| !page.is_empty() && wants_html && (502..=504).contains(&refusal.status));
     let mut body = page.map_or_else(|| format!("{}\n", refusal.reason).into(), <[u8]>::to_vec);
@@ -85,7 +98,7 @@ pub fn render(
         syntax::retain_fields(&mut head, |name| !name.is("cache-control"));
         push_field(&mut head, b"Cache-Control", b"no-store");
     }
-    if is_grpc || request.is_some_and(|request| request.method() == b"HEAD") {
+    if is_grpc || wants_no_body {
         body.clear();
     }
     Box::new(OwnResponse { status, head, body })

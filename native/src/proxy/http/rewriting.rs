@@ -102,7 +102,7 @@ impl<'a> Rewrite<'a> {
                 is_at_prefix: self.request.is_some_and(|request| request.path() == self.prefix),
             };
             for line in syntax::lines(head) {
-                let location = line.after_word("location:").map(<[u8]>::trim_ascii_start);
+                let location = line.after_word("location:").map(Text::trimmed_start);
                 let restored = location.map(|location| asked.restored(location.trimmed()));
                 let start = &line[..line.len() - location.map_or(0, <[u8]>::len)];
                 append(&mut located, &[start, &restored.unwrap_or_default(), b"\r\n"]);

@@ -39,6 +39,8 @@ struct Multiplexer {
     sender: RefCell<SendRequest<Bytes>>,
     wire: Rc<RefCell<Wire>>,
     streams: Cell<usize>,
+    /// Its one stream is to have no other beside it.
+    is_exclusive: Cell<bool>,
     idle_since: Cell<f64>,
     /// After this, it takes no new stream.
     shared_until: f64,
@@ -67,9 +69,18 @@ impl Multiplexer {
             && !matches!(ready, Poll::Ready(Err(_)))
     }
 
-    fn has_room(&self) -> bool {
-        self.streams.get() < MOST_STREAMS.min(self.sender.borrow().current_max_send_streams())
+    fn has_room(&self, is_exclusive: bool) -> bool {
+        let most = if is_exclusive || self.is_exclusive.get() { 1 } else { MOST_STREAMS };
+        self.streams.get() < most.min(self.sender.borrow().current_max_send_streams())
     }
+}
+
+/// On which a new connection is kept.
+pub struct Terms {
+    /// Its backend's, when it was dialled.
+    pub epoch: Option<u64>,
+    pub shared_until: f64,
+    pub is_exclusive: bool,
 }
 
 /// One backend's connections that may take further streams.
@@ -86,7 +97,7 @@ impl Multiplexers {
     pub async fn open(
         backend: &Backend,
         wire: Wire,
-        (epoch, shared_until): (Option<u64>, f64),
+        Terms { epoch, shared_until, is_exclusive }: Terms,
         head_limit: usize,
     ) -> io::Result<Box<BackendStream>> {
         let not_http2 = || io::Error::other("it does not speak HTTP/2");
@@ -98,6 +109,8 @@ impl Multiplexers {
             .initial_connection_window_size(2 * WINDOW * MOST_STREAMS as u32)
             .max_header_list_size(head_limit as u32)
             .max_send_buffer_size(MOST_BUFFERED)
+            // Small frames are gathered as they come, and must not end the streams of others.
+            .data_frame_budget(usize::MAX / 2)
             .handshake(Link::new(wire.clone(), None));
         let (sender, mut connection) = handshake.await.map_err(|_| not_http2())?;
         let (mut pings, its_wire) = (connection.ping_pong().ok_or_else(not_http2)?, wire.clone());
@@ -109,13 +122,19 @@ impl Multiplexers {
         let task = Task(driving.abort_handle());
         pings.ping(h2::Ping::opaque()).await.map_err(|_| not_http2())?;
 
-        let (sender, streams, idle_since) = (RefCell::new(sender), Cell::new(0), Cell::new(0.0));
-        let multiplexer =
-            Rc::new(Multiplexer { sender, wire, streams, idle_since, shared_until, task });
+        let multiplexer = Rc::new(Multiplexer {
+            sender: RefCell::new(sender),
+            wire,
+            streams: Cell::new(0),
+            is_exclusive: Cell::new(false),
+            idle_since: Cell::new(0.0),
+            shared_until,
+            task,
+        });
         if epoch.is_some() && epoch == backend.epoch.get() {
             backend.multiplexers.open.borrow_mut().push(multiplexer.clone());
         }
-        Ok(BackendStream::on(multiplexer, false))
+        Ok(BackendStream::on(multiplexer, false, is_exclusive))
     }
 
     /// Either a stream of a connection that another request was dialling, or a turn to dial.
@@ -126,16 +145,14 @@ impl Multiplexers {
             return Err(Some(turn));
         }
         let turn = tokio::time::timeout(duration(SHARED_WITHIN), self.dialling.lock()).await.ok();
-        self.take(monotonic()).ok_or(turn)
+        self.take(monotonic(), false).ok_or(turn)
     }
 
     /// The oldest that has room, so that those of a burst fall idle.
-    pub fn take(&self, now: f64) -> Option<Box<BackendStream>> {
+    pub fn take(&self, now: f64, is_exclusive: bool) -> Option<Box<BackendStream>> {
         let all = self.open.borrow();
-        Some(BackendStream::on(
-            all.iter().find(|it| it.has_room() && it.takes_streams(now))?.clone(),
-            true,
-        ))
+        let found = all.iter().find(|it| it.has_room(is_exclusive) && it.takes_streams(now))?;
+        Some(BackendStream::on(found.clone(), true, is_exclusive))
     }
 
     pub fn sweep(&self, now: f64) {
@@ -170,6 +187,7 @@ pub struct BackendStream {
 impl Drop for BackendStream {
     fn drop(&mut self) {
         self.multiplexer.streams.set(self.multiplexer.streams.get() - 1);
+        self.multiplexer.is_exclusive.set(false);
         self.multiplexer.idle_since.set(monotonic());
     }
 }
@@ -180,16 +198,14 @@ fn fault(error: h2::Error) -> Fault {
         // The crate gives this only to the streams that lie beyond the GOAWAY.
         Some(_) if error.is_remote() && error.is_go_away() => Fault::Unprocessed,
         Some(Reason::REFUSED_STREAM) if error.is_remote() => Fault::Unprocessed,
-        Some(Reason::CANCEL) if error.is_remote() => Fault::Cancelled,
-        Some(reason) if error.is_remote() => {
-            Fault::Reset(format!("it reset the stream: {reason:?}").into())
-        }
+        Some(_) if error.is_remote() => Fault::Cancelled,
         Some(_) => Fault::Malformed("it broke the rules of HTTP/2"),
     }
 }
 
 impl BackendStream {
-    fn on(multiplexer: Rc<Multiplexer>, is_reused: bool) -> Box<Self> {
+    fn on(multiplexer: Rc<Multiplexer>, is_reused: bool, is_exclusive: bool) -> Box<Self> {
+        multiplexer.is_exclusive.set(is_exclusive);
         multiplexer.streams.set(multiplexer.streams.get() + 1);
         let (response, outflow, inflow) = (None, None, None);
         Box::new(Self {
@@ -274,7 +290,12 @@ impl BackendStream {
         self.inflow.as_mut().ok_or_else(Fault::closed)?.poll_read(cx, into).map_err(fault)
     }
 
+    /// For when the body is not being read.
+    pub fn gather(&mut self, cx: &mut Context) {
+        self.inflow.iter_mut().for_each(|inflow| inflow.gather(cx));
+    }
+
     pub fn trailers(&self) -> Option<&[u8]> {
-        if self.has_no_body { Some(b"") } else { self.inflow.as_ref()?.trailers.as_deref() }
+        if self.has_no_body { Some(b"") } else { self.inflow.as_ref()?.trailers() }
     }
 }

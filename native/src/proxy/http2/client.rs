@@ -16,6 +16,7 @@ use super::stream::{self, Opened};
 use super::{MOST_BUFFERED, WINDOW};
 use crate::alarms::{Alarm, NEVER, monotonic};
 use crate::proxy::admission::{Count, Counted};
+use crate::proxy::client_limits::{self, Claim};
 use crate::proxy::closing;
 use crate::proxy::http::forwarding::Sender;
 use crate::proxy::listener::Accepted;
@@ -33,7 +34,7 @@ struct Streams {
     allowance: Rc<Allowance>,
     open: Cell<usize>,
     /// One for each stream that is open, but the first.
-    counted: RefCell<Vec<Counted>>,
+    counted: RefCell<Vec<(Counted, Option<Claim>)>>,
     idle_since: Cell<f64>,
     alarm: Alarm,
 }
@@ -97,12 +98,17 @@ pub fn spawn(shared: &'static Shared, accepted: Accepted, refused: Option<(Refus
 impl ClientConnection {
     async fn serve(&mut self) {
         let (routes, streams) = (self.shared.routes(), self.streams.clone());
+        // A browser then waits for a free stream rather than be refused, and has room for WebSockets.
+        let limit = client_limits::most_connections(streams.sender.identity.address, &routes.setup);
+        let most_streams =
+            limit.map_or(MOST_STREAMS, |most| (most / 2).clamp(1, MOST_STREAMS.into()) as u32);
         let mut handshake = Builder::new()
-            .max_concurrent_streams(MOST_STREAMS)
+            .max_concurrent_streams(most_streams)
             .initial_window_size(WINDOW)
             // So a stream that is not being read can never use up the window of another.
             .initial_connection_window_size(2 * WINDOW * MOST_STREAMS)
-            .max_header_list_size(routes.setup.head_limit as u32)
+            // The crate's own refusal is neither logged nor counted, so ours is to come first.
+            .max_header_list_size(2 * routes.setup.head_limit as u32)
             .max_send_buffer_size(MOST_BUFFERED)
             // A page that is left resets all of its streams at once. The allowance bounds these.
             .max_pending_accept_reset_streams(2 * MOST_STREAMS as usize)
@@ -146,16 +152,36 @@ impl ClientConnection {
     fn open(&self, opened: Opened) {
         let (shared, streams, mut refusal) = (self.shared, &self.streams, self.refusal.clone());
         if streams.open.replace(streams.open.get() + 1) > 0 {
-            if refusal.is_none() && !shared.admission.admits(0) {
-                refusal = Some(Overload::Connections.into());
-            }
-            streams.counted.borrow_mut().push(shared.admission.add(Count::Streams));
+            let claim = if refusal.is_none() {
+                self.admit_stream().map_err(|it| refusal = Some(it)).ok()
+            } else {
+                None
+            };
+            streams
+                .counted
+                .borrow_mut()
+                .push((shared.admission.add(Count::Streams), claim.flatten()));
         }
-        let open = Open(streams.clone());
+        let (open, wire) = (Open(streams.clone()), Rc::downgrade(&self.wire));
         spawn_local(async move {
-            stream::serve(shared, &open.0.sender, open.0.allowance.clone(), opened, refusal).await;
+            stream::serve(
+                shared,
+                &open.0.sender,
+                (open.0.allowance.clone(), wire),
+                opened,
+                refusal,
+            )
+            .await;
             drop(open);
         });
+    }
+
+    /// A further stream counts as a connection would. A refusal is counted here.
+    fn admit_stream(&self) -> Result<Option<Claim>, Refusal> {
+        let Shared { admission, limits, .. } = self.shared;
+        let claim = limits.claim(self.streams.sender.identity.address, &self.shared.routes().setup);
+        let claim = claim.inspect_err(|refusal| admission.count_refusal(refusal))?;
+        if admission.admits(0) { Ok(claim) } else { Err(Overload::Connections.into()) }
     }
 
     /// Ready if the connection is to end now.
@@ -169,10 +195,13 @@ impl ClientConnection {
             h2.graceful_shutdown();
             self.leaving_since = Some(now);
         }
-        self.stall.take_if(|_| is_busy || !h2.has_streams());
+        let is_delivering = !is_busy && (h2.has_streams() || self.wire.borrow().backlog() > 0);
+        if self.stall.take_if(|_| !is_delivering).is_some() {
+            streams.idle_since.set(now); // only now has it seen the GOAWAY
+        }
         let deadline = match self.leaving_since {
             _ if shared.is_cutting() => now,
-            Some(_) if !is_busy && h2.has_streams() => {
+            Some(_) if is_delivering => {
                 let stall = self.stall.get_or_insert(Stall::new(now));
                 if stall.has_lasted(idle, self.wire.borrow().backlog(), now) {
                     now

@@ -2,7 +2,7 @@
 
 use std::task::{Context, Poll, ready};
 
-use bytes::{Buf, Bytes};
+use bytes::Bytes;
 use h2::{RecvStream, SendStream};
 
 use super::heads;
@@ -11,18 +11,39 @@ use crate::proxy::client::Piece;
 /// Its window opens only as it is read, so a sender is held back as far as its own stream.
 pub struct Inflow {
     stream: RecvStream,
-    /// Of the last frame.
-    rest: Bytes,
-    /// It came behind some data, which was given out first.
-    error: Option<h2::Error>,
-    /// Header lines. None until the body has ended.
-    pub trailers: Option<Vec<u8>>,
+    /// What has come, and has yet to be read.
+    unread: Vec<u8>,
+    /// What follows that: the header lines of the trailers, or an error.
+    end: Option<Result<Vec<u8>, h2::Error>>,
 }
 
 impl Inflow {
     pub fn new(stream: RecvStream) -> Self {
-        let trailers = stream.is_end_stream().then(Vec::new);
-        Self { stream, rest: Bytes::new(), error: None, trailers }
+        let end = stream.is_end_stream().then(|| Ok(Vec::new()));
+        Self { stream, unread: Vec::new(), end }
+    }
+
+    /// None until all of the body has been read.
+    pub fn trailers(&self) -> Option<&[u8]> {
+        self.end.as_ref().filter(|_| self.unread.is_empty())?.as_deref().ok()
+    }
+
+    /// Takes the frames that have come out of the crate, where each takes hundreds of bytes however
+    /// small it is. So a stream that is not being read holds no more than its window.
+    pub fn gather(&mut self, cx: &mut Context) {
+        while self.end.is_none()
+            && let Poll::Ready(frame) = self.stream.poll_data(cx)
+        {
+            match frame {
+                Some(Ok(data)) => self.unread.extend_from_slice(&data),
+                Some(Err(error)) => self.end = Some(Err(error)),
+                None => {
+                    let Poll::Ready(sent) = self.stream.poll_trailers(cx) else { return };
+                    self.end =
+                        Some(sent.map(|sent| heads::trailer_lines(&sent.unwrap_or_default())));
+                }
+            }
+        }
     }
 
     /// All that has come and that fits. It may be nothing, as when only the end has come.
@@ -32,8 +53,8 @@ impl Inflow {
         into: &mut [u8],
     ) -> Poll<Result<usize, h2::Error>> {
         match self.take(cx, into) {
-            0 if self.trailers.is_none() => {
-                self.error.take().map_or(Poll::Pending, |it| Poll::Ready(Err(it)))
+            0 if self.trailers().is_none() => {
+                self.end.take().map_or(Poll::Pending, |end| Poll::Ready(end.map(|_| 0)))
             }
             size => Poll::Ready(Ok(size)),
         }
@@ -41,32 +62,14 @@ impl Inflow {
 
     /// The same, but an error is left for the next `poll_read`.
     pub fn take(&mut self, cx: &mut Context, into: &mut [u8]) -> usize {
-        let mut size = 0;
-        while self.trailers.is_none() && self.error.is_none() && size < into.len() {
-            if self.rest.is_empty() {
-                let Poll::Ready(outcome) = self.poll_frame(cx) else { break };
-                self.error = outcome.err();
-            }
-            let piece = self.rest.len().min(into.len() - size);
-            self.rest.copy_to_slice(&mut into[size..size + piece]);
-            size += piece;
-        }
+        self.gather(cx);
+        let size = self.unread.len().min(into.len());
         if size > 0 {
+            into[..size].copy_from_slice(&self.unread[..size]);
+            self.unread = self.unread[size..].to_vec();
             let _ = self.stream.flow_control().release_capacity(size); // it may have been reset
         }
         size
-    }
-
-    fn poll_frame(&mut self, cx: &mut Context) -> Poll<Result<(), h2::Error>> {
-        match ready!(self.stream.poll_data(cx)) {
-            Some(data) => self.rest = data?,
-            None => {
-                self.trailers = Some(heads::trailer_lines(
-                    &ready!(self.stream.poll_trailers(cx))?.unwrap_or_default(),
-                ))
-            }
-        }
-        Poll::Ready(Ok(()))
     }
 }
 

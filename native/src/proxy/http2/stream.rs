@@ -1,24 +1,26 @@
 //! One stream of a client's, which is routed and placed as a request of its own.
 
-use std::rc::Rc;
-use std::task::{Context, Poll};
+use std::cell::RefCell;
+use std::rc::{Rc, Weak};
+use std::task::{Context, Poll, ready};
 
 use bytes::Bytes;
 use h2::server::SendResponse;
 use h2::{Reason, RecvStream};
+use http::header::CONTENT_TYPE;
 
 use super::flows::{Inflow, Outflow};
 use super::heads;
 use super::link::Allowance;
 use crate::alarms::Alarm;
-use crate::http1::request::Request;
+use crate::http1::request::{Request, is_grpc_type};
 use crate::http1::response::Response;
 use crate::proxy::client::{Client, Failure, Piece};
 use crate::proxy::closing;
 use crate::proxy::exchange::{self, Ending};
 use crate::proxy::http::backend::PrivateConnections;
 use crate::proxy::http::forwarding::{Sender, logs_connection_in};
-use crate::proxy::http::own_responses;
+use crate::proxy::http::own_responses::{self, Asker};
 use crate::proxy::refusal::Refusal;
 use crate::proxy::shared::Shared;
 use crate::proxy::wire::{Wire, with_buffer};
@@ -31,20 +33,22 @@ struct ClientStream {
     /// Once the response has begun, unless that was all of it.
     outflow: Option<Outflow>,
     allowance: Rc<Allowance>,
+    /// Its connection's.
+    wire: Weak<RefCell<Wire>>,
 }
 
 /// A `refusal` has been counted already.
 pub async fn serve(
     shared: &'static Shared,
     sender: &Sender,
-    allowance: Rc<Allowance>,
+    (allowance, wire): (Rc<Allowance>, Weak<RefCell<Wire>>),
     opened: Opened,
     refusal: Option<Refusal>,
 ) {
     let (alarm, ((head, body), responder)) =
         (Alarm::new().await, (opened.0.into_parts(), opened.1));
     let mut stream =
-        ClientStream { inflow: Inflow::new(body), responder, outflow: None, allowance };
+        ClientStream { inflow: Inflow::new(body), responder, outflow: None, allowance, wire };
     let cx = &mut Context::from_waker(alarm.waker());
     let body = match stream.is_uploading() {
         true => with_buffer(|buffer| {
@@ -58,15 +62,14 @@ pub async fn serve(
         stream.is_uploading() || !body.is_empty(),
         shared.routes().setup.head_limit,
     );
+    let is_grpc = head.headers.get(CONTENT_TYPE).is_some_and(|it| is_grpc_type(it.as_bytes()));
     drop(head);
+    let reject =
+        |refusal, asker| Ending::Refused(own_responses::reject(shared, sender, &refusal, asker));
 
     let ending = match (&request, refusal) {
-        (Err(malformed), _) => {
-            Ending::Refused(own_responses::reject(shared, sender, &(*malformed).into(), None))
-        }
-        (Ok(request), Some(refusal)) => {
-            Ending::Refused(own_responses::reject(shared, sender, &refusal, Some(request)))
-        }
+        (Err(malformed), _) => reject((*malformed).into(), Asker { is_grpc, ..Asker::default() }),
+        (Ok(request), Some(refusal)) => reject(refusal, Asker::of(request)),
         // Nothing has been sent, so the client may ask again (RFC 9113 7).
         (Ok(request), _) if logs_connection_in(request) => {
             return stream.responder.send_reset(Reason::HTTP_1_1_REQUIRED);
@@ -81,7 +84,7 @@ pub async fn serve(
             stream.begin(own.status, own.head, Piece { data: &own.body, trailers: Some(b"") });
             true
         }
-        Ending::Cut(refusal) if request.as_ref().is_ok_and(Request::is_grpc) => {
+        Ending::Cut(refusal) if is_grpc => {
             let status = own_responses::grpc_status(&refusal);
             stream
                 .outflow
@@ -120,14 +123,17 @@ impl ClientStream {
 
 impl Client for ClientStream {
     fn is_uploading(&self) -> bool {
-        self.inflow.trailers.is_none()
+        self.inflow.trailers().is_none()
     }
 
     fn poll_body(&mut self, cx: &mut Context, into: &mut [u8]) -> Poll<Result<usize, Failure>> {
-        self.inflow.poll_read(cx, into).map_err(|_| Failure::Gone)
+        let size = ready!(self.inflow.poll_read(cx, into)).map_err(|_| Failure::Gone)?;
+        self.allowance.credit();
+        Poll::Ready(Ok(size))
     }
 
     fn watch(&mut self, cx: &mut Context) -> Result<(), Failure> {
+        self.inflow.gather(cx);
         let reset = match &mut self.outflow {
             Some(outflow) => outflow.stream.poll_reset(cx),
             None => self.responder.poll_reset(cx),
@@ -167,7 +173,10 @@ impl Client for ClientStream {
         flushed.map(|is_open| if is_open { Ok(()) } else { Err(Failure::Gone) })
     }
 
+    /// While the whole connection is behind, what the client takes of it counts for every stream.
     fn backlog(&self) -> usize {
+        let behind = self.wire.upgrade().filter(|wire| wire.borrow().queued() > 0);
         self.outflow.as_ref().map_or(0, Outflow::backlog)
+            + behind.map_or(0, |wire| wire.borrow().backlog())
     }
 }

@@ -10,7 +10,7 @@ fn is_for_cdns(name: &[u8]) -> bool {
 }
 
 fn directives(head: &[u8]) -> Vec<&[u8]> {
-    let is_gap = |byte: &u8| byte.is_ascii_whitespace() || *byte == b',';
+    let is_gap = |byte: &u8| b" \t,".contains(byte);
     let is_in_name = |byte: &u8| !(is_gap(byte) || b"=\"".contains(byte));
     let mut found = Vec::new();
     for mut rest in syntax::values(head, "cache-control") {

@@ -35,9 +35,7 @@ fn pin_in(value: &[u8]) -> Pin {
 /// A browser may have several, for different paths or domains.
 fn values_named<'a>(request: &'a Request, name: &str) -> impl Iterator<Item = &'a [u8]> {
     let pairs = request.headers("cookie").flat_map(|header| header.split(|x| b";,".contains(x)));
-    pairs.filter_map(|pair| {
-        pair.trim_ascii_start().strip_prefix(name.as_bytes())?.strip_prefix(b"=")
-    })
+    pairs.filter_map(|pair| pair.trimmed_start().strip_prefix(name.as_bytes())?.strip_prefix(b"="))
 }
 
 pub struct OwnCookie {
@@ -101,7 +99,7 @@ impl OwnCookie {
                 continue;
             };
             let mut pairs: Vec<_> = value.parts(b';').collect();
-            pairs.retain(|pair| !pair.trim_ascii().starts_with(prefix.as_bytes()));
+            pairs.retain(|pair| !pair.trimmed_start().starts_with(prefix.as_bytes()));
             if !pairs.is_empty() {
                 append(
                     &mut kept,

@@ -62,7 +62,7 @@ pub fn issued<'a>(
         KeyKind::Header => {
             let succeeded = (200..300).contains(&response.status);
             let ended = source.ends_on_delete && request.method() == b"DELETE" && succeeded;
-            let key = response.header(&source.name).map(<[u8]>::trim_ascii);
+            let key = response.header(&source.name);
             Some(Issued {
                 keys: key.into_iter().filter(|x| !(ended || x.is_empty())).collect(),
                 ended,

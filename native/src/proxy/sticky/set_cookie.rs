@@ -38,7 +38,7 @@ pub fn named<'a>(head: &'a [u8], name: &str) -> impl Iterator<Item = SetCookie<'
 fn parse(text: &[u8]) -> SetCookie<'_> {
     let attribute = |name| {
         let pairs = text.parts(b';').skip(1).map(|x| x.split_at_first(b'=').unwrap_or((x, b"")));
-        pairs.filter(|(its, _)| its.trim_ascii().is(name)).map(|(_, x)| x.trim_ascii()).last()
+        pairs.filter(|(its, _)| its.trimmed().is(name)).map(|(_, x)| x.trimmed()).last()
     };
     let is_expired = match attribute("max-age") {
         // It overrules Expires.
@@ -57,21 +57,46 @@ fn parse(text: &[u8]) -> SetCookie<'_> {
 
 /// RFC 6265 5.1.1
 fn date(text: &[u8]) -> Option<UtcDateTime> {
-    let words = text.split(|byte| !(byte.is_ascii_alphanumeric() || *byte == b':'));
-    let clock = words.clone().find(|word| word.contains(&b':'))?;
-    let mut clock = clock.parts(b':').map(text::parse::<u8>);
-    let month =
-        words.clone().find_map(|word| MONTHS.iter().position(|x| word.after_word(x).is_some()))?;
-    let mut numbers: Vec<&[u8]> = words.filter(|word| word.is_number()).collect();
-    let day = text::parse(numbers.remove(numbers.iter().position(|word| word.len() <= 2)?))?;
-    let year = match text::parse(numbers.first()?)? {
+    /// The number that `word` begins with, if it has so many digits, and what follows it.
+    fn number(word: &[u8], digits: std::ops::RangeInclusive<usize>) -> Option<(u16, &[u8])> {
+        let (start, rest) = word.split_at(word.iter().take_while(|x| x.is_ascii_digit()).count());
+        text::parse(start).filter(|_| digits.contains(&start.len())).map(|value| (value, rest))
+    }
+    fn clock(word: &[u8]) -> Option<[u8; 3]> {
+        let (hour, rest) = number(word, 1..=2)?;
+        let (minute, rest) = number(rest.strip_prefix(b":")?, 1..=2)?;
+        Some([hour, minute, number(rest.strip_prefix(b":")?, 1..=2)?.0].map(|x| x as u8))
+    }
+    let (mut time, mut day, mut month, mut year) = (None, None, None, None);
+    for word in
+        text.split(|x| matches!(x, b'\t' | b' '..=b'/' | b';'..=b'@' | b'['..=b'`' | b'{'..=b'~'))
+    {
+        if let (None, found @ Some(_)) = (time, clock(word)) {
+            time = found;
+        } else if let (None, Some((found, _))) = (day, number(word, 1..=2)) {
+            day = Some(found as u8);
+        } else if let (None, Some(at)) =
+            (month, MONTHS.iter().position(|x| word.after_word(x).is_some()))
+        {
+            month = Some(Month::January.nth_next(at as u8));
+        } else if let (None, Some((found, _))) = (year, number(word, 2..=4)) {
+            year = Some(i32::from(found));
+        }
+    }
+    let year = match year? {
         short @ 0..70 => short + 2000,
         short @ 70..100 => short + 1900,
+        ..=1600 => return None,
         year => year,
     };
-    let date = Date::from_calendar_date(year, Month::January.nth_next(month as u8), day).ok()?;
-    let (hour, minute) = (clock.next()??, clock.next()??);
-    Some(date.with_hms(hour, minute, clock.next().unwrap_or(Some(0))?).ok()?.as_utc())
+    let [hour, minute, second] = time?;
+    Some(
+        Date::from_calendar_date(year, month?, day?)
+            .ok()?
+            .with_hms(hour, minute, second)
+            .ok()?
+            .as_utc(),
+    )
 }
 
 /// Whether a cookie with this Path goes with the request (RFC 6265 5.1.4).

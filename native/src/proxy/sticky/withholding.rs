@@ -8,7 +8,7 @@ use std::collections::HashSet;
 
 use indexmap::IndexSet;
 
-use crate::http1::request::Request;
+use crate::http1::request::{Request, is_scheme};
 use crate::ipc::snapshot::SameSite;
 use crate::routing::clients::parse_ip;
 use crate::text::Text;
@@ -61,8 +61,7 @@ fn is_cross_site(request: &Request) -> bool {
     }
     let mut urls = ["origin", "referer"].into_iter().filter_map(|name| request.header(name));
     let Some(url) = urls.find(|url| !url.is_empty()) else { return false };
-    let after_scheme =
-        url.split_at_first(b':').filter(|_| !url.starts_with(b"/")).map_or(url, |x| x.1);
+    let after_scheme = url.split_at_first(b':').filter(|it| is_scheme(it.0)).map_or(url, |x| x.1);
     let origin = host_in(after_scheme.strip_prefix(b"//").unwrap_or_default());
     // A proxy in front may have replaced the Host that the client asked for.
     let forwarded = request.header("x-forwarded-host").unwrap_or_default().before(b',');

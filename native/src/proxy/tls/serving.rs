@@ -5,14 +5,17 @@ use std::io;
 use std::sync::Arc;
 
 use rustls::ServerConfig;
+use rustls::crypto::aws_lc_rs::{default_provider, sign::any_supported_type};
+use rustls::pki_types::pem::{self, PemObject};
+use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::server::{Acceptor, ClientHello, ResolvesServerCert};
 use rustls::sign::CertifiedKey;
 use tokio::net::TcpStream;
 use tokio_rustls::LazyConfigAcceptor;
 
 use super::tickets::Tickets;
-use super::{PROVIDER, load};
-use crate::ipc::snapshot::Listener;
+
+use crate::ipc::snapshot::{Certificate, Listener};
 use crate::proxy::{http2, wire::Wire};
 
 #[derive(Debug, Default)]
@@ -29,6 +32,15 @@ impl ResolvesServerCert for Certificates {
     }
 }
 
+/// Control has checked that the key is the certificate's, so that is left unread. Then we can
+/// present any that OpenSSL would, such as one of version 1.
+fn load(certificate: &Certificate) -> Result<Arc<CertifiedKey>, rustls::Error> {
+    let unreadable = |error: pem::Error| rustls::Error::General(error.to_string());
+    let chain: Result<Vec<_>, _> = CertificateDer::pem_slice_iter(&certificate.chain).collect();
+    let key = PrivateKeyDer::from_pem_slice(&certificate.key).map_err(unreadable)?;
+    Ok(Arc::new(CertifiedKey::new(chain.map_err(unreadable)?, any_supported_type(&key)?)))
+}
+
 pub fn config(listener: &Listener) -> Result<Arc<ServerConfig>, rustls::Error> {
     let mut certificates = Certificates::default();
     for certificate in &listener.certificates {
@@ -38,9 +50,12 @@ pub fn config(listener: &Listener) -> Result<Arc<ServerConfig>, rustls::Error> {
         }
         certificates.first.get_or_insert(loaded);
     }
-    let builder = ServerConfig::builder_with_provider(PROVIDER.clone())
-        .with_safe_default_protocol_versions()?;
-    let mut config = builder.with_no_client_auth().with_cert_resolver(Arc::new(certificates));
+
+    let builder = ServerConfig::builder_with_provider(Arc::new(default_provider()));
+    let mut config = builder
+        .with_safe_default_protocol_versions()?
+        .with_no_client_auth()
+        .with_cert_resolver(Arc::new(certificates));
     if listener.tcp.is_none() {
         let offered = ["h2", "http/1.1"].into_iter().skip((!listener.http2).into());
         config.alpn_protocols = offered.map(Vec::from).collect();
@@ -65,5 +80,5 @@ pub async fn shake_hands(socket: TcpStream, config: &Arc<ServerConfig>) -> io::R
         // rustls would end the handshake, where OpenSSL goes on and chooses nothing.
         Arc::make_mut(&mut config).alpn_protocols.clear();
     }
-    start.into_stream(config).await.map(Wire::secure)
+    start.into_stream(config).await.map(Wire::to_a_client)
 }

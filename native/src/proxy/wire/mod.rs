@@ -16,7 +16,8 @@ use rustix::event::{PollFd, PollFlags, Timespec};
 use socket2::SockRef;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::TcpStream;
-use tokio_rustls::TlsStream;
+use tokio_openssl::SslStream;
+use tokio_rustls::server::TlsStream;
 
 use crate::http1::{chunks::BodyReader, syntax::Malformed};
 use crate::system;
@@ -44,14 +45,16 @@ pub fn with_buffer<T>(work: impl FnOnce(&mut [u8]) -> T) -> T {
 
 enum Stream {
     Plain(TcpStream),
-    Secure(Box<TlsStream<TcpStream>>),
+    Rustls(Box<TlsStream<TcpStream>>),
+    Openssl(Box<SslStream<TcpStream>>),
 }
 
 macro_rules! either {
     ($stream:expr, $name:ident => $call:expr) => {
         match $stream {
             Stream::Plain($name) => $call,
-            Stream::Secure($name) => $call,
+            Stream::Rustls($name) => $call,
+            Stream::Openssl($name) => $call,
         }
     };
 }
@@ -76,8 +79,12 @@ impl Wire {
         Self::over(Stream::Plain(socket))
     }
 
-    pub fn secure(stream: impl Into<TlsStream<TcpStream>>) -> Self {
-        Self::over(Stream::Secure(Box::new(stream.into())))
+    pub fn to_a_client(stream: TlsStream<TcpStream>) -> Self {
+        Self::over(Stream::Rustls(Box::new(stream)))
+    }
+
+    pub fn to_a_backend(stream: SslStream<TcpStream>) -> Self {
+        Self::over(Stream::Openssl(Box::new(stream)))
     }
 
     fn over(stream: Stream) -> Self {
@@ -225,7 +232,7 @@ impl Wire {
                 Err(error) => self.fail(&error),
             }
         }
-        if let Stream::Secure(stream) = &mut self.stream
+        if let Stream::Rustls(stream) = &mut self.stream
             && self.error.is_none()
             && stream.get_ref().1.wants_write()
             && let Err(error) = ready!(Pin::new(stream).poll_flush(cx))
@@ -239,7 +246,8 @@ impl Wire {
     pub fn poll_shut(&mut self, cx: &mut Context) -> Poll<io::Result<()>> {
         ready!(self.poll_flush(cx))?;
         if !self.is_shut {
-            ready!(either!(&mut self.stream, it => Pin::new(it).poll_shutdown(cx)))?;
+            let shut = ready!(either!(&mut self.stream, it => Pin::new(it).poll_shutdown(cx)));
+            shut.inspect_err(|error| self.fail(error))?;
             self.is_shut = true;
         }
         Poll::Ready(Ok(()))
@@ -248,8 +256,10 @@ impl Wire {
     /// Sends all that must go before an orderly close.
     pub fn poll_goodbye(&mut self, cx: &mut Context) -> Poll<io::Result<()>> {
         ready!(self.poll_flush(cx))?;
-        if let Stream::Secure(stream) = &mut self.stream {
-            stream.get_mut().1.send_close_notify(); // which it sends only once
+        match &mut self.stream {
+            Stream::Plain(_) => {}
+            Stream::Rustls(stream) => stream.get_mut().1.send_close_notify(), // only once
+            Stream::Openssl(_) => return self.poll_shut(cx),
         }
         self.poll_flush(cx)
     }
@@ -257,6 +267,11 @@ impl Wire {
     fn fail(&mut self, error: &io::Error) {
         self.error = Some(error.raw_os_error().unwrap_or(libc::EPIPE));
         (self.unsent, self.sent) = (Vec::new(), 0);
+    }
+
+    /// Whether a write has failed.
+    pub fn has_failed(&self) -> bool {
+        self.error.is_some()
     }
 
     fn check(&self) -> io::Result<()> {
@@ -268,16 +283,17 @@ impl Wire {
     pub fn socket(&self) -> BorrowedFd<'_> {
         match &self.stream {
             Stream::Plain(socket) => socket.as_fd(),
-            Stream::Secure(stream) => stream.get_ref().0.as_fd(),
+            Stream::Rustls(stream) => stream.get_ref().0.as_fd(),
+            Stream::Openssl(stream) => stream.get_ref().as_fd(),
         }
     }
 
     pub fn is_secure(&self) -> bool {
-        matches!(self.stream, Stream::Secure(_))
+        !matches!(self.stream, Stream::Plain(_))
     }
 
     pub fn has_agreed_on_http2(&self) -> bool {
-        matches!(&self.stream, Stream::Secure(it) if it.get_ref().1.alpn_protocol() == Some(b"h2"))
+        matches!(&self.stream, Stream::Rustls(it) if it.get_ref().1.alpn_protocol() == Some(b"h2"))
     }
 
     /// Where a close ends a body, only a reset shows that it was cut.
