@@ -26,7 +26,7 @@ demo: $(RUN)/installed
 	$(RUN)/bin/stickylb demo $(ARGS)
 
 test: $(DEV)/installed build-native
-	$(if $(ARGS),,$(if $(CARGO),$(CARGO) test $(CRATE) --quiet))
+	$(if $(ARGS),,$(if $(CARGO),$(CARGO) test $(CRATE) --lib --quiet))
 	$(DEV)/bin/pytest -n 4 $(ARGS)
 
 # Needs root, for network namespaces. ARGS='--seeds 7' runs one seed again.
