@@ -146,6 +146,15 @@ def test_a_tcp_connection_goes_through_a_relay_with_its_proxy_header(stage):
     assert peer.rest()[16:] == b"up"
 
 
+def test_a_backend_that_goes_down_while_it_is_dialled_is_not_tried_through_a_peer(stage):
+    a, b = stage.unresponsive(), stage.origin()
+    stage.start(a, b, has_peers=True, timeouts=Timeouts(connect=2)).connect().send(GET)
+    eventually(lambda: stage.gauges()[0] == 1)
+    stage.change((a, {"state": "down"}), b)
+    b.asked()
+    assert not [each for each in stage.worker.messages if isinstance(each, messages.OpenRelay)]
+
+
 def test_a_relay_that_no_peer_takes_is_a_failure_to_connect(stage):
     b = stage.origin()
     stage.start((stage.origin(), {"relayed": True}), b).connect().send(GET)

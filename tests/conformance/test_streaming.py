@@ -1,5 +1,8 @@
 """Neither the size of a read nor the speed of a reader changes what arrives."""
 
+import random
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
 from tests.harness.stage import CHUNKED, GET, OK, SWITCHED, UPGRADE, forwarded, post
@@ -81,6 +84,20 @@ def test_a_client_that_does_not_read_holds_the_backend_back(stage):
     assert sent < MOST_IN_TRANSIT
     backend.close()
     assert len(client.expect(CHUNKED).chunked()[0]) == sent
+
+
+def test_large_bodies_that_readers_take_in_parts_are_never_mixed(stage):
+    stage.start().limit_send_buffers(8192)
+    bodies = [random.Random(seed).randbytes(2 << 20) for seed in range(2)]
+    head, exchanges = b"HTTP/1.1 200 OK\r\nContent-Length: %d\r\n\r\n" % (2 << 20), []
+    with ThreadPoolExecutor() as threads:
+        for body in bodies:
+            client, backend = stage.ask()
+            threads.submit(backend.send, head + body)
+            exchanges.append((client.expect(head), body))
+        for at in range(0, 2 << 20, 1 << 17):
+            alike = [wire.read(1 << 17) == body[at : at + (1 << 17)] for wire, body in exchanges]
+            assert alike == [True, True]
 
 
 def test_a_backend_that_does_not_read_holds_the_client_back(stage):

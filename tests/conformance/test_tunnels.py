@@ -55,6 +55,15 @@ def test_a_reset_ends_the_other_side(stage, first):
     eventually(lambda: stage.gauges() == (0, 0, 0))
 
 
+@pytest.mark.parametrize("first", [0, 1], ids=["client", "backend"])
+def test_a_reset_is_noticed_at_a_write_though_the_other_side_reads_nothing(stage, first):
+    ends = tunnel(stage.start())
+    ends[first].flood()
+    ends[first].reset()
+    ends[1 - first].send(b"ping")
+    eventually(lambda: stage.gauges()[1] == 0)
+
+
 def test_a_client_that_is_behind_as_the_tunnel_opens_holds_the_backend_back(stage):
     stage.start().limit_send_buffers(4096)
     client, backend = stage.ask(UPGRADE)

@@ -11,7 +11,7 @@ from tests.harness.stage import GET, OK, SWITCHED, UPGRADE, get, post, request, 
 from tests.harness.wire import eventually
 
 MOST_STREAMS = 100
-REPLAYABLE = 64 << 10
+REPLAYABLE = 1 << 20
 
 
 def ask(stage, **settings):
@@ -341,6 +341,13 @@ def test_a_post_that_was_refused_is_sent_again(stage):
     assert again.rest() == b"xxxx"
     again.respond()
     assert stream.response() == (200, b"ok")
+
+
+def test_a_reset_of_one_stream_is_an_answer_that_blames_nobody(stage):
+    stream, asked = ask(stage)
+    asked.reset(ErrorCodes.INTERNAL_ERROR)
+    assert stream.response() == (502, b"the backend reset the stream\n")
+    assert (stage.errors(), stage.reported, stage.backend.was_dialled()) == ({}, [], False)
 
 
 def test_a_backend_that_refuses_every_stream_is_passed_over(stage):

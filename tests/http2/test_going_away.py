@@ -1,5 +1,7 @@
 """A stop, a retirement and a changed listener send a GOAWAY in two steps, and lose no request."""
 
+import socket
+
 import pytest
 from h2.errors import ErrorCodes
 
@@ -7,6 +9,7 @@ from stickylb.ipc.messages import Retire, Stop
 from stickylb.settings import Listener, Timeouts
 from tests.harness.http2 import LARGEST, PREFACE, Client, GoAway, connect, is_served
 from tests.harness.stage import CHUNKED, OK
+from tests.harness.wire import eventually
 
 WARNING = GoAway(LARGEST, ErrorCodes.NO_ERROR)
 CAUSES = {
@@ -131,3 +134,18 @@ def test_a_client_that_says_goaway_still_gets_its_answers(stage):
     client.ping()
     backend.send(OK)
     assert stream.response() == (200, b"ok")
+
+
+def test_the_end_of_a_download_reaches_a_reader_that_comes_back_long_after(last_stage):
+    """It is all in the kernel by then, which drops it if the client speaks to a closed socket."""
+    stage, size = last_stage.start(), 300_000
+    stage.limit_send_buffers(1 << 20)
+    client = connect(stage)
+    client.wire.socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 65536)
+    stream = client.get()
+    head = b"HTTP/1.1 200 OK\r\nContent-Length: %d\r\n\r\n" % size
+    stage.backend.asked().send(head + bytes(size))
+    eventually(lambda: stage.codes("A"))
+    stage.worker.send(Retire())
+    stage.worker.beats(50)
+    assert len(stream.grant(1).response()[1]) == size

@@ -104,7 +104,7 @@ def test_a_malformed_head_is_refused_and_no_byte_of_it_crosses(stage, headers):
     ],
     ids=["short", "short, ended apart", "long", "long, in two", "long, after it is met", "none"],
 )
-def test_a_body_that_belies_its_length_never_makes_a_whole_request(stage, length, pieces):
+def test_a_body_that_belies_its_length_is_refused_and_no_excess_crosses(stage, length, pieces):
     client = connect(stage.start())
     stream = client.post("/", ("content-length", str(length)))
     for number, piece in enumerate(pieces, 1):
@@ -113,7 +113,8 @@ def test_a_body_that_belies_its_length_never_makes_a_whole_request(stage, length
         client.wire.send(frame(Type.DATA, piece, stream.id, END_STREAM * (number == len(pieces))))
     assert is_refused(stream)
     _, head_ended, body = received(stage).partition(b"\r\n\r\n")
-    assert not head_ended or len(body) < length
+    was_met = length in (0, len(pieces[0]))  # before the frame that shows the lie
+    assert not head_ended or len(body) < length + was_met
 
 
 def test_trailers_do_not_end_a_body_that_is_short_of_its_length(stage):
