@@ -1,12 +1,14 @@
 # Any image with `python` 3.11 or later, its venv module, and a shell.
 ARG BASE=python:3.13-slim
-# Any image with Rust 1.88 or later and a C compiler, whose C library is no newer than that of BASE.
+# Any Debian image with Rust 1.88 or later and a C compiler, whose C library is no newer than that of BASE.
 ARG RUST=rust:1-slim-bookworm
 
 FROM ${BASE} AS maturin
 RUN python -m venv /opt/maturin && /opt/maturin/bin/pip install --no-cache-dir 'maturin>=1.8,<2'
 
 FROM ${RUST} AS native
+RUN pkg-config --exists openssl \
+    || (apt-get update && apt-get install -y --no-install-recommends libssl-dev pkg-config)
 WORKDIR /src
 # The crates have a layer of their own, which is built around an empty program.
 COPY native/Cargo.toml native/Cargo.lock ./

@@ -3,10 +3,11 @@ PYTHON ?= python3
 RUN := .venv
 DEV := .venv-dev
 
-# The native engine is built, linted and tested too on Linux with a cargo that is new enough.
-# `make test CARGO=` does without it.
+# The native engine is built, linted and tested too on Linux, with OpenSSL's headers and a cargo
+# that is new enough. `make test CARGO=` does without it.
 LEAST_RUST := $(shell sed -n 's/^rust-version = "\(.*\)"/\1/p' native/Cargo.toml)
-CARGO := $(shell test "$$(uname)" = Linux && rust=$$(cargo --version 2>/dev/null) && \
+CARGO := $(shell test "$$(uname)" = Linux && pkg-config --exists openssl 2>/dev/null && \
+	rust=$$(cargo --version 2>/dev/null) && \
 	printf 'cargo %s\n%s\n' $(LEAST_RUST) "$$rust" | sort -CV && echo cargo)
 # Every command has the profile that pip builds, so that the dependencies are compiled only once.
 CRATE := --manifest-path native/Cargo.toml --release --locked
@@ -20,7 +21,7 @@ native: $(RUN)/native-installed
 # The tests take the program from where cargo leaves it, and install it for each balancer that is
 # to have it.
 build-native:
-	$(if $(CARGO),$(CARGO) build $(CRATE),@echo "Without cargo $(LEAST_RUST) on Linux, the native engine is not built.")
+	$(if $(CARGO),$(CARGO) build $(CRATE),@echo "The native engine needs Linux, cargo $(LEAST_RUST) and libssl-dev, so it is not built.")
 
 demo: $(RUN)/installed
 	$(RUN)/bin/stickylb demo $(ARGS)
