@@ -122,8 +122,8 @@ class Warnings:
         if self._engine != "native":
             message = (
                 f"{min(http2)} has http2, but the aiohttp engine speaks HTTP/1.1 to it, so this "
-                "balancer's requests may fail; install the native engine, write `engine: native` "
-                "and run `stickylb restart`"
+                "balancer's requests may fail; write `engine: native`, install that engine if it "
+                "is missing, and run `stickylb restart`"
             )
             yield "engine", message
 
