@@ -103,11 +103,12 @@ class Player:
         self.stage.settle()
         self._be_control()
         visits, self._visits = self._visits, set()
-        issued = {key for key, _, seen in visits if seen is Seen.ISSUED}
+        # A slow request is also reported while it is open, before its key is issued or ended.
+        changed = {key for key, _, seen in visits if seen >= Seen.ISSUED}
         return {
             (key, token, Seen.REQUEST if seen is Seen.REQUESTS else seen)
             for key, token, seen in visits
-            if seen > Seen.ACTIVE or (seen is not Seen.ACTIVE and key not in issued)
+            if seen > Seen.ACTIVE or (seen is not Seen.ACTIVE and key not in changed)
         }
 
     def close(self):
