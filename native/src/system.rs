@@ -22,6 +22,26 @@ pub fn ignore_signals_for_control() {
     }
 }
 
+/// Asks for short turns on the processor. From Linux 6.12, that gets this thread a core sooner when
+/// it wakes and control has it. It gets no greater share.
+pub fn ask_for_short_turns() {
+    const KEEP_POLICY: u64 = 0x08;
+    const TURN_NANOSECONDS: u64 = 100_000;
+    let Ok(nice) = rustix::process::getpriority_process(None) else { return };
+    let wanted = libc::sched_attr {
+        size: size_of::<libc::sched_attr>() as u32,
+        sched_policy: 0,
+        sched_flags: KEEP_POLICY,
+        sched_nice: nice,
+        sched_priority: 0,
+        sched_runtime: TURN_NANOSECONDS,
+        sched_deadline: 0,
+        sched_period: 0,
+    };
+    // SAFETY: the kernel reads `size` bytes of it. If it refuses, nothing changes.
+    unsafe { libc::syscall(libc::SYS_sched_setattr, 0, &raw const wanted, 0) };
+}
+
 /// The bytes that the kernel holds for a socket, and that the other end has yet to take.
 pub fn unsent(socket: BorrowedFd) -> usize {
     let mut count: libc::c_int = 0;

@@ -65,6 +65,7 @@ impl Text for [u8] {
     }
 }
 
+#[inline(always)] // so that the copy of a short constant is no call
 pub fn append(to: &mut Vec<u8>, pieces: &[&[u8]]) {
     for piece in pieces {
         to.extend_from_slice(piece);

@@ -5,7 +5,7 @@ use crate::text::{self, Text, append};
 /// Digits, so that a length fits any reader's signed 64 bits.
 const LONGEST_LENGTH: usize = 18;
 /// RFC 9110 7.6.1
-const HOP_BY_HOP: [&str; 8] = [
+pub const HOP_BY_HOP: [&str; 8] = [
     "connection",
     "keep-alive",
     "proxy-authenticate",

@@ -208,7 +208,7 @@ fn admit(
                 refused.map(|it| it.0),
             ));
         }
-        (None, None) => drop(spawn_local(http::client::serve(shared, accepted))),
+        (None, None) => drop(spawn_local(Box::pin(http::client::serve(shared, accepted)))),
         (None, Some((_, None))) => {}
         (None, Some((refusal, Some(counted)))) if accepted.wire.has_agreed_on_http2() => {
             http2::client::spawn(shared, accepted, Some((refusal, counted)));

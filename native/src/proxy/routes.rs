@@ -8,6 +8,7 @@ use serde_bytes::Bytes;
 
 use super::guards::Guards;
 use super::hosts;
+use super::http::forwarding::Shapes;
 use super::pool::Pool;
 use crate::http1::request::Request;
 use crate::ipc::snapshot::{self, Policy, Setup};
@@ -16,6 +17,7 @@ use crate::ipc::snapshot::{self, Policy, Setup};
 pub struct Route {
     pub spec: Rc<snapshot::Route>,
     pub policy: Rc<Policy>,
+    pub shapes: Shapes,
     pool: RefCell<Option<Rc<Pool>>>,
 }
 
@@ -39,7 +41,12 @@ impl Routes {
     pub fn new(setup: Setup) -> Self {
         let route = |spec: &Rc<snapshot::Route>| {
             let policy = setup.policies[spec.policy].clone();
-            Route { spec: spec.clone(), policy, pool: RefCell::default() }
+            Route {
+                spec: spec.clone(),
+                shapes: Shapes::of(&policy),
+                policy,
+                pool: RefCell::default(),
+            }
         };
         let numbered: Vec<Route> = setup.routes.iter().map(route).collect();
         let timeouts =

@@ -125,7 +125,8 @@ pub async fn serve(
 ) -> Ending {
     let (routes, now, _busy) = (shared.routes(), monotonic(), shared.admission.add(Count::Busy));
     let route = routes.find(request);
-    let forwarded = forwarding::forward(request, sender, &route.policy, &routes.setup.trusted);
+    let forwarded =
+        forwarding::forward(request, sender, (&route.policy, &route.shapes), &routes.setup.trusted);
     let identity = forwarded.as_ref().map_or(sender.identity, |forwarded| forwarded.client);
     let known = forwarded.is_ok().then_some((request, route.spec.prefix.as_str()));
     let mut exchange = Exchange {

@@ -52,6 +52,35 @@ impl Sender {
     }
 }
 
+/// By first letter, the lengths of the names that a policy may not simply pass on.
+///
+/// Most headers have none of these shapes, and so need not be compared with any name.
+pub struct Shapes([u64; 32]);
+
+impl Shapes {
+    pub fn of(Policy { claims, request_headers, .. }: &Policy) -> Self {
+        let ours =
+            [FOR, PROTO, HOST, "trailer", "content-length"].into_iter().chain(syntax::HOP_BY_HOP);
+        let lists = [&claims.names, &claims.forbidden, &request_headers.remove];
+        let theirs = lists.into_iter().flatten().chain([&claims.client]).map(|name| &name[..]);
+        let mut shapes = Self([0; 32]);
+        for (letter, length) in ours.map(str::as_bytes).chain(theirs).map(shape) {
+            shapes.0[letter] |= length;
+        }
+        claims.prefixes.iter().for_each(|prefix| shapes.0[shape(prefix).0] = u64::MAX);
+        shapes
+    }
+
+    fn has(&self, name: &[u8]) -> bool {
+        let (letter, length) = shape(name);
+        self.0[letter] & length != 0
+    }
+}
+
+fn shape(name: &[u8]) -> (usize, u64) {
+    (name.first().map_or(0, plain) as usize % 32, 1 << (name.len() % 64))
+}
+
 pub struct Forwarded {
     /// For the backend, without its blank line.
     pub head: Vec<u8>,
@@ -70,7 +99,7 @@ pub fn logs_connection_in(request: &Request) -> bool {
 pub fn forward(
     request: &Request,
     sender: &Sender,
-    policy: &Policy,
+    (policy, shapes): (&Policy, &Shapes),
     trusted: &Networks,
 ) -> Result<Forwarded, Refusal> {
     let (host, edits) = (sender.host_of(request), &policy.request_headers);
@@ -83,7 +112,9 @@ pub fn forward(
     append(&mut head, &[request.method(), b" ", request.target(), b" HTTP/1.1\r\n"]);
     let own_host = request.named_host().is_none().then_some((&b"Host"[..], &*host));
     for (name, value) in own_host.into_iter().chain(request.fields()) {
-        let crosses = if name.is(PROTO) || name.is(HOST) {
+        let crosses = if options.is_empty() && !shapes.has(name) {
+            true
+        } else if name.is(PROTO) || name.is(HOST) {
             is_trusted && !edits.removes(name)
         } else {
             let is_option = !options.is_empty() && options.contains(&name.to_ascii_lowercase());

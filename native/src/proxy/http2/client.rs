@@ -163,17 +163,13 @@ impl ClientConnection {
                 .push((shared.admission.add(Count::Streams), claim.flatten()));
         }
         let (open, wire) = (Open(streams.clone()), Rc::downgrade(&self.wire));
-        spawn_local(async move {
-            stream::serve(
-                shared,
-                &open.0.sender,
-                (open.0.allowance.clone(), wire),
-                opened,
-                refusal,
-            )
-            .await;
+        let head_limit = shared.routes().setup.head_limit;
+        let mut stream = stream::open(opened, streams.allowance.clone(), wire, head_limit);
+        // Tokio copies a task's future as it starts and as it ends, unless that is boxed.
+        spawn_local(Box::pin(async move {
+            stream::serve(shared, &open.0.sender, &mut stream, refusal).await;
             drop(open);
-        });
+        }));
     }
 
     /// A further stream counts as a connection would. A refusal is counted here.

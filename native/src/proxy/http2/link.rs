@@ -16,6 +16,7 @@ use crate::proxy::wire::Wire;
 
 /// Bytes that are gathered for one write.
 const MOST_GATHERED: usize = 128 << 10;
+const USUALLY_GATHERED: usize = 32 << 10;
 const PREFACE_SIZE: usize = 24;
 // Frames that do no work: so many at once, and so many more each second.
 const MOST_IDLE_FRAMES: f64 = 1000.0;
@@ -103,6 +104,7 @@ impl Link {
         if wire.queued() >= MOST_GATHERED {
             ready!(wire.poll_flush(cx))?;
         }
+        wire.reserve(USUALLY_GATHERED);
         pieces.iter().for_each(|piece| wire.queue(&[piece]));
         Poll::Ready(Ok(pieces.iter().map(|piece| piece.len()).sum()))
     }

@@ -2,7 +2,7 @@
 
 use std::cell::RefCell;
 use std::rc::{Rc, Weak};
-use std::task::{Context, Poll, ready};
+use std::task::{Context, Poll, Waker, ready};
 
 use bytes::Bytes;
 use h2::server::SendResponse;
@@ -15,6 +15,7 @@ use super::link::Allowance;
 use crate::alarms::Alarm;
 use crate::http1::request::{Request, is_grpc_type};
 use crate::http1::response::Response;
+use crate::http1::syntax::Malformed;
 use crate::proxy::client::{Client, Failure, Piece};
 use crate::proxy::closing;
 use crate::proxy::exchange::{self, Ending};
@@ -27,7 +28,7 @@ use crate::proxy::wire::{Wire, with_buffer};
 
 pub type Opened = (http::Request<RecvStream>, SendResponse<Bytes>);
 
-struct ClientStream {
+pub struct ClientStream {
     inflow: Inflow,
     responder: SendResponse<Bytes>,
     /// Once the response has begun, unless that was all of it.
@@ -37,37 +38,43 @@ struct ClientStream {
     wire: Weak<RefCell<Wire>>,
 }
 
+/// What a stream has brought with its head.
+pub struct Asked {
+    request: Result<Request, Malformed>,
+    body: Vec<u8>,
+    is_grpc: bool,
+}
+
+/// The crate's header list is read at once, so that the stream's task has less to hold.
+pub fn open(
+    (request, responder): Opened,
+    allowance: Rc<Allowance>,
+    wire: Weak<RefCell<Wire>>,
+    head_limit: usize,
+) -> (ClientStream, Asked) {
+    let (head, body) = request.into_parts();
+    let mut stream =
+        ClientStream { inflow: Inflow::new(body), responder, outflow: None, allowance, wire };
+    let body = with_buffer(|buffer| {
+        let size = stream.inflow.take(&mut Context::from_waker(Waker::noop()), buffer);
+        buffer[..size].to_vec()
+    });
+    let request = heads::read_request(&head, stream.is_uploading() || !body.is_empty(), head_limit);
+    let is_grpc = head.headers.get(CONTENT_TYPE).is_some_and(|it| is_grpc_type(it.as_bytes()));
+    (stream, Asked { request, body, is_grpc })
+}
+
 /// A `refusal` has been counted already.
 pub async fn serve(
     shared: &'static Shared,
     sender: &Sender,
-    (allowance, wire): (Rc<Allowance>, Weak<RefCell<Wire>>),
-    opened: Opened,
+    (stream, asked): &mut (ClientStream, Asked),
     refusal: Option<Refusal>,
 ) {
-    let (alarm, ((head, body), responder)) =
-        (Alarm::new().await, (opened.0.into_parts(), opened.1));
-    let mut stream =
-        ClientStream { inflow: Inflow::new(body), responder, outflow: None, allowance, wire };
-    let cx = &mut Context::from_waker(alarm.waker());
-    let body = match stream.is_uploading() {
-        true => with_buffer(|buffer| {
-            let size = stream.inflow.take(cx, buffer);
-            buffer[..size].to_vec()
-        }),
-        false => Vec::new(),
-    };
-    let request = heads::read_request(
-        &head,
-        stream.is_uploading() || !body.is_empty(),
-        shared.routes().setup.head_limit,
-    );
-    let is_grpc = head.headers.get(CONTENT_TYPE).is_some_and(|it| is_grpc_type(it.as_bytes()));
-    drop(head);
+    let (alarm, is_grpc) = (Alarm::new().await, asked.is_grpc);
     let reject =
         |refusal, asker| Ending::Refused(own_responses::reject(shared, sender, &refusal, asker));
-
-    let ending = match (&request, refusal) {
+    let ending = match (&asked.request, refusal) {
         (Err(malformed), _) => reject((*malformed).into(), Asker { is_grpc, ..Asker::default() }),
         (Ok(request), Some(refusal)) => reject(refusal, Asker::of(request)),
         // Nothing has been sent, so the client may ask again (RFC 9113 7).
@@ -75,7 +82,8 @@ pub async fn serve(
             return stream.responder.send_reset(Reason::HTTP_1_1_REQUIRED);
         }
         (Ok(request), _) => {
-            exchange::serve(shared, (&mut stream, sender), &alarm, request, body).await
+            let body = std::mem::take(&mut asked.body);
+            exchange::serve(shared, (stream, sender), &alarm, request, body).await
         }
     };
     let is_whole = match ending {

@@ -213,6 +213,11 @@ impl Wire {
         }
     }
 
+    /// Makes room for so many bytes to be queued in all.
+    pub fn reserve(&mut self, size: usize) {
+        self.unsent.reserve(size.saturating_sub(self.unsent.len()));
+    }
+
     pub fn queued(&self) -> usize {
         self.unsent.len() - self.sent
     }
