@@ -12,7 +12,7 @@ CARGO := $(shell test "$$(uname)" = Linux && pkg-config --exists openssl 2>/dev/
 # Every command has the profile that pip builds, so that the dependencies are compiled only once.
 CRATE := --manifest-path native/Cargo.toml --release --locked
 
-.PHONY: install native demo test chaos lint fuzz bench pins clean build-native
+.PHONY: install native demo test chaos lint fuzz fuzz-native bench pins clean build-native
 
 install: $(RUN)/installed
 
@@ -41,12 +41,18 @@ lint: $(DEV)/installed
 	$(DEV)/bin/lint-imports
 ifneq ($(CARGO),)
 	$(CARGO) fmt --manifest-path native/Cargo.toml --check
+	$(CARGO) fmt --manifest-path native/fuzz/Cargo.toml --check
 	$(CARGO) clippy $(CRATE) --all-targets -- -D warnings
 endif
 
 fuzz: $(DEV)/installed
 	$(DEV)/bin/pip install --quiet atheris
 	$(DEV)/bin/python -m tests.fuzz $(ARGS)
+
+# Needs Rust's nightly toolchain.
+fuzz-native: $(DEV)/installed
+	cargo fuzz --version || cargo install cargo-fuzz --locked
+	$(DEV)/bin/python -m tests.fuzz.native $(ARGS)
 
 bench: $(RUN)/installed $(if $(CARGO),native)
 	$(RUN)/bin/python -m bench $(ARGS)

@@ -137,6 +137,7 @@ impl Drop for Line {
         }
         let end = if self.format == Format::Json { &b"}\n"[..] } else { b"\n" };
         append(&mut queue.lines, &[&self.text, end]);
+        queue.has_writer = queue.has_writer || start_writer();
         if std::mem::take(&mut queue.writer_is_idle) {
             CHANGED.notify_all();
         }
@@ -207,20 +208,23 @@ impl Throttle {
 
 struct Queue {
     lines: Vec<u8>,
+    has_writer: bool,
     /// It has written everything, and waits to be told of more.
     writer_is_idle: bool,
 }
 
-static QUEUE: Mutex<Queue> = Mutex::new(Queue { lines: Vec::new(), writer_is_idle: false });
+static QUEUE: Mutex<Queue> =
+    Mutex::new(Queue { lines: Vec::new(), has_writer: false, writer_is_idle: true });
 static CHANGED: Condvar = Condvar::new();
 
 fn queue() -> MutexGuard<'static, Queue> {
     QUEUE.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-pub fn start() -> std::io::Result<()> {
+/// Not before it is needed, as a process with one thread pays less for each system call.
+fn start_writer() -> bool {
     let thread = std::thread::Builder::new().name("log".into()).stack_size(64 << 10);
-    thread.spawn(write_for_ever).map(drop)
+    thread.spawn(write_for_ever).is_ok()
 }
 
 fn write_for_ever() {

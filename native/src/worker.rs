@@ -28,7 +28,7 @@ pub fn run(seat: usize, [stream, side, counters]: [u16; 3]) -> io::Result<Infall
     let mut seed = [0; 8];
     aws_lc_rs::rand::fill(&mut seed).map_err(|_| io::Error::other("there is no randomness"))?;
     fastrand::seed(u64::from_ne_bytes(seed));
-    logs::start()?;
+
     system::ask_for_short_turns();
     // A panic ends only its own task, and what that task had counted is given back as it unwinds.
     std::panic::set_hook(Box::new(|panic| {
