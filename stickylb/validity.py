@@ -10,7 +10,7 @@ SOON = timedelta(days=14)  # examples/prometheus/alerts.yml has the same
 State = Literal["valid", "expiring", "expired", "not yet valid"]
 
 
-def read_chain(chain: bytes) -> list[x509.Certificate]:
+def _read_chain(chain: bytes) -> list[x509.Certificate]:
     """Empty if it cannot be read. OpenSSL takes some that this library does not."""
     try:
         # The library warns of a serial number of zero, which some public authorities have.
@@ -20,6 +20,12 @@ def read_chain(chain: bytes) -> list[x509.Certificate]:
         return []
 
 
+def read_first(chain: bytes) -> x509.Certificate | None:
+    """The certificate that a chain is for, whether or not the rest can be read."""
+    first, end, _ = chain.partition(b"-----END CERTIFICATE-----")
+    return next(iter(_read_chain(first + end)), None)
+
+
 class Validity(NamedTuple):
     begins: datetime
     ends: datetime
@@ -27,7 +33,7 @@ class Validity(NamedTuple):
     @classmethod
     def of(cls, chain: bytes) -> Self | None:
         """The time in which every certificate of a chain is valid. None if it cannot be read."""
-        if not (certificates := read_chain(chain)):
+        if not (certificates := _read_chain(chain)):
             return None
         begins = max(each.not_valid_before_utc for each in certificates)
         return cls(begins, min(each.not_valid_after_utc for each in certificates))

@@ -4,7 +4,7 @@ from cryptography.exceptions import UnsupportedAlgorithm
 from cryptography.hazmat.primitives.asymmetric import dsa, ec, ed448, ed25519, rsa
 from cryptography.x509.oid import PublicKeyAlgorithmOID
 
-from stickylb.validity import read_chain
+from stickylb.validity import read_first
 
 _NATIVE = "RSA of 2048 to 8192 bits, P-256, P-384, P-521 or Ed25519"
 _RSA_BITS = range(2048, 8192 + 1)
@@ -18,13 +18,12 @@ def native_refusal(chain: bytes) -> str | None:
 
 
 def _other_kind(chain: bytes) -> str | None:
-    first, end, _ = chain.partition(b"-----END CERTIFICATE-----")
-    if not (certificates := read_chain(first + end)):
+    if (certificate := read_first(chain)) is None:
         return None  # nothing is known against it
-    if certificates[0].public_key_algorithm_oid == PublicKeyAlgorithmOID.RSASSA_PSS:
+    if certificate.public_key_algorithm_oid == PublicKeyAlgorithmOID.RSASSA_PSS:
         return "RSA-PSS"
     try:
-        key = certificates[0].public_key()
+        key = certificate.public_key()
     except (UnsupportedAlgorithm, ValueError):
         key = None
     match key:

@@ -5,13 +5,13 @@ directory as crash-native-TARGET-HASH.
 """
 
 import argparse
-import json
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from tests.contract.samples import samples
 from tests.differential.generator import messages
 from tests.fuzz import clients, framing
 
@@ -27,7 +27,7 @@ def seeds():
         [each.sent for each in messages() if each.kind == kind] for kind in ("request", "response")
     )
     bodies = [each.partition(b"chunked\r\n\r\n")[2] for each in requests]
-    frames = json.loads((ROOT / "tests/contract/version_1.json").read_text())["frames"]
+    frames = samples()["frames"]
     return {
         "requests": framing.REQUESTS + requests,
         "responses": framing.RESPONSES + responses,

@@ -78,7 +78,6 @@ pub struct Listener {
     pub https_port: Option<u16>,
     pub tcp: Option<usize>,
     pub ticket_secret: ByteBuf,
-    #[serde(default)]
     pub http2: bool,
 }
 
@@ -205,7 +204,6 @@ pub struct Backend {
     pub frozen_after: Option<f64>,
     pub move_cause: MoveCause,
     pub client_certificate: Option<String>,
-    #[serde(default)]
     pub http2: bool,
 }
 

@@ -44,7 +44,8 @@ fn shared(size: u64, pieces: &[(u64, Vec<u8>)]) -> OwnedFd {
 
 #[test]
 fn each_recorded_message_to_a_worker_is_understood() {
-    let kinds = "snapshot relay_opened serve_relay waited stop retire pause resume";
+    // A snapshot has gained fields since, and a worker never gets one from an earlier release.
+    let kinds = "relay_opened serve_relay waited stop retire pause resume";
     for kind in kinds.split(' ') {
         let message = decode(&recorded_frame(kind)[16..]).unwrap();
         assert!(!matches!(message, ToWorker::Unknown), "{kind}");

@@ -11,12 +11,10 @@ from stickylb.config.faults import ConfigError
 from stickylb.ipc import snapshot
 from stickylb.proxy import tls
 from stickylb.settings import Certificate, Settings
-from stickylb.validity import read_chain
+from stickylb.validity import read_first
 
 Loaded = Mapping[Certificate, snapshot.Certificate]
-_END = b"-----END CERTIFICATE-----"
 _UNREADABLE = (
-    IndexError,
     ValueError,
     x509.DuplicateExtension,
     x509.ExtensionNotFound,
@@ -58,8 +56,9 @@ def check(certificate: snapshot.Certificate) -> None:
 
 def _names(chain: bytes) -> tuple[str, ...]:
     """The DNS names and the addresses in the first certificate."""
+    if (certificate := read_first(chain)) is None:
+        return ()
     try:
-        certificate = read_chain(chain[: chain.index(_END) + len(_END)])[0]
         names = certificate.extensions.get_extension_for_class(x509.SubjectAlternativeName).value
     except _UNREADABLE:
         return ()  # no client would accept it for any name
