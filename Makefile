@@ -28,7 +28,7 @@ demo: $(RUN)/installed
 
 test: $(DEV)/installed build-native
 	$(if $(ARGS),,$(if $(CARGO),$(CARGO) test $(CRATE) --lib --quiet))
-	$(DEV)/bin/pytest -n 4 $(ARGS)
+	$(DEV)/bin/pytest -n 5 --dist worksteal $(ARGS)
 
 # Needs root, for network namespaces. ARGS='--seeds 7' runs one seed again.
 chaos: $(DEV)/installed build-native

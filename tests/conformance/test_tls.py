@@ -100,7 +100,8 @@ def test_a_snapshot_brings_renewed_certificates_and_connections_go_on(stage, aut
 
 @pytest.mark.parametrize("first", [0, 1], ids=["client", "backend"])
 def test_a_secure_tunnel_delivers_all_that_was_sent_before_a_close(stage, authority, secure, first):
-    client = stage.start(listeners=[secure]).connect().secure(authority.client()).send(UPGRADE)
+    stage.start(listeners=[secure]).limit_send_buffers(65536)
+    client = stage.connect().secure(authority.client()).send(UPGRADE)
     backend = stage.backend.asked().send(SWITCHED)
     client.expect(SWITCHED).send(b"up")
     backend.expect(b"up").send(b"down")

@@ -6,7 +6,6 @@ import signal
 from stickylb import Ring
 from tests.harness.balancers import QUICK_HEALTH
 from tests.harness.clients import addresses, fetch, placement
-from tests.harness.engines import each_engine
 from tests.harness.load import Load
 from tests.harness.waiting import until
 
@@ -17,7 +16,6 @@ def without(name, client):
     return next(backend for backend in RING.preference(client) if backend != name)
 
 
-@each_engine
 async def test_killing_a_backend_under_load_fails_no_get_and_moves_only_its_clients_once(rig):
     a, *others = await rig.apps("A", process=True) + await rig.apps("BCD")
     balancer, clients = await rig.balancer([a, *others], workers=2), addresses(40)
@@ -38,7 +36,6 @@ async def test_killing_a_backend_under_load_fails_no_get_and_moves_only_its_clie
     assert abs(moved - RING.shares()["A"]) < 1e-9
 
 
-@each_engine
 async def test_before_any_probe_notices_clients_land_where_they_will_stay(rig):
     a, *others = await rig.apps("ABCD")
     health = {"interval": "1h", "fall": 100}

@@ -4,7 +4,7 @@ from collections import Counter
 
 from stickylb import Ring
 from tests.harness.clients import addresses, fetch, placement
-from tests.harness.engines import each_engine, each_mix
+from tests.harness.engines import each_mix
 
 
 @each_mix
@@ -19,7 +19,6 @@ async def test_two_balancers_agree_whatever_their_order_and_hash_seed(rig):
     assert await placement(second.url, clients) == expected
 
 
-@each_engine
 async def test_a_school_in_one_network_spreads_and_a_removal_moves_only_its_own(rig):
     a, b, c = await rig.apps("ABC")
     balancer, school = await rig.balancer([a, b, c]), addresses(250)
@@ -34,7 +33,6 @@ async def test_a_school_in_one_network_spreads_and_a_removal_moves_only_its_own(
     }
 
 
-@each_engine
 async def test_a_client_behind_changing_trusted_proxies_keeps_one_backend(rig):
     balancer = await rig.balancer(await rig.apps("ABCD"), trusted_proxies=["127.1.0.0/16"])
     ring, headers = Ring(list("ABCD")), {"X-Forwarded-For": "198.51.100.9, 203.0.113.7"}

@@ -1,5 +1,6 @@
 """Raw, blocking sockets, so that one test can play both the client and the backend."""
 
+import re
 import socket
 import ssl
 import struct
@@ -23,8 +24,8 @@ def eventually(condition):
 def unread_by_peer(sock):
     """The bytes that have reached the other end of a loopback connection, and wait to be read."""
     ends = [f":{end[1]:04X}" for end in (sock.getpeername(), sock.getsockname())]
-    rows = map(str.split, Path("/proc/net/tcp").read_text().splitlines())
-    return next(int(row[4][9:], 16) for row in rows if [x[-5:] for x in row[1:3]] == ends)
+    row = re.search(rf"{ends[0]} \w+{ends[1]} \w+ \w+:(\w+)", Path("/proc/net/tcp").read_text())
+    return int(row[1], 16)
 
 
 class Wire:

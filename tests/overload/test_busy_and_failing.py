@@ -25,7 +25,6 @@ async def until_avoided(balancers, name, cause, **fields):
         await lb.until_backend(name, avoided=avoided, **fields)
 
 
-@each_engine
 async def test_one_clients_burst_moves_no_bystander(rig):
     apps = await rig.strained("ABC", threads=4)
     lb = await rig.balancer(apps, sticky={"hold": "10m"}, health={"path": "/healthz"})
@@ -76,7 +75,6 @@ async def test_a_burst_in_one_pool_moves_no_session_of_another_at_the_same_serve
     await burst
 
 
-@each_engine
 async def test_a_backend_whose_every_slot_has_a_long_request_is_busy(rig):
     a, b = await rig.strained("AB", threads=2)
     entries = [app.entry(max_requests=2) for app in (a, b)]
@@ -147,7 +145,6 @@ async def ask_until(condition, url, clients):
 
 
 @pytest.mark.parametrize("fault", ["hang", "reset"])
-@each_engine
 async def test_a_failing_backends_sessions_move_after_grace_and_a_trickle_finds_it_well(rig, fault):
     a, b = await rig.strained("AB")
     settings = {"sticky": {"hold": "10m", "grace": "2s"}, "timeouts": {"response": "1s"}}

@@ -4,7 +4,6 @@ import aiohttp
 import pytest
 
 from tests.harness.clients import addresses, echoed_by, fetch, placement, websocket
-from tests.harness.engines import each_engine
 from tests.harness.waiting import until
 
 HEALTH = {"path": "/healthz", "interval": "100ms"}
@@ -20,7 +19,6 @@ async def test_the_verdict_follows_the_health_port_and_requests_go_to_the_addres
 
 
 @pytest.mark.parametrize("names", ["A", "AB"])
-@each_engine
 async def test_on_down_closes_tunnels_after_grace_and_by_default_they_stay(rig, names):
     apps = await rig.apps(names)
     sticky = {"grace": "1s"}

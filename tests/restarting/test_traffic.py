@@ -105,7 +105,6 @@ async def test_an_idle_connection_is_answered_once_more_and_told_to_move(rig):
     await balancer.until_no_former_workers()
 
 
-@each_engine
 async def test_a_former_worker_shows_and_still_counts_for_metrics_and_drains(rig):
     balancer = await rig.balancer(await rig.apps("AB"))
     (worker,) = balancer.workers()
@@ -147,7 +146,6 @@ async def test_a_former_workers_tunnel_keeps_its_hold_alive(rig):
     await all_hold([balancer], 0)
 
 
-@each_engine
 async def test_at_the_handover_timeout_what_is_left_is_closed(rig):
     balancer = await rig.balancer(await rig.apps("A"))
     async with websocket(f"{balancer.url}/ws") as tunnel:

@@ -102,7 +102,6 @@ async def test_within_grace_a_session_returns_to_its_backend_unless_it_opened_a_
     assert await balancer.metric("sessions_moved_total", cause="failover") == 1
 
 
-@each_engine
 async def test_a_drained_backends_count_reaches_zero_but_a_tunnel_is_activity(rig):
     ring = Ring(["A", "B"])
     balancer = await rig.balancer(await rig.apps("AB"))

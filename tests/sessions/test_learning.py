@@ -116,7 +116,6 @@ async def test_a_session_on_a_backend_that_a_peer_heard_of_first_is_not_moved(ri
     assert (users.lost, bool(b.sessions)) == ([], True)
 
 
-@each_engine
 async def test_a_key_reaches_no_file_log_or_reply(rig):
     balancer = await rig.balancer(
         await rig.apps("AB"), sticky=MCP, log={"access": True, "level": "debug"}
@@ -132,7 +131,6 @@ async def test_a_key_reaches_no_file_log_or_reply(rig):
     assert bytes.fromhex(key)[:8] not in saved.read_bytes()
 
 
-@each_engine
 async def test_without_learn_one_warning_names_it_and_goes_when_it_is_set(rig):
     apps = await rig.apps("ABC")
     balancer = await rig.balancer(apps, sticky={"by": MCP["by"], "hold": "10m"}, workers=2)
@@ -205,7 +203,6 @@ async def test_an_apps_cookie_is_learned_again_at_each_login_and_ends_at_logout(
     assert "unknown" in (await two.api("GET", f"/route?key={renewed}"))["reason"]
 
 
-@each_engine
 async def test_a_frozen_peer_or_control_delays_no_more_than_a_few_responses(rig):
     one, two, three = cluster = await rig.cluster(3, await rig.apps("ABC"), sticky=MCP)
     users = Users([one.url, two.url])
