@@ -8,14 +8,15 @@ async def until(condition, within=30, every=0.02):
 
     `within` only ends a test that has failed. It is no measure of speed.
     """
-    deadline = time.monotonic() + within
+    began = time.monotonic()
     while True:
         result = condition()
         if inspect.isawaitable(result):
             result = await result
         if result:
             return result
-        if time.monotonic() > deadline:
+        if (waited := time.monotonic() - began) > within:
             source = inspect.getsource(condition).strip() if inspect.isfunction(condition) else ""
             raise AssertionError(f"still {result!r} after {within} s: {source or condition}")
-        await asyncio.sleep(every)
+        # Each look takes CPU from the processes that it waits for, so a long wait looks less often.
+        await asyncio.sleep(every * min(1 + 2 * waited, 5))

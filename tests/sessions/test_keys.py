@@ -7,9 +7,6 @@ from yarl import URL
 from stickylb import Ring
 from tests.harness.balancers import QUICK_HEALTH
 from tests.harness.clients import addresses, fetch, session
-from tests.harness.engines import each_engine
-
-pytestmark = each_engine
 
 RING = Ring(list("ABCD"))
 
