@@ -19,4 +19,4 @@ async def until(condition, within=30, every=0.02):
             source = inspect.getsource(condition).strip() if inspect.isfunction(condition) else ""
             raise AssertionError(f"still {result!r} after {within} s: {source or condition}")
         # Each look takes CPU from the processes that it waits for, so a long wait looks less often.
-        await asyncio.sleep(every * min(1 + 2 * waited, 5))
+        await asyncio.sleep(max(every, min(every * (1 + 2 * waited), 0.1)))
