@@ -9,6 +9,7 @@ import click
 from stickylb import __version__
 from stickylb.cli import completion, options
 from stickylb.cli.backend import backend
+from stickylb.runtime import importing
 
 if TYPE_CHECKING:
     from stickylb.routing.explain import Meaning
@@ -49,12 +50,14 @@ def run(config: Path, trial: int | None) -> None:
     held = signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR2
     signal.pthread_sigmask(signal.SIG_BLOCK, held)
     if trial is not None:
-        from stickylb.runtime.trial import run
+        with importing():
+            from stickylb.runtime.trial import run
 
         return run(config, trial)
-    from stickylb.cli.errors import BadFile
-    from stickylb.config.faults import ConfigError
-    from stickylb.runtime import control
+    with importing():
+        from stickylb.cli.errors import BadFile
+        from stickylb.config.faults import ConfigError
+        from stickylb.runtime import control
 
     try:
         control.run(config)
