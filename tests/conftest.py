@@ -1,3 +1,4 @@
+import gc
 import shutil
 
 import pytest
@@ -16,6 +17,17 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--engine", choices=MIXES, help="for the tests that do not choose their own")
+
+
+def pytest_runtest_logfinish():
+    """Backends run in this process. A collection that went through all that earlier tests have left
+    would stall them for longer than some probes wait."""
+    gc.collect()
+    gc.freeze()
+
+
+def pytest_collection_finish():
+    gc.freeze()
 
 
 @pytest.fixture

@@ -13,6 +13,9 @@ from tests.harness.members import until_everywhere
 from tests.harness.namespaces import port_of
 from tests.harness.waiting import until
 
+# A path that drops packets is noticed only when probes have timed out.
+HEALTH = QUICK_HEALTH | {"timeout": "3s"}
+
 
 async def over_tls(app, directory):
     """Serve HTTPS, and give the entry for it."""
@@ -38,7 +41,7 @@ async def assert_all_traffic_arrives(balancer, homes):
 async def test_a_balancer_dials_through_a_peer_until_its_own_path_works(network, rig):
     a, b, c = await rig.apps("ABC")
     backends = [a, await over_tls(b, rig.directory), c]
-    balancers = rig.prepare_cluster(3, backends, health=QUICK_HEALTH | {"timeout": "1s"})
+    balancers = rig.prepare_cluster(3, backends, health=HEALTH)
     cut_off, second, third = await asyncio.gather(*map(network.start, balancers))
     await agreed(balancers)
     ring = Ring(list("ABC"))
@@ -95,7 +98,7 @@ async def test_a_balancer_dials_through_a_peer_until_its_own_path_works(network,
 
 async def test_a_tcp_connection_is_relayed_too(network, rig):
     apps = await rig.apps("AB")
-    balancers = rig.prepare_cluster(3, apps, health=QUICK_HEALTH | {"timeout": "1s"})
+    balancers = rig.prepare_cluster(3, apps, health=QUICK_HEALTH)
     for each in balancers:
         each.config["listen"] = [{"address": f"127.0.0.1:{each.port}", "tcp": "default"}]
     cut_off, *_ = await asyncio.gather(*map(network.start, balancers))

@@ -22,6 +22,8 @@ ROOT = Path(__file__).parents[2]
 COMMAND = (sys.executable, "-m", "stickylb")
 # Compiling the source afresh for each process would double the time that the tests take.
 ENVIRONMENT = {**os.environ, "PYTHONPATH": str(ROOT), "PYTHONDONTWRITEBYTECODE": ""}
+# No test needs the public authorities, and aiohttp reads them twice when it is imported.
+ENVIRONMENT["SSL_CERT_FILE"] = os.devnull
 # Quick to notice a failure, and yet not misled by a busy machine.
 QUICK_HEALTH = {"path": "/healthz", "interval": "100ms", "timeout": "5s"}
 
