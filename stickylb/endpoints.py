@@ -16,6 +16,7 @@ _CERTIFICATE = re.compile(
     re.MULTILINE,
 )
 _MOST_FILES = 256  # that are remembered; any more are read again when they are needed
+_in_use: dict[str, Authorities] = {}
 
 
 def endpoint_of(backend: Backend, ips: Sequence[str]) -> Endpoint:
@@ -56,12 +57,24 @@ def _path(backend: Backend) -> str:
     return backend.authorities.path if backend.authorities else backend.ca or ""
 
 
-@lru_cache(maxsize=_MOST_FILES)
 def authorities(path: str) -> Authorities:
+    """Those that are in use for this file. Raises OSError."""
+    if path not in _in_use:
+        use(parse_authorities(path, Path(path).read_bytes()))
+    return _in_use[path]
+
+
+def parse_authorities(path: str, text: bytes) -> Authorities:
     """Raises OSError."""
-    if not (pem := _certificates_in(Path(path).read_bytes())):
+    if not (pem := _certificates_in(text)):
         raise OSError("it holds no certificate")
     return Authorities.of(path, pem)
+
+
+def use(found: Authorities) -> None:
+    _in_use[found.path] = found
+    if len(_in_use) > _MOST_FILES:
+        del _in_use[next(iter(_in_use))]
 
 
 def _certificates_in(text: bytes) -> bytes:
@@ -94,5 +107,6 @@ def _the_systems() -> bytes:
 
 def forget_authorities() -> None:
     """Have their files read again."""
-    for remembering in authorities, _with_the_systems, _the_systems, dialling.tls_context:
+    _in_use.clear()
+    for remembering in _with_the_systems, _the_systems, dialling.tls_context:
         remembering.cache_clear()

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple, Self
 
 from cryptography import x509
 
-SOON = timedelta(days=14)  # examples/prometheus/alerts.yml has the same
+SOON = timedelta(days=14)
 State = Literal["valid", "expiring", "expired", "not yet valid"]
 
 
@@ -38,13 +38,18 @@ class Validity(NamedTuple):
         begins = max(each.not_valid_before_utc for each in certificates)
         return cls(begins, min(each.not_valid_after_utc for each in certificates))
 
+    @property
+    def overdue(self) -> datetime:
+        """From when it expires soon. ACME clients renew with a third of its life left."""
+        return self.ends - min(SOON, (self.ends - self.begins) / 6)
+
     def state(self) -> State:
         now = datetime.now(UTC)
         if now >= self.ends:
             return "expired"
         if now < self.begins:
             return "not yet valid"
-        return "expiring" if self.ends - now < SOON else "valid"
+        return "expiring" if now > self.overdue else "valid"
 
     def is_current(self) -> bool:
         return self.begins <= datetime.now(UTC) < self.ends

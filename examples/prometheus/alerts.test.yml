@@ -454,13 +454,17 @@ tests:
             exp_annotations:
               summary: "A worker of lb-1 died, and its connections with it."
 
-  - name: one certificate runs out after two hours, and another has 15 days
+  - name: one certificate runs out after two hours, and a short-lived one has three days
     interval: 1m
     input_series:
       - series: stickylb_certificate_expiry_timestamp_seconds{job="stickylb", instance="lb-1", file="a.pem"}
         values: 7200x130
       - series: stickylb_certificate_expiry_timestamp_seconds{job="stickylb", instance="lb-1", file="b.pem"}
-        values: 1296000x130
+        values: 259200x130
+      - series: stickylb_certificate_warning_timestamp_seconds{job="stickylb", instance="lb-1", file="a.pem"}
+        values: 0x130
+      - series: stickylb_certificate_warning_timestamp_seconds{job="stickylb", instance="lb-1", file="b.pem"}
+        values: 172800x130
     alert_rule_test:
       - {alertname: StickylbCertificateExpiring, eval_time: 59m, exp_alerts: []}
       - alertname: StickylbCertificateExpiring
@@ -468,7 +472,7 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, job: stickylb, instance: lb-1, file: a.pem}
             exp_annotations:
-              summary: "a.pem on lb-1 expires within 14 days."
+              summary: "a.pem on lb-1 expires soon."
       - {alertname: StickylbCertificateExpired, eval_time: 119m, exp_alerts: []}
       - {alertname: StickylbCertificateExpiring, eval_time: 120m, exp_alerts: []}
       - alertname: StickylbCertificateExpired

@@ -171,11 +171,13 @@ groups:
           summary: "{{ $labels.instance }} has run out of {{ $labels.resource }}."
 
       - alert: StickylbCertificateExpiring
-        expr: 0 < (stickylb_certificate_expiry_timestamp_seconds - time()) < 14 * 86400
+        expr: >-
+          stickylb_certificate_warning_timestamp_seconds <= time()
+          and stickylb_certificate_expiry_timestamp_seconds > time()
         for: 1h
         labels: {severity: warning}
         annotations:
-          summary: "{{ $labels.file }} on {{ $labels.instance }} expires within 14 days."
+          summary: "{{ $labels.file }} on {{ $labels.instance }} expires soon."
 
       - alert: StickylbCertificateExpired
         expr: stickylb_certificate_expiry_timestamp_seconds <= time()

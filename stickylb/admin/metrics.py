@@ -292,5 +292,11 @@ def _process(report: Report) -> Iterator[Family]:
         ("file",),
         (((c.file,), c.validity.ends.timestamp()) for c in report.certificates if c.validity),
     )
+    yield _family(
+        "certificate_warning_timestamp_seconds",
+        "From when a certificate that is in use counts as expiring soon.",
+        ("file",),
+        (((c.file,), c.validity.overdue.timestamp()) for c in report.certificates if c.validity),
+    )
     build = (__version__, platform.python_version(), report.engine)
     yield _family("build_info", "Always 1.", ("version", "python", "engine"), [(build, 1)])

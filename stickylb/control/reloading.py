@@ -158,10 +158,13 @@ class Reloader:
         pids = [worker.process.pid for worker in self._supervisor.workers]
         sockets.raise_descriptor_limit(settings, pids)
         self._ports.spread(settings.workers)
+        entries = (entry for pool in settings.pools.values() for entry in pool.entries)
+        self.renewal.watch_authorities(entry.ca for entry in entries if entry.ca)
         self._supervisor.configure(settings.workers, settings.timeouts.handover)
         self._publisher.configure(settings, self.renewal.loaded, self.renewal.ticket_secret)
 
     def _renewed(self) -> None:
+        self._driver.configure()  # its listing has the authorities
         self._publisher.configure(self.settings, self.renewal.loaded, self.renewal.ticket_secret)
         self._publisher.refresh()
         for callback in self.callbacks:

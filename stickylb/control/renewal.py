@@ -1,7 +1,7 @@
 """Keeping certificates current: taking renewed files, and telling of those that expire.
 
-A pair is taken once it has stood unchanged from one look to the next, and loads. So one that is
-half written, or whose key has yet to follow, harms nothing: the old pair serves meanwhile.
+A pair or a `ca` file is taken once it has stood unchanged from one look to the next, and loads. So
+one that is half written, or whose key has yet to follow, harms nothing: the old one serves.
 """
 
 import asyncio
@@ -9,15 +9,16 @@ import os
 import ssl
 from collections.abc import Callable, Container, Iterable
 from dataclasses import dataclass
+from pathlib import Path
 from time import monotonic, time
 
-from stickylb import dialling, shortages
+from stickylb import dialling, endpoints, shortages
 from stickylb.config import key_kinds
 from stickylb.control.compiler import certificates
 from stickylb.control.history import Event, History
 from stickylb.control.report import CertificateReport
 from stickylb.ipc import snapshot
-from stickylb.settings import Certificate
+from stickylb.settings import Authorities, Certificate
 from stickylb.validity import Validity
 
 LOOK_EVERY = 1.0
@@ -42,10 +43,18 @@ class _Pair:
     remind_at: float = 0.0  # and when it is due again
 
 
+@dataclass
+class _Trusted:
+    seen: _Stamp | None = None
+    judged: _Stamp | None = None
+    problem: str | None = None
+
+
 class Renewal:
     def __init__(self, history: History) -> None:
         self._history = history
         self._pairs: dict[Certificate, _Pair] = {}
+        self._trusted: dict[str, _Trusted] = {}
         self.on_change: list[Callable[[], None]] = []
         self._change_ticket_secret()
 
@@ -63,6 +72,9 @@ class Renewal:
             for files, each in loaded.items()
         }
 
+    def watch_authorities(self, paths: Iterable[str]) -> None:
+        self._trusted = {path: _Trusted() for path in paths}
+
     def report(self) -> list[CertificateReport]:
         return [
             CertificateReport(files.cert, pair.loaded.names, pair.validity, pair.problem)
@@ -73,18 +85,19 @@ class Renewal:
         while True:
             self._tell_of_expiry()
             await asyncio.sleep(LOOK_EVERY)
-            if pairs := dict(self._pairs):
-                await self._look(pairs)
+            if self._pairs or self._trusted:
+                await self._look(dict(self._pairs), dict(self._trusted))
 
-    async def _look(self, pairs: dict[Certificate, _Pair]) -> None:
+    async def _look(self, pairs: dict[Certificate, _Pair], trusted: dict[str, _Trusted]) -> None:
         changed = False
         try:
             stamps = await asyncio.to_thread(_stamps, pairs)
             for (files, pair), stamp in zip(pairs.items(), stamps, strict=True):
-                has_settled, pair.seen = stamp == pair.seen, stamp
-                # What kept a pair from being read may pass with no change to its files.
-                if has_settled and (stamp != pair.judged or pair.problem):
+                if _is_due(pair, stamp):
                     changed |= await self._take(files, pair, stamp)
+            for path, file in trusted.items():
+                if _is_due(file, stamp := [await asyncio.to_thread(_stamp, path)]):
+                    changed |= await self._take_authorities(path, file, stamp)
             if monotonic() >= self._tickets_end:
                 self._change_ticket_secret()
                 changed = True
@@ -113,6 +126,25 @@ class Renewal:
         self._history.note(Event("info", "renewed a certificate", {"file": files.cert, **expires}))
         return True
 
+    async def _take_authorities(self, path: str, file: _Trusted, stamp: _Stamp) -> bool:
+        try:
+            in_use = endpoints.authorities(path)
+            found = await asyncio.to_thread(_read_authorities, in_use, stamp)
+        except OSError as error:
+            if (reason := dialling.describe(error)) != file.problem:
+                file.problem = reason
+                message = "a ca file cannot be used; its last good certificates stay in use"
+                self._history.note(Event("warning", message, {"file": path, "reason": reason}))
+            return False
+        if found is None or self._trusted.get(path) is not file:  # or a reload has read it since
+            return False
+        file.judged, file.problem = stamp, None
+        if found == in_use:
+            return False
+        endpoints.use(found)
+        self._history.note(Event("info", "renewed a ca file", {"file": path}))
+        return True
+
     def _refuse(self, files: Certificate, pair: _Pair, reason: str) -> None:
         if reason != pair.problem:
             pair.problem = reason
@@ -131,6 +163,12 @@ class Renewal:
 
     def _change_ticket_secret(self) -> None:
         self.ticket_secret, self._tickets_end = os.urandom(32), monotonic() + TICKETS_LAST
+
+
+def _is_due(watched: _Pair | _Trusted, stamp: _Stamp) -> bool:
+    has_settled, watched.seen = stamp == watched.seen, stamp
+    # What kept a file from being read may pass with no change to it.
+    return has_settled and (stamp != watched.judged or bool(watched.problem))
 
 
 def _stamps(pairs: Iterable[Certificate]) -> list[_Stamp]:
@@ -154,14 +192,37 @@ def _read(
     if _stamps([files]) != [stamp]:
         return None
     if found != in_use:
-        _check(found, in_use, is_fresh=abs(time() - os.stat(files.cert).st_ctime) < CHAIN_WITHIN)
+        _check(found, in_use, _is_fresh(files.cert))
     return found
 
 
-def _check(found: snapshot.Certificate, in_use: snapshot.Certificate, is_fresh: bool) -> None:
-    # OpenSSL passes over a chain's last certificate if the file ends within its first line.
-    if b"\n-" in found.chain.rpartition(b"-----END ")[2]:
+def _read_authorities(in_use: Authorities, stamp: _Stamp) -> Authorities | None:
+    """None if the file changed meanwhile. Raises OSError if it cannot be used."""
+    text = Path(in_use.path).read_bytes()
+    if [_stamp(in_use.path)] != stamp:
+        return None
+    found = endpoints.parse_authorities(in_use.path, text)
+    if found != in_use:
+        _check_end(text)
+        has_only_lost = set(found.pem.splitlines()) < set(in_use.pem.splitlines())
+        if has_only_lost and _is_fresh(in_use.path):
+            raise OSError("it has lost certificates, which may be yet to come")
+        dialling.tls_context(found.pem, None, None)
+    return found
+
+
+def _is_fresh(path: str) -> bool:
+    return abs(time() - os.stat(path).st_ctime) < CHAIN_WITHIN
+
+
+def _check_end(text: bytes) -> None:
+    # OpenSSL passes over a file's last certificate if the file ends within its first line.
+    if b"\n-" in text.rpartition(b"-----END ")[2]:
         raise OSError("the certificate's file is cut short")
+
+
+def _check(found: snapshot.Certificate, in_use: snapshot.Certificate, is_fresh: bool) -> None:
+    _check_end(found.chain)
     if is_fresh and found.chain.count(_BEGINS) == 1 < in_use.chain.count(_BEGINS):
         raise OSError("the certificate has no chain, which may be yet to come")
     try:

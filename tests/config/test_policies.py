@@ -159,7 +159,14 @@ def test_a_dollar_alone_is_no_variable(load, value):
 
 @pytest.mark.parametrize(
     ("begins", "ends", "words"),
-    [(-90, -1, "expired on"), (-80, 10, "expires soon"), (1, 90, "not valid until"), (-1, 20, "")],
+    [
+        (-90, -1, "expired on"),
+        (-80, 10, "expires soon"),
+        (1, 90, "not valid until"),
+        (-1, 20, ""),
+        (-4, 2, ""),
+        (-5.5, 0.5, "expires soon"),
+    ],
 )
 def test_check_tells_of_a_certificates_dates(tmp_path, authority, begins, ends, words):
     begins, ends = (datetime.now(UTC) + timedelta(days) for days in (begins, ends))

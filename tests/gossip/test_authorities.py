@@ -72,6 +72,29 @@ async def test_a_peers_backend_is_verified_without_the_peers_file(rig, authority
     await assert_all_verify(cluster, "AB")
 
 
+async def test_a_renewed_file_is_taken_with_no_reload_once_it_is_whole(
+    rig, authority, other_authority
+):
+    a, b = await secure_app(rig, "A", authority), await secure_app(rig, "B", other_authority)
+    one, _ = cluster = rig.prepare_cluster(2, health=QUICK_HEALTH)
+    ca = Path(own_copy(one, authority))
+    one.config["backends"] = [app.entry(ca=str(ca)) for app in (a, b)]
+    cluster[1].config["backends"] = [(await rig.app("C")).entry()]
+    await asyncio.gather(*(balancer.start() for balancer in cluster))
+    await until_votes(one, "B", {"lb-1": "down", "lb-2": "down"})
+
+    both = Path(other_authority.file).read_text() + ca.read_text()
+    ca.write_text(both[:-100])
+    await until(lambda: one.logged("a ca file cannot be used", file=str(ca)))
+    await assert_all_verify(cluster, "AC")
+    ca.write_text(both)
+    await assert_all_verify(cluster, "ABC")
+
+    shutil.copy(authority.file, ca)
+    await until(lambda: [e for e in one.logged("cannot be used") if "has lost" in e["reason"]])
+    assert len(one.logged("renewed a ca file", file=str(ca))) == 1
+
+
 async def test_an_added_backend_may_be_under_the_pools_authority_or_the_systems(
     rig, authority, other_authority, tmp_path
 ):

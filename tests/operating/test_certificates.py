@@ -174,6 +174,8 @@ async def test_an_expired_certificate_is_served_but_not_in_silence(rig, authorit
     shutil.copy(renewed.cert, pair.cert)
     await until(lambda: balancer.logged("renewed a certificate"))
     assert await expiry() > datetime.now(UTC).timestamp()
+    warning = await balancer.metric("certificate_warning_timestamp_seconds", file=pair.cert)
+    assert await expiry() - warning == 14 * 86_400
     assert [each["state"] for each in (await balancer.status())["certificates"]] == ["valid"]
 
 
