@@ -41,6 +41,16 @@ def test_the_page_stands_for_a_timeout_but_not_for_a_4xx_or_a_backends_own_error
     assert stage.ask(request(HTML))[0].refusal() == (504, PAGE.decode())
 
 
+def test_a_connection_past_the_limit_gets_the_page_if_it_asks_for_it_in_time(stage):
+    stage.start(limits=Limits(connections=1), **WITH_PAGE).ask()
+    plain = 503, "the balancer has too many connections"
+    silent, slow = stage.connect(), stage.connect().send(request(HTML)[:-2])
+    assert stage.connect().send(request(HTML)).refusal() == (503, PAGE.decode())
+    assert stage.connect().send(GET).refusal() == plain
+    assert (silent.refusal(), slow.refusal()) == (plain, plain)
+    assert stage.refusals() == {"connections": 4}
+
+
 def test_a_head_request_gets_no_body(stage):
     stage.start(maintenance=True, **WITH_PAGE)
     client = stage.connect().send(request(HTML, line=b"HEAD / HTTP/1.1"))

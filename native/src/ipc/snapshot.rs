@@ -49,6 +49,10 @@ pub struct Setup {
 }
 
 impl Setup {
+    pub fn page_of(&self, policy: &Policy) -> Option<&[u8]> {
+        policy.page.map(|number| &self.pages[number][..])
+    }
+
     /// Whether each number that stands for a policy, a route or a page has one.
     pub fn is_whole(&self) -> bool {
         let rates = self.rate_guards.iter().map(|guard| guard.policy);

@@ -12,6 +12,8 @@ use crate::ipc::snapshot;
 
 /// In one report, each of another client.
 const MOST_FAILURES: usize = 8;
+/// How often a request or a tunnel looks at its session's hold, and at a backend that may be frozen.
+pub const LOOKS_APART: f64 = 0.4;
 
 pub struct Backend {
     pub pool: Rc<str>,

@@ -13,14 +13,14 @@ use tokio::task::spawn_local;
 use super::admission::{Admission, Count, Counted, Place};
 use super::client_limits::{Claim, client_of};
 use super::http::forwarding::{Identity, Sender};
-use super::http::own_responses::{self, Asker};
+
 use super::refusal::{Overload, Refusal};
 use super::routes::Routes;
 use super::shared::Shared;
 use super::tls::serving;
 use super::wire::Wire;
 use super::{http, http2, tcp};
-use crate::alarms::Alarm;
+
 use crate::dialling::{describe, within};
 use crate::ipc::snapshot::Listener;
 use crate::logs::{self, Level, Throttle};
@@ -197,7 +197,7 @@ fn admit(
         port: proxied.map_or(local, |ends| ends.destination).port(),
     };
     let seat = Seat { _place: admission.place(client), _claim: claim };
-    let mut accepted = Accepted { wire, sender, seat, peer, proxied: proxied.map(Box::new) };
+    let accepted = Accepted { wire, sender, seat, peer, proxied: proxied.map(Box::new) };
     match (binding.listener.tcp, refused) {
         (Some(route), refused) => {
             spawn_local(tcp::serve(
@@ -214,10 +214,8 @@ fn admit(
             http2::client::spawn(shared, accepted, Some((refusal, counted)));
         }
         (None, Some((refusal, Some(counted)))) => drop(spawn_local(async move {
-            let response =
-                own_responses::reject(shared, &accepted.sender, &refusal, Asker::default());
-            http::client::refuse(shared, &mut accepted.wire, &response, &Alarm::new().await).await;
-            drop((accepted, counted));
+            Box::pin(http::client::turn_away(shared, accepted, refusal)).await;
+            drop(counted);
         })),
     }
 }

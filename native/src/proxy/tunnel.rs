@@ -12,7 +12,7 @@ use std::task::{Context, Poll, ready};
 
 use super::access_log::TunnelRecord;
 use super::admission::Count;
-use super::backend::Backend;
+use super::backend::{Backend, LOOKS_APART};
 use super::listener::Seat;
 use super::pool::Pool;
 use super::routes::Route;
@@ -26,8 +26,6 @@ use crate::ipc::snapshot;
 /// The client's side, or a peer's.
 const NEAR: usize = 0;
 const FAR: usize = 1;
-/// At a backend that may be frozen.
-const LOOKS_APART: f64 = 0.4;
 
 /// Whose a tunnel is. A relay has nothing but the backend that it leads to.
 pub struct Owner {

@@ -37,6 +37,7 @@ from stickylb.routing.clients import Networks, format_ip
 LINGER_QUIET = 2.0
 LINGER_LONGEST = 30.0
 MOST_AHEAD = 16_384  # bytes of pipelined requests, past which no more is read
+_ACCEPT_WITHIN = 1.0  # A refused client has so long to say whether it accepts the error page.
 _POLL = 0.25  # how often to look whether a client that is behind has read anything
 
 
@@ -69,6 +70,7 @@ class Clients:
 
     def configure(self, setup: Setup, trusted: Networks) -> None:
         self.head_limit, self.trusted, self.policy = setup.head_limit, trusted, setup.policies[0]
+        self.page = None if self.policy.page is None else setup.pages[self.policy.page]
         self.head_timeout, self.idle_timeout = setup.head_timeout, setup.idle_timeout
         # A head of this size is within every limit, as a header takes three bytes or more.
         self.surely_small = min(setup.head_limit // 2, 3 * request.MOST_HEADERS)
@@ -130,7 +132,9 @@ class ClientConnection(web.RequestHandler):
             cause, explains = "", False
         clients.open.add(self)
         clients.admission.opened()
-        if explains:
+        if self._being_refused and clients.page:
+            self.deadline = self.idle_since + _ACCEPT_WITHIN
+        elif explains:
             self.reject(Overload(cause))
         elif cause:
             self.abort()
@@ -173,9 +177,13 @@ class ClientConnection(web.RequestHandler):
             parsed, fields = self.clients.heads.parse(head)
             body = self._begin_body(parsed.length) if parsed.length else b""
         except Malformed as error:
+            if self._being_refused:
+                return self.reject(Overload("connections"))
             if error.reason == NO_HTTP2:  # such a client cannot show an answer in HTTP/1
                 self.clients.complaints.log("warning", SPOKE_HTTP2)
             return self.reject(Refusal(error.status, error.reason))
+        if self._being_refused:
+            return self.reject(Overload("connections"), parsed)
         self.clients.serve(self, parsed, fields, body)
         return self._pace() if self._unread or self._not_reading else None
 
@@ -189,7 +197,7 @@ class ClientConnection(web.RequestHandler):
     def _await_head(self, data: bytes) -> None:
         if len(data) > self.clients.head_limit:
             raise Malformed(TOO_LARGE, 431)
-        if data and not self._searched:
+        if data and not (self._searched or self._being_refused):
             self.deadline = monotonic() + self.clients.head_timeout
         # The first line is looked at when it begins, and again when it ends.
         if data and (not self._searched or data.find(b"\n") >= self._searched):
@@ -302,6 +310,8 @@ class ClientConnection(web.RequestHandler):
             self._check_reading(now)
         elif self.serving is not None:
             self.serving.expire(now)
+        elif self._being_refused:
+            self.reject(Overload("connections"))
         elif self._unread:
             self.reject(Refusal(408, "the request's head did not arrive in time"))
         else:
@@ -330,8 +340,8 @@ class ClientConnection(web.RequestHandler):
 
     # Ending.
 
-    def reject(self, refusal: Refusal) -> None:
-        """Refuse what never became a request."""
+    def reject(self, refusal: Refusal, asked: Request | None = None) -> None:
+        """Refuse what never got a route."""
         self.clients.row.count_request(refusal.status, None)
         policy, sender = self.clients.policy, self.sender
         rewrite = Rewrite(policy, "", None, sender, sender.address, sender.https)
@@ -340,7 +350,9 @@ class ClientConnection(web.RequestHandler):
             named = {"request_id": rewrite.request_id} if policy.request_id else {}
             logs.access("request", **fields, reason=refusal.reason, **named)
         computed = rewrite.response_fields("")
-        self.refuse(own_responses.render(refusal, policy.response_headers, computed))
+        page = own_responses.page_for(refusal, asked, self.clients.page) if asked else None
+        edits, with_body = policy.response_headers, not asked or asked.method != "HEAD"
+        self.refuse(own_responses.render(refusal, edits, computed, page, with_body))
 
     def refuse(self, response: bytes) -> None:
         self.write(response)

@@ -104,7 +104,7 @@ impl<C: Client> Exchange<'_, C> {
         self.status = refusal.status;
         self.account(pool, Some(&refusal), monotonic());
         let backend = self.dispatch.backend().map_or("", |backend| &backend.name);
-        let page = self.route.policy.page.map(|number| &self.routes.setup.pages[number][..]);
+        let page = self.routes.setup.page_of(&self.route.policy);
         Ending::Refused(own_responses::render(
             &refusal,
             Asker::of(self.request),

@@ -21,7 +21,7 @@ use std::task::{Context, Poll, ready};
 
 pub use self::ending::Ending;
 use super::admission::Count;
-use super::backend::Backend;
+use super::backend::{Backend, LOOKS_APART};
 use super::client::{Client, Failure, Piece};
 use super::dialler::{Dial, Dialled};
 use super::dispatch::Dispatch;
@@ -156,7 +156,7 @@ pub async fn serve(
         heard: now,
         is_congested: false,
         behind: None,
-        next_look: now + waiting::LOOKS_APART,
+        next_look: now + LOOKS_APART,
     };
     let pool = route.pool();
     let outcome = match forwarded {

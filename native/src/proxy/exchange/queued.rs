@@ -7,11 +7,10 @@ use std::rc::Rc;
 use std::task::Poll;
 
 use super::Exchange;
-use super::waiting::LOOKS_APART;
 use crate::alarms::monotonic;
 use crate::ipc::counters::{Gauge, PLACED};
 use crate::ipc::snapshot::Placement;
-use crate::proxy::backend::Backend;
+use crate::proxy::backend::{Backend, LOOKS_APART};
 use crate::proxy::client::{Client, Failure};
 use crate::proxy::client_limits::client_of;
 use crate::proxy::dispatch::Choice;

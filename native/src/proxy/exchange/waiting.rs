@@ -5,15 +5,12 @@ use std::task::{Context, Poll};
 
 use super::{Exchange, MOST_REPLAYED, Setback};
 use crate::alarms::{NEVER, monotonic};
-use crate::proxy::backend::Backend;
+use crate::proxy::backend::{Backend, LOOKS_APART};
 use crate::proxy::client::{Client, Failure};
 use crate::proxy::pool::Pool;
 use crate::proxy::refusal::Refusal;
 use crate::proxy::upstream::{Fault, Upstream};
 use crate::proxy::wire::{Stall, with_buffer};
-
-/// At a session's hold, and at a backend that may be frozen.
-pub const LOOKS_APART: f64 = 0.4;
 
 /// A backend that is leaving a connection may be sent a whole window before its GOAWAY reaches us.
 const MOST_REPLAYED_OVER_HTTP2: u64 = 1 << 20;

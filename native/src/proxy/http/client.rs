@@ -2,6 +2,7 @@
 
 use std::future::poll_fn;
 use std::task::{Context, Poll, ready};
+use std::time::Duration;
 
 use super::backend::PrivateConnections;
 use super::forwarding::Sender;
@@ -24,7 +25,9 @@ use crate::proxy::{http2, tunnel};
 /// Bytes of pipelined requests, past which no more is read.
 const MOST_AHEAD: usize = 16_384;
 /// At a stop, a client that was heard from this recently may have a request on the way.
-pub const STOPPING_IDLE: f64 = 0.5;
+const STOPPING_IDLE: f64 = 0.5;
+/// A refused client has so long to say whether it accepts the error page.
+const ACCEPT_WITHIN: Duration = Duration::from_secs(1);
 const HTTP2_PREFACE: &[u8] = b"PRI * HTTP/2.0\r\n";
 
 enum Next {
@@ -49,16 +52,7 @@ struct ClientConnection<'a> {
 
 pub async fn serve(shared: &'static Shared, mut accepted: Accepted) {
     let alarm = Alarm::new().await;
-    let mut client = ClientConnection {
-        shared,
-        wire: &mut accepted.wire,
-        sender: &accepted.sender,
-        body: BodyReader::Left(0),
-        private: PrivateConnections::default(),
-        keep_alive: true,
-        is_chunking: false,
-        until_close: false,
-    };
+    let mut client = ClientConnection::new(shared, &mut accepted.wire, &accepted.sender);
     let mut is_first = true;
     let ending = loop {
         let (request, body) = match client.next_request(&alarm, std::mem::take(&mut is_first)).await
@@ -105,7 +99,21 @@ pub async fn serve(shared: &'static Shared, mut accepted: Accepted) {
     }
 }
 
-pub async fn refuse(shared: &Shared, wire: &mut Wire, response: &OwnResponse, alarm: &Alarm) {
+/// Tells a client why its connection is refused.
+pub async fn turn_away(shared: &'static Shared, mut accepted: Accepted, refusal: Refusal) {
+    let (alarm, routes) = (Alarm::new().await, shared.routes());
+    let (mut asker, Accepted { wire, sender, .. }) = (Asker::default(), &mut accepted);
+    if refusal.status == 503 && routes.setup.page_of(&routes.setup.policies[0]).is_some() {
+        let mut client = ClientConnection::new(shared, wire, sender);
+        let next = tokio::time::timeout(ACCEPT_WITHIN, client.next_request(&alarm, false)).await;
+        if let Ok(Ok(Next::Request(request, _))) = next {
+            asker = Asker { is_grpc: false, ..Asker::of(&request) };
+        }
+    }
+    refuse(shared, wire, &own_responses::reject(shared, sender, &refusal, asker), &alarm).await;
+}
+
+async fn refuse(shared: &Shared, wire: &mut Wire, response: &OwnResponse, alarm: &Alarm) {
     wire.queue(&[&response.head, b"\r\n", &response.body]);
     closing::linger(shared, wire, alarm, false).await;
 }
@@ -118,7 +126,20 @@ struct Progress {
     began: Option<f64>,
 }
 
-impl ClientConnection<'_> {
+impl<'a> ClientConnection<'a> {
+    fn new(shared: &'static Shared, wire: &'a mut Wire, sender: &'a Sender) -> Self {
+        Self {
+            shared,
+            wire,
+            sender,
+            body: BodyReader::Left(0),
+            private: PrivateConnections::default(),
+            keep_alive: true,
+            is_chunking: false,
+            until_close: false,
+        }
+    }
+
     async fn next_request(&mut self, alarm: &Alarm, is_first: bool) -> Result<Next, Refusal> {
         let (mut progress, mut idle_since) = (Progress::default(), None);
         poll_fn(|cx| {

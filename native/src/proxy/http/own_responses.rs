@@ -49,7 +49,7 @@ pub fn reject(
     if policy.access_log {
         access_log::rejection(sender.identity.address, refusal, &rewrite.request_id);
     }
-    render(refusal, asker, &rewrite, "", None)
+    render(refusal, asker, &rewrite, "", routes.setup.page_of(policy))
 }
 
 pub fn render(
