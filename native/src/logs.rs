@@ -10,6 +10,7 @@ use std::net::IpAddr;
 use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, SystemTime};
 
+use rustix::fs::FileType;
 use serde::Deserialize;
 
 use crate::alarms::monotonic;
@@ -80,6 +81,7 @@ impl Line {
         Self { text, format, is_wanted }
     }
 
+    #[inline(always)] // so that the copy of a constant name is no call
     fn name(&mut self, name: &str) -> &mut Vec<u8> {
         match self.format {
             Format::Json => append(&mut self.text, &[b", \"", name.as_bytes(), b"\": "]),
@@ -228,7 +230,10 @@ fn start_writer() -> bool {
 }
 
 fn write_for_ever() {
-    let mut lines = Vec::new();
+    // A file takes any amount whole.
+    let is_file = rustix::fs::fstat(std::io::stderr())
+        .is_ok_and(|status| FileType::from_raw_mode(status.st_mode).is_file());
+    let (mut lines, most) = (Vec::new(), if is_file { usize::MAX } else { PIPE_BUF });
     loop {
         let mut queue = queue();
         while queue.lines.is_empty() {
@@ -238,17 +243,16 @@ fn write_for_ever() {
         }
         std::mem::swap(&mut lines, &mut queue.lines);
         drop(queue);
-        write(&lines);
+        write(&lines, most);
         lines.clear();
         std::thread::sleep(GATHER_FOR);
     }
 }
 
-/// Whole lines, and no more at once than a pipe takes whole, so that the lines of several
-/// processes do not mix.
-fn write(mut lines: &[u8]) {
+/// Whole lines, and no more at once than is taken whole, so that those of several processes do not mix.
+fn write(mut lines: &[u8], most: usize) {
     while !lines.is_empty() {
-        let most = &lines[..lines.len().min(PIPE_BUF)];
+        let most = &lines[..lines.len().min(most)];
         let end = memchr::memrchr(b'\n', most).or_else(|| memchr::memchr(b'\n', lines));
         let (now, later) = lines.split_at(end.map_or(lines.len(), |at| at + 1));
         let _ = std::io::stderr().write_all(now);

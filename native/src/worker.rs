@@ -35,7 +35,10 @@ pub fn run(seat: usize, [stream, side, counters]: [u16; 3]) -> io::Result<Infall
         let message = "closing a connection on an internal error";
         logs::log(Level::Error, message).text("traceback", panic.to_string());
     }));
-    let runtime = Builder::new_current_thread().enable_all().build_local(LocalOptions::default())?;
+    let runtime = Builder::new_current_thread()
+        .event_interval(255)
+        .enable_all()
+        .build_local(LocalOptions::default())?;
     runtime.block_on(async {
         let (receiver, sender) = channel::open(dialling::adopt(stream)?, side);
         let control = &*Box::leak(Box::new(ControlLink::new(sender)));

@@ -59,12 +59,17 @@ impl Request {
     }
 
     pub fn fields(&self) -> impl Iterator<Item = Field<'_>> {
+        self.fields.iter().map(|at| self.field(at))
+    }
+
+    fn field(&self, at: &[u32; 4]) -> Field<'_> {
         let part = |start: u32, end: u32| &self.text[start as usize..end as usize];
-        self.fields.iter().map(move |at| (part(at[0], at[1]), part(at[2], at[3])))
+        (part(at[0], at[1]), part(at[2], at[3]))
     }
 
     pub fn headers<'a>(&'a self, name: &str) -> impl Iterator<Item = &'a [u8]> {
-        self.fields().filter(move |(its_name, _)| its_name.is(name)).map(|(_, value)| value)
+        let alike = self.fields.iter().filter(|at| (at[1] - at[0]) as usize == name.len());
+        alike.map(|at| self.field(at)).filter(|(its, _)| its.is(name)).map(|(_, value)| value)
     }
 
     pub fn header(&self, name: &str) -> Option<&[u8]> {
@@ -127,15 +132,22 @@ impl Request {
 
     fn interpret(mut self) -> Result<Self, Malformed> {
         let is_modern = self.version != Version::Http10;
-        let (mut host, mut length, mut has_coding, mut has_options) = (None, None, false, false);
-        for (at, (name, _)) in self.fields().enumerate() {
+        let (mut host, mut length, mut has_coding) = (None, None, false);
+        let (mut closes, mut stays, mut upgrades) = (false, false, false);
+        for (at, (name, value)) in self.fields().enumerate() {
             if (name.is("host") && host.replace(at).is_some())
                 || (name.is("content-length") && length.replace(at).is_some())
             {
                 return Err("the request repeats its Host or its Content-Length".into());
             }
             has_coding |= name.is("transfer-encoding");
-            has_options |= name.is("connection");
+            if name.is("connection") {
+                for option in members(value) {
+                    closes |= option.is("close");
+                    stays |= option.is("keep-alive");
+                    upgrades |= option.is("upgrade");
+                }
+            }
         }
         if is_modern && host.is_none() {
             return Err("the request has no Host header".into());
@@ -159,14 +171,12 @@ impl Request {
             self.check_codings(length.is_some() || !is_modern)?;
             self.length = Length::Chunked;
         }
-        let says =
-            |word| has_options && self.headers("connection").flat_map(members).any(|x| x.is(word));
-        let keep_alive = !says("close") && (is_modern || says("keep-alive"));
+        self.keep_alive = !closes && (is_modern || stays);
         // Also in HTTP/1.0, which is what nginx speaks to us by default.
-        if says("upgrade") {
+        if upgrades {
             self.upgrade = syntax::upgrades(self.headers("upgrade"));
         }
-        Ok(Self { keep_alive, ..self })
+        Ok(self)
     }
 
     fn value_at(&self, field: usize) -> Range<usize> {

@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use super::syntax::{self, Length, Malformed, members};
+use super::syntax::{self, Field, Length, Malformed, members};
 use crate::ipc::snapshot::HeaderEdits;
 use crate::text::{Text, append};
 
@@ -63,7 +63,7 @@ impl ResponseParser<'_> {
         for line in lines {
             let (name, value) = syntax::split_field(line)?;
             if name.is("content-length") {
-                add_length(line, &mut stated, &mut head)?;
+                add_length(line, (name, value), &mut stated, &mut head)?;
             } else if name.is("connection") || name.is("proxy-connection") {
                 for option in members(value) {
                     match option {
@@ -129,8 +129,13 @@ fn status_line(line: &[u8], head: &mut Vec<u8>) -> Option<(u16, bool)> {
 }
 
 /// A length may be given several times, if it is the same (RFC 9110 8.6). It is sent once.
-fn add_length(line: &[u8], known: &mut Option<u64>, head: &mut Vec<u8>) -> Result<(), Malformed> {
-    let ((name, value), is_first) = (syntax::split_field(line)?, known.is_none());
+fn add_length(
+    line: &[u8],
+    (name, value): Field,
+    known: &mut Option<u64>,
+    head: &mut Vec<u8>,
+) -> Result<(), Malformed> {
+    let is_first = known.is_none();
     for each in value.parts(b',') {
         let length = syntax::content_length(each.trimmed())?;
         if *known.get_or_insert(length) != length {

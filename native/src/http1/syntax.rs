@@ -1,9 +1,14 @@
 //! What the heads of requests and of responses have in common.
 
-use crate::text::{self, Text, append};
+use std::sync::LazyLock;
+
+use memchr::memmem::Finder;
+
+use crate::text::{Text, append};
 
 /// Digits, so that a length fits any reader's signed 64 bits.
 const LONGEST_LENGTH: usize = 18;
+const SEARCHED_AT_ONCE: usize = 2048;
 /// RFC 9110 7.6.1
 pub const HOP_BY_HOP: [&str; 8] = [
     "connection",
@@ -64,11 +69,15 @@ pub fn is_token(text: &[u8]) -> bool {
 /// Where the first blank line ends, if there is none in the first `searched` bytes. A bare LF ends
 /// a line too (RFC 9112 2.2).
 pub fn end_of_head(data: &[u8], searched: usize) -> Option<usize> {
-    let start = searched.saturating_sub(2).min(data.len());
-    memchr::memchr_iter(b'\n', &data[start..]).find_map(|at| match data[start + at + 1..] {
-        [b'\n', ..] => Some(start + at + 2),
-        [b'\r', b'\n', ..] => Some(start + at + 3),
-        _ => None,
+    static ENDS: LazyLock<[Finder; 2]> =
+        LazyLock::new(|| [Finder::new("\n\r\n"), Finder::new("\n\n")]);
+    let (start, [usual, bare]) = (searched.saturating_sub(2).min(data.len()), &*ENDS);
+    // In steps, or each of many pipelined heads would have all the later ones searched.
+    (start..data.len()).step_by(SEARCHED_AT_ONCE).find_map(|at| {
+        let part = &data[at..data.len().min(at + SEARCHED_AT_ONCE + 2)];
+        let end = usual.find(part).map(|found| found + 3);
+        let sooner = bare.find(&part[..end.unwrap_or(part.len())]).map(|found| found + 2);
+        Some(at + sooner.or(end)?)
     })
 }
 
@@ -86,8 +95,10 @@ pub fn lines(mut rest: &[u8]) -> impl Iterator<Item = &[u8]> {
 }
 
 pub fn check_bytes(head: &[u8]) -> Result<(), Malformed> {
-    let is_stray = |at: usize| head[at] == 0 || head.get(at + 1).is_some_and(|next| *next != b'\n');
-    if memchr::memchr2_iter(0, b'\r', head).any(is_stray) {
+    // With no early return, the compiler tests many bytes at once.
+    let is_stray = |(byte, next): (&u8, &u8)| (*byte == 0) | ((*byte == b'\r') & (*next != b'\n'));
+    let pairs = head.iter().zip(head.get(1..).unwrap_or_default());
+    if pairs.fold(head.last() == Some(&0), |found, pair| found | is_stray(pair)) {
         return Err("a header has a NUL or a bare carriage return".into());
     }
     Ok(())
@@ -144,7 +155,7 @@ pub fn content_length(value: &[u8]) -> Result<u64, Malformed> {
     if !value.is_number() || digits.len() > LONGEST_LENGTH {
         return Err("the Content-Length is malformed".into());
     }
-    Ok(text::parse(digits).unwrap_or(0))
+    Ok(digits.iter().fold(0, |sum, digit| sum * 10 + u64::from(digit - b'0')))
 }
 
 /// The protocols in Upgrade headers that a tunnel may carry. After `h2c` or `h2`, a backend would

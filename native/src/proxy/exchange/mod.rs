@@ -37,7 +37,7 @@ use super::screening::screen;
 use super::shared::Shared;
 use super::tls::connecting::Protocol;
 use super::upstream::{Fault, Upstream};
-use super::wire::{Stall, with_buffer};
+use super::wire::{Stall, give_way, with_buffer};
 use crate::alarms::{Alarm, NEVER, monotonic};
 use crate::dialling::within;
 use crate::http1::request::{Request, Version};
@@ -183,6 +183,7 @@ impl<C: Client> Exchange<'_, C> {
         let mut next = None;
         loop {
             let backend = self.take_slot(pool, next).await?;
+            give_way().await;
             let mut idle = self.reuse(&backend);
             next = Some(loop {
                 let mut upstream = match idle.take() {
@@ -377,6 +378,9 @@ impl<C: Client> Exchange<'_, C> {
             return Ok(Some(response));
         }
 
+        if self.request.version != Version::Http2 {
+            give_way().await;
+        }
         let cx = &mut Context::from_waker(self.alarm.waker());
         with_buffer(|buffer| {
             let size = upstream.take_body(cx, buffer)?;

@@ -295,6 +295,9 @@ impl Client for ClientConnection<'_> {
         } else {
             b"Connection: close\r\n\r\n"
         });
+        if !self.keep_alive && first.trailers.is_some() {
+            self.wire.cork();
+        }
         self.write(cx, &head, first);
     }
 

@@ -43,6 +43,21 @@ pub fn with_buffer<T>(work: impl FnOnce(&mut [u8]) -> T) -> T {
     READS.with_borrow_mut(|buffer| work(buffer))
 }
 
+/// Before a write, lets the other tasks that are ready do their reading and parsing.
+///
+/// A write takes the kernel long enough to empty the processor's caches, and may wake another core.
+/// Both cost less when writes come in a run. Tokio's `yield_now` would also poll for events.
+pub fn give_way() -> impl Future<Output = ()> {
+    let mut has_waited = false;
+    std::future::poll_fn(move |cx| {
+        if std::mem::replace(&mut has_waited, true) {
+            return Poll::Ready(());
+        }
+        cx.waker().wake_by_ref();
+        Poll::Pending
+    })
+}
+
 enum Stream {
     Plain(TcpStream),
     Rustls(Box<TlsStream<TcpStream>>),
@@ -70,6 +85,7 @@ pub struct Wire {
     error: Option<i32>,
     /// We have said that we will send no more.
     is_shut: bool,
+    is_corked: bool,
     /// What its last read has yet to cost its task, out of the work that a task may do in one turn.
     debt: u8,
 }
@@ -95,6 +111,7 @@ impl Wire {
             sent: 0,
             error: None,
             is_shut: false,
+            is_corked: false,
             debt: 0,
         }
     }
@@ -205,6 +222,11 @@ impl Wire {
         }
     }
 
+    /// Before the last write, which then shares a packet with the goodbye.
+    pub fn cork(&mut self) {
+        self.is_corked = SockRef::from(&self.socket()).set_tcp_cork(true).is_ok();
+    }
+
     /// For the next `poll_flush`.
     pub fn queue(&mut self, pieces: &[&[u8]]) {
         if self.error.is_none() {
@@ -262,6 +284,8 @@ impl Wire {
     pub fn poll_goodbye(&mut self, cx: &mut Context) -> Poll<io::Result<()>> {
         ready!(self.poll_flush(cx))?;
         match &mut self.stream {
+            // A close would discard what is corked, if the other end had sent more.
+            _ if self.is_corked => return self.poll_shut(cx),
             Stream::Plain(_) => {}
             Stream::Rustls(stream) => stream.get_mut().1.send_close_notify(), // only once
             Stream::Openssl(_) => return self.poll_shut(cx),
