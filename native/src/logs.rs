@@ -92,8 +92,8 @@ impl Line {
 
     pub fn text(&mut self, name: &str, value: impl AsRef<[u8]>) -> &mut Self {
         let value = value.as_ref();
-        let is_bare = |byte: &u8| byte.is_ascii_graphic() && !matches!(byte, b'"' | b'=' | b'\\');
-        if self.format == Format::Text && !value.is_empty() && value.iter().all(is_bare) {
+        let is_bare = |byte| is_plain(byte) & (byte != b' ') & (byte != b'=');
+        if self.format == Format::Text && !value.is_empty() && all(value, is_bare) {
             self.name(name).extend_from_slice(value);
         } else {
             push_quoted(self.name(name), value);
@@ -159,10 +159,18 @@ fn push_time(to: &mut Vec<u8>) {
     });
 }
 
+fn is_plain(byte: u8) -> bool {
+    matches!(byte, b' '..=b'~') & (byte != b'"') & (byte != b'\\')
+}
+
+/// With no early return, the compiler tests many bytes at once.
+fn all(text: &[u8], test: impl Fn(u8) -> bool) -> bool {
+    text.iter().fold(true, |so_far, byte| so_far & test(*byte))
+}
+
 /// A JSON string in ASCII. A byte that is not UTF-8 becomes a lone surrogate, as it does in Python.
 fn push_quoted(to: &mut Vec<u8>, value: &[u8]) {
-    let is_plain = |byte: &u8| matches!(byte, b' '..=b'~') && !matches!(byte, b'"' | b'\\');
-    if value.iter().all(is_plain) {
+    if all(value, is_plain) {
         return append(to, &[b"\"", value, b"\""]);
     }
     to.push(b'"');
@@ -170,7 +178,7 @@ fn push_quoted(to: &mut Vec<u8>, value: &[u8]) {
         let invalid = chunk.invalid().iter().map(|byte| 0xdc00 | u16::from(*byte));
         for unit in chunk.valid().encode_utf16().chain(invalid) {
             match u8::try_from(unit) {
-                Ok(byte) if is_plain(&byte) => to.push(byte),
+                Ok(byte) if is_plain(byte) => to.push(byte),
                 Ok(byte @ (b'"' | b'\\' | b'\t' | b'\n' | b'\r')) => to.extend(byte.escape_ascii()),
                 _ => to.extend_from_slice(format!("\\u{unit:04x}").as_bytes()),
             }

@@ -19,6 +19,9 @@ use crate::proxy::{ControlLink, Memories, Server};
 use crate::routing::ring::Ring;
 use crate::{RELEASE, alarms, dialling, shortages, system};
 
+/// Of tasks, between two looks for new events. Each look breaks up a run of writes.
+const POLLS_IN_A_TURN: u32 = 255;
+
 pub fn run(seat: usize, [stream, side, counters]: [u16; 3]) -> io::Result<Infallible> {
     system::ignore_signals_for_control();
     // Control may have started it from a descriptor, whose number would then be its name.
@@ -35,10 +38,9 @@ pub fn run(seat: usize, [stream, side, counters]: [u16; 3]) -> io::Result<Infall
         let message = "closing a connection on an internal error";
         logs::log(Level::Error, message).text("traceback", panic.to_string());
     }));
-    let runtime = Builder::new_current_thread()
-        .event_interval(255)
-        .enable_all()
-        .build_local(LocalOptions::default())?;
+    let mut runtime = Builder::new_current_thread();
+    let runtime =
+        runtime.event_interval(POLLS_IN_A_TURN).enable_all().build_local(LocalOptions::default())?;
     runtime.block_on(async {
         let (receiver, sender) = channel::open(dialling::adopt(stream)?, side);
         let control = &*Box::leak(Box::new(ControlLink::new(sender)));

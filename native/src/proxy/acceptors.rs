@@ -2,10 +2,10 @@
 
 use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
+use std::convert::Infallible;
 use std::future::poll_fn;
 use std::io;
 use std::rc::Rc;
-use std::task::Poll;
 
 use socket2::SockRef;
 use tokio::net::TcpListener;
@@ -88,6 +88,7 @@ fn start(
         routes: routes.clone(),
         tls: None,
         complaints,
+        port: socket.local_addr().map_or(0, |address| address.port()),
     });
     let acceptor =
         Rc::new(Acceptor { socket, binding: RefCell::new(binding), loaded: RefCell::default() });
@@ -121,6 +122,7 @@ impl Acceptor {
             routes: routes.clone(),
             tls,
             complaints,
+            port: old.port,
         }));
     }
 
@@ -130,16 +132,16 @@ impl Acceptor {
         self.accept_those_waiting(shared);
         loop {
             let error = poll_fn(|cx| {
+                let mut has_memory = false; // It is looked for once for all who come together.
                 loop {
-                    match std::task::ready!(self.socket.poll_accept(cx)).and_then(with_memory) {
-                        Ok((socket, peer)) => {
-                            listener::take(shared, &self.binding.borrow(), socket, peer)
-                        }
-                        Err(error) => return Poll::Ready(error),
+                    let (socket, peer) = std::task::ready!(self.socket.poll_accept(cx))?;
+                    if !std::mem::replace(&mut has_memory, true) {
+                        shortages::require_memory()?;
                     }
+                    listener::take(shared, &self.binding.borrow(), socket, peer);
                 }
             });
-            let error = error.await;
+            let Err::<Infallible, io::Error>(error) = error.await;
             if shortages::note(&error) {
                 let complaints = self.binding.borrow().complaints.clone();
                 complaints.log(Level::Error, "cannot accept connections", |x| {
@@ -172,8 +174,4 @@ impl Acceptor {
             self.accept_those_waiting(shared);
         }
     }
-}
-
-fn with_memory<T>(connection: T) -> io::Result<T> {
-    shortages::require_memory().map(|()| connection)
 }

@@ -1,7 +1,7 @@
 //! Counting a worker's connections against its share of limits.connections, and its refusals.
 
 use std::cell::{Cell, RefCell};
-use std::collections::HashMap;
+use std::collections::hash_map::{Entry, HashMap};
 use std::net::IpAddr;
 use std::rc::Rc;
 
@@ -48,10 +48,11 @@ impl Drop for Place {
     fn drop(&mut self) {
         self.admission.row.add(CONNECTIONS, -1);
         let mut by_client = self.admission.by_client.borrow_mut();
-        if let Some(client) = self.client
-            && let Some(count) = by_client.remove(&client).filter(|count| *count > 1)
-        {
-            by_client.insert(client, count - 1);
+        if let Some(Entry::Occupied(mut count)) = self.client.map(|it| by_client.entry(it)) {
+            *count.get_mut() -= 1;
+            if *count.get() == 0 {
+                count.remove();
+            }
         }
     }
 }

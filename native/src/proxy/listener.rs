@@ -1,5 +1,6 @@
 //! What comes first on a connection: its admission, a PROXY header, and then TLS.
 
+use std::cell::OnceCell;
 use std::io::{self, ErrorKind};
 use std::net::SocketAddr;
 use std::rc::Rc;
@@ -34,6 +35,8 @@ pub struct Binding {
     pub routes: Rc<Routes>,
     pub tls: Option<Arc<ServerConfig>>,
     pub complaints: Rc<Throttle>,
+    /// The listening socket's.
+    pub port: u16,
 }
 
 /// What a connection takes of the worker's limit, and of its client's.
@@ -59,7 +62,7 @@ pub struct Accepted {
 
 impl Accepted {
     pub fn ends(&self) -> Ends {
-        let own = Ends { source: self.peer, destination: self.sender.local, tls: false };
+        let own = Ends { source: self.peer, destination: self.wire.local_address(), tls: false };
         self.proxied.as_deref().copied().unwrap_or(own)
     }
 }
@@ -69,7 +72,6 @@ type Claimed = Result<Option<Claim>, (Refusal, Option<Counted>)>;
 
 struct Arrival {
     peer: SocketAddr,
-    local: SocketAddr,
     proxied: Option<Ends>,
 }
 
@@ -89,9 +91,10 @@ impl Arrival {
 pub fn take(shared: &'static Shared, binding: &Rc<Binding>, socket: TcpStream, peer: SocketAddr) {
     let (listener, admission) = (&binding.listener, &shared.admission);
     // A health check's connection has often been reset already.
-    let is_open = listener.tcp.is_none() || socket.peer_addr().is_ok();
-    let (Ok(local), true) = (socket.local_addr(), is_open) else { return };
-    let arrival = Arrival { peer, local, proxied: None };
+    if listener.tcp.is_some() && socket.peer_addr().is_err() {
+        return;
+    }
+    let arrival = Arrival { peer, proxied: None };
     if listener.certificates.is_empty() && listener.proxies.is_none() {
         let claimed = arrival.claim(shared);
         return admit(shared, binding, Wire::plain(socket), arrival, claimed);
@@ -186,15 +189,15 @@ fn admit(
     };
     let client =
         (!routes.setup.trusted.contains(address)).then(|| client_of(address, &routes.setup));
-    let Arrival { peer, local, proxied } = arrival;
+    let Arrival { peer, proxied } = arrival;
     let sender = Sender {
         identity: Identity {
             address,
             https: wire.is_secure() || proxied.is_some_and(|ends| ends.tls),
         },
         listener: binding.listener.clone(),
-        local,
-        port: proxied.map_or(local, |ends| ends.destination).port(),
+        local: OnceCell::new(),
+        port: proxied.map_or(binding.port, |ends| ends.destination.port()),
     };
     let seat = Seat { _place: admission.place(client), _claim: claim };
     let accepted = Accepted { wire, sender, seat, peer, proxied: proxied.map(Box::new) };

@@ -211,12 +211,15 @@ impl<'a> ClientConnection<'a> {
             unread.drain(..size).collect()
         };
         let request = Request::parse(head, limit)?;
+        if request.named_host().is_none() {
+            self.sender.local.get_or_init(|| self.wire.local_address().to_string());
+        }
         // A proxy in front that reads a bare LF otherwise would see the body end elsewhere.
         self.body = BodyReader::new(request.length, limit, false);
         if !request.has_body() {
             return Ok(Some(Next::Request(request, Vec::new())));
         }
-        let mut body = std::mem::take(unread);
+        let mut body = std::mem::take(&mut self.wire.unread);
         let size = self.wire.unframe(&mut self.body, &mut body)?;
         body.truncate(size);
         Ok(Some(Next::Request(request, body)))
@@ -295,9 +298,7 @@ impl Client for ClientConnection<'_> {
         } else {
             b"Connection: close\r\n\r\n"
         });
-        if !self.keep_alive && first.trailers.is_some() {
-            self.wire.cork();
-        }
+
         self.write(cx, &head, first);
     }
 

@@ -4,8 +4,9 @@
 //! 7.6.1). Who the client is, only a trusted proxy may say.
 
 use std::borrow::Cow;
+use std::cell::OnceCell;
 use std::collections::HashSet;
-use std::net::{IpAddr, SocketAddr};
+use std::net::IpAddr;
 use std::rc::Rc;
 
 use crate::http1::request::Request;
@@ -39,16 +40,16 @@ impl Identity {
 pub struct Sender {
     pub identity: Identity,
     pub listener: Rc<Listener>,
-    /// Our own end.
-    pub local: SocketAddr,
+    /// Our own end, once a request has named no host.
+    pub local: OnceCell<String>,
     /// That the client connected to.
     pub port: u16,
 }
 
 impl Sender {
     /// An HTTP/1.0 request that names no host gets our own address.
-    pub fn host_of<'a>(&self, request: &'a Request) -> Cow<'a, [u8]> {
-        request.named_host().map_or_else(|| self.local.to_string().into_bytes().into(), Cow::from)
+    pub fn host_of<'a>(&'a self, request: &'a Request) -> &'a [u8] {
+        request.named_host().or(self.local.get().map(String::as_bytes)).unwrap_or_default()
     }
 }
 
@@ -110,7 +111,7 @@ pub fn forward(
     let (is_trusted, options) = (trusted.contains(sender.identity.address), options(request));
     let mut head = Vec::with_capacity(request.size() + 128);
     append(&mut head, &[request.method(), b" ", request.target(), b" HTTP/1.1\r\n"]);
-    let own_host = request.named_host().is_none().then_some((&b"Host"[..], &*host));
+    let own_host = request.named_host().is_none().then_some((&b"Host"[..], host));
     for (name, value) in own_host.into_iter().chain(request.fields()) {
         let crosses = if options.is_empty() && !shapes.has(name) {
             true
@@ -136,7 +137,7 @@ pub fn forward(
         push_ip(&mut head, sender.identity.address);
         head.extend_from_slice(b"\r\n");
     }
-    for (name, value) in [(PROTO, sender.identity.scheme()), (HOST, &host)] {
+    for (name, value) in [(PROTO, sender.identity.scheme()), (HOST, host)] {
         if !((is_trusted && request.has(name)) || edits.removes(name.as_bytes())) {
             push_field(&mut head, name.as_bytes(), value);
         }

@@ -96,7 +96,7 @@ impl<'a> Rewrite<'a> {
             let (sent, mut located) = (self.request_head(sent, backend), Vec::new());
             let asked = Asked {
                 prefix: &self.whole_prefix(),
-                public: &self.host(),
+                public: self.host(),
                 internal: syntax::values(&sent, "host").next().unwrap_or_default(),
                 https: self.client.https,
                 is_at_prefix: self.request.is_some_and(|request| request.path() == self.prefix),
@@ -138,15 +138,15 @@ impl<'a> Rewrite<'a> {
     }
 
     /// The one that the request names to us.
-    pub fn own_host(&self) -> Cow<'a, [u8]> {
+    pub fn own_host(&self) -> &'a [u8] {
         self.request.map(|request| self.sender.host_of(request)).unwrap_or_default()
     }
 
     /// The one that the client asked for.
-    fn host(&self) -> Cow<'a, [u8]> {
+    fn host(&self) -> &'a [u8] {
         Some(self.first_believed("x-forwarded-host"))
             .filter(|it| is_host(it))
-            .map_or_else(|| self.own_host(), Cow::from)
+            .unwrap_or_else(|| self.own_host())
     }
 
     /// One element, for the client (RFC 7239 4). A value with a colon is quoted.
@@ -157,8 +157,8 @@ impl<'a> Rewrite<'a> {
         } else {
             [b"for=", &ip[..]].concat()
         };
-        if is_host(&host) {
-            append(&mut element, &[b";host=\"", &host, b"\""]);
+        if is_host(host) {
+            append(&mut element, &[b";host=\"", host, b"\""]);
         }
         append(&mut element, &[b";proto=", self.client.scheme()]);
         element

@@ -7,6 +7,7 @@ pub mod splice;
 
 use std::cell::RefCell;
 use std::io::{self, ErrorKind, IoSlice};
+use std::net::{Ipv4Addr, SocketAddr};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::pin::Pin;
 use std::task::{Context, Poll, Waker, ready};
@@ -85,7 +86,7 @@ pub struct Wire {
     error: Option<i32>,
     /// We have said that we will send no more.
     is_shut: bool,
-    is_corked: bool,
+
     /// What its last read has yet to cost its task, out of the work that a task may do in one turn.
     debt: u8,
 }
@@ -111,7 +112,7 @@ impl Wire {
             sent: 0,
             error: None,
             is_shut: false,
-            is_corked: false,
+
             debt: 0,
         }
     }
@@ -222,11 +223,6 @@ impl Wire {
         }
     }
 
-    /// Before the last write, which then shares a packet with the goodbye.
-    pub fn cork(&mut self) {
-        self.is_corked = SockRef::from(&self.socket()).set_tcp_cork(true).is_ok();
-    }
-
     /// For the next `poll_flush`.
     pub fn queue(&mut self, pieces: &[&[u8]]) {
         if self.error.is_none() {
@@ -284,8 +280,6 @@ impl Wire {
     pub fn poll_goodbye(&mut self, cx: &mut Context) -> Poll<io::Result<()>> {
         ready!(self.poll_flush(cx))?;
         match &mut self.stream {
-            // A close would discard what is corked, if the other end had sent more.
-            _ if self.is_corked => return self.poll_shut(cx),
             Stream::Plain(_) => {}
             Stream::Rustls(stream) => stream.get_mut().1.send_close_notify(), // only once
             Stream::Openssl(_) => return self.poll_shut(cx),
@@ -315,6 +309,11 @@ impl Wire {
             Stream::Rustls(stream) => stream.get_ref().0.as_fd(),
             Stream::Openssl(stream) => stream.get_ref().as_fd(),
         }
+    }
+
+    pub fn local_address(&self) -> SocketAddr {
+        let own = SockRef::from(&self.socket()).local_addr().ok().and_then(|it| it.as_socket());
+        own.unwrap_or((Ipv4Addr::UNSPECIFIED, 0).into())
     }
 
     pub fn is_secure(&self) -> bool {
