@@ -164,3 +164,22 @@ pub fn upgrades<'a>(values: impl Iterator<Item = &'a [u8]>) -> Vec<u8> {
     let is_http2 = |offer: &[u8]| offer.before(b'/').is("h2c") || offer.before(b'/').is("h2");
     values.flat_map(members).filter(|offer| !is_http2(offer)).collect::<Vec<_>>().join(&b", "[..])
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_first_blank_line_is_found_on_either_side_of_a_step() {
+        for size in SEARCHED_AT_ONCE - 5..SEARCHED_AT_ONCE + 5 {
+            for (end, later) in [("\n\r\n", "a\n\n"), ("\n\n", "\r\n"), ("\n\r\n", "\n")] {
+                let head = "a".repeat(size) + end;
+                let data = head.clone() + later;
+                assert_eq!(end_of_head(&head.as_bytes()[..head.len() - 1], 0), None);
+                for searched in [0, 1, 3, head.len() - 1] {
+                    assert_eq!(end_of_head(data.as_bytes(), searched), Some(head.len()));
+                }
+            }
+        }
+    }
+}

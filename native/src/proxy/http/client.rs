@@ -298,7 +298,6 @@ impl Client for ClientConnection<'_> {
         } else {
             b"Connection: close\r\n\r\n"
         });
-
         self.write(cx, &head, first);
     }
 
