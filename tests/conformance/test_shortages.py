@@ -67,7 +67,7 @@ def test_without_a_port_requests_connections_and_relays_are_refused(network, apa
         apart.worker.send(ServeRelay("default", "A"), [theirs.fileno()])
         theirs.close()
         assert apart.keep(Wire(ours)).ended() == b""
-    assert shortages(apart) == {"ports": 3}
+    eventually(lambda: shortages(apart) == {"ports": 3})
     assert_nobody_is_blamed(apart)
     assert not b.was_dialled()
     (line,) = apart.logged("out of ports")

@@ -59,8 +59,15 @@ class Wire:
         self.socket.settimeout(PATIENCE)
         return sent
 
-    def _fill(self):
-        data = self.socket.recv(1 << 20)
+    def read_slowly(self, size, seconds):
+        """Take so much from the socket at an even pace. It is kept for the next read."""
+        self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 65536)  # or it would grow
+        for _ in range(100):
+            self._fill(size // 100)
+            time.sleep(seconds / 100)
+
+    def _fill(self, most=1 << 20):
+        data = self.socket.recv(most)
         self._unread += data
         return data
 

@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from h2.settings import SettingCodes
 
+from stickylb.settings import Timeouts
 from tests.harness.http2 import (
     Server,
     Type,
@@ -50,6 +51,16 @@ def test_a_download_with_no_window_stops_its_backend_and_no_other_stream(stage):
 def test_a_client_that_gives_window_but_does_not_read_stops_its_backend(stage):
     connect(stage.start()).get()
     assert stage.backend.asked().send(ENDLESS).flood(2 * SOCKET_BUFFERS) < SOCKET_BUFFERS
+
+
+def test_a_slow_reader_is_kept_though_the_socket_has_no_room_for_longer_than_idle(stage):
+    """Linux reports room only once a third of the send buffer is free."""
+    stream = connect(stage.start(timeouts=Timeouts(idle=3))).get()
+    backend = stage.backend.asked().send(ENDLESS)
+    sent = backend.flood(2 * SOCKET_BUFFERS)
+    backend.close()
+    stream.connection.wire.read_slowly(1_000_000, seconds=5)
+    assert len(stream.rest()) == sent
 
 
 def test_an_upload_that_its_backend_does_not_read_stops_its_client_and_no_other_stream(stage):
