@@ -29,19 +29,17 @@ def read_first(chain: bytes) -> x509.Certificate | None:
 class Validity(NamedTuple):
     begins: datetime
     ends: datetime
+    overdue: datetime  # from when it expires soon
 
     @classmethod
     def of(cls, chain: bytes) -> Self | None:
         """The time in which every certificate of a chain is valid. None if it cannot be read."""
         if not (certificates := _read_chain(chain)):
             return None
-        begins = max(each.not_valid_before_utc for each in certificates)
-        return cls(begins, min(each.not_valid_after_utc for each in certificates))
-
-    @property
-    def overdue(self) -> datetime:
-        """From when it expires soon. ACME clients renew with a third of its life left."""
-        return self.ends - min(SOON, (self.ends - self.begins) / 6)
+        lives = [(each.not_valid_before_utc, each.not_valid_after_utc) for each in certificates]
+        # ACME clients renew with a third of the life left.
+        overdue = min(ends - min(SOON, (ends - begins) / 6) for begins, ends in lives)
+        return cls(max(begins for begins, _ in lives), min(ends for _, ends in lives), overdue)
 
     def state(self) -> State:
         now = datetime.now(UTC)
@@ -55,7 +53,7 @@ class Validity(NamedTuple):
         return self.begins <= datetime.now(UTC) < self.ends
 
     def warning(self, path: str) -> str | None:
-        begins, ends = (f"{each:%Y-%m-%d %H:%M} UTC" for each in self)
+        begins, ends = (f"{each:%Y-%m-%d %H:%M} UTC" for each in (self.begins, self.ends))
         return {
             "expired": f"the certificate in {path} expired on {ends}; renew it",
             "expiring": f"the certificate in {path} expires soon, on {ends}; renew it",

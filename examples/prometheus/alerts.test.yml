@@ -466,9 +466,9 @@ tests:
       - series: stickylb_certificate_warning_timestamp_seconds{job="stickylb", instance="lb-1", file="b.pem"}
         values: 172800x130
     alert_rule_test:
-      - {alertname: StickylbCertificateExpiring, eval_time: 59m, exp_alerts: []}
+      - {alertname: StickylbCertificateExpiring, eval_time: 4m, exp_alerts: []}
       - alertname: StickylbCertificateExpiring
-        eval_time: 60m
+        eval_time: 5m
         exp_alerts:
           - exp_labels: {severity: warning, job: stickylb, instance: lb-1, file: a.pem}
             exp_annotations:

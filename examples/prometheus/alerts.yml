@@ -174,7 +174,7 @@ groups:
         expr: >-
           stickylb_certificate_warning_timestamp_seconds <= time()
           and stickylb_certificate_expiry_timestamp_seconds > time()
-        for: 1h
+        for: 5m
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.file }} on {{ $labels.instance }} expires soon."

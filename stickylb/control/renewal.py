@@ -6,29 +6,26 @@ one that is half written, or whose key has yet to follow, harms nothing: the old
 
 import asyncio
 import os
-import ssl
 from collections.abc import Callable, Container, Iterable
 from dataclasses import dataclass
-from pathlib import Path
-from time import monotonic, time
+from itertools import starmap
+from time import monotonic
 
 from stickylb import dialling, endpoints, shortages
 from stickylb.config import key_kinds
+from stickylb.control import renewed_files
 from stickylb.control.compiler import certificates
 from stickylb.control.history import Event, History
+from stickylb.control.renewed_files import Stamp
 from stickylb.control.report import CertificateReport
 from stickylb.ipc import snapshot
-from stickylb.settings import Authorities, Certificate
+from stickylb.settings import Certificate
 from stickylb.validity import Validity
 
 LOOK_EVERY = 1.0
-# A copy may stall just after the first certificate, and the file then looks whole.
-CHAIN_WITHIN = 10.0
 REMIND_EVERY = 86_400.0  # of an expiry, in the log
 # Whoever steals the keys of session tickets can read the TLS 1.2 sessions that they were used for.
 TICKETS_LAST = 43_200.0
-_BEGINS = b"-----BEGIN CERTIFICATE"
-_Stamp = list[tuple[int, ...] | None]
 
 
 @dataclass
@@ -36,8 +33,8 @@ class _Pair:
     loaded: snapshot.Certificate
     validity: Validity | None
     is_native: bool  # the native engine presents it
-    seen: _Stamp | None = None  # the files at the last look,
-    judged: _Stamp | None = None  # and when they were last read
+    seen: Stamp | None = None  # the files at the last look,
+    judged: Stamp | None = None  # and when they were last read
     problem: str | None = None  # why the files that are on disk are not in use
     told: str | None = None  # the last warning of expiry that was logged,
     remind_at: float = 0.0  # and when it is due again
@@ -45,8 +42,8 @@ class _Pair:
 
 @dataclass
 class _Trusted:
-    seen: _Stamp | None = None
-    judged: _Stamp | None = None
+    seen: Stamp | None = None
+    judged: Stamp | None = None
     problem: str | None = None
 
 
@@ -76,9 +73,14 @@ class Renewal:
         self._trusted = {path: _Trusted() for path in paths}
 
     def report(self) -> list[CertificateReport]:
+        """A `ca` file is in it only while it cannot be used."""
         return [
             CertificateReport(files.cert, pair.loaded.names, pair.validity, pair.problem)
             for files, pair in self._pairs.items()
+        ] + [
+            CertificateReport(path, (), None, file.problem)
+            for path, file in self._trusted.items()
+            if file.problem
         ]
 
     async def run(self) -> None:
@@ -91,12 +93,13 @@ class Renewal:
     async def _look(self, pairs: dict[Certificate, _Pair], trusted: dict[str, _Trusted]) -> None:
         changed = False
         try:
-            stamps = await asyncio.to_thread(_stamps, pairs)
-            for (files, pair), stamp in zip(pairs.items(), stamps, strict=True):
+            paths = [(files.cert, files.key) for files in pairs] + [(path,) for path in trusted]
+            stamps = await asyncio.to_thread(lambda: list(starmap(renewed_files.stamp, paths)))
+            for (files, pair), stamp in zip(pairs.items(), stamps, strict=False):
                 if _is_due(pair, stamp):
                     changed |= await self._take(files, pair, stamp)
-            for path, file in trusted.items():
-                if _is_due(file, stamp := [await asyncio.to_thread(_stamp, path)]):
+            for (path, file), stamp in zip(trusted.items(), stamps[len(pairs) :], strict=True):
+                if _is_due(file, stamp):
                     changed |= await self._take_authorities(path, file, stamp)
             if monotonic() >= self._tickets_end:
                 self._change_ticket_secret()
@@ -105,10 +108,10 @@ class Renewal:
             for callback in self.on_change if changed else ():
                 callback()
 
-    async def _take(self, files: Certificate, pair: _Pair, stamp: _Stamp) -> bool:
+    async def _take(self, files: Certificate, pair: _Pair, stamp: Stamp) -> bool:
         """Says whether a new pair is now in use."""
         try:
-            found = await asyncio.to_thread(_read, files, pair.loaded, stamp)
+            found = await asyncio.to_thread(renewed_files.read_pair, files, pair.loaded, stamp)
         except OSError as error:
             if not shortages.resource_of(error):
                 self._refuse(files, pair, dialling.describe(error))
@@ -126,19 +129,20 @@ class Renewal:
         self._history.note(Event("info", "renewed a certificate", {"file": files.cert, **expires}))
         return True
 
-    async def _take_authorities(self, path: str, file: _Trusted, stamp: _Stamp) -> bool:
+    async def _take_authorities(self, path: str, file: _Trusted, stamp: Stamp) -> bool:
         try:
             in_use = endpoints.authorities(path)
-            found = await asyncio.to_thread(_read_authorities, in_use, stamp)
+            found = await asyncio.to_thread(renewed_files.read_authorities, in_use, stamp)
         except OSError as error:
             if (reason := dialling.describe(error)) != file.problem:
                 file.problem = reason
                 message = "a ca file cannot be used; its last good certificates stay in use"
                 self._history.note(Event("warning", message, {"file": path, "reason": reason}))
             return False
+        file.problem = None
         if found is None or self._trusted.get(path) is not file:  # or a reload has read it since
             return False
-        file.judged, file.problem = stamp, None
+        file.judged = stamp
         if found == in_use:
             return False
         endpoints.use(found)
@@ -165,72 +169,7 @@ class Renewal:
         self.ticket_secret, self._tickets_end = os.urandom(32), monotonic() + TICKETS_LAST
 
 
-def _is_due(watched: _Pair | _Trusted, stamp: _Stamp) -> bool:
+def _is_due(watched: _Pair | _Trusted, stamp: Stamp) -> bool:
     has_settled, watched.seen = stamp == watched.seen, stamp
     # What kept a file from being read may pass with no change to it.
     return has_settled and (stamp != watched.judged or bool(watched.problem))
-
-
-def _stamps(pairs: Iterable[Certificate]) -> list[_Stamp]:
-    return [[_stamp(files.cert), _stamp(files.key)] for files in pairs]
-
-
-def _stamp(path: str) -> tuple[int, ...] | None:
-    """It follows links, which is how certbot and Kubernetes replace a file."""
-    try:
-        status = os.stat(path)
-    except OSError:
-        return None
-    return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
-
-
-def _read(
-    files: Certificate, in_use: snapshot.Certificate, stamp: _Stamp
-) -> snapshot.Certificate | None:
-    """None if the files changed meanwhile. Raises OSError if they cannot be used."""
-    found = certificates.read(files)
-    if _stamps([files]) != [stamp]:
-        return None
-    if found != in_use:
-        _check(found, in_use, _is_fresh(files.cert))
-    return found
-
-
-def _read_authorities(in_use: Authorities, stamp: _Stamp) -> Authorities | None:
-    """None if the file changed meanwhile. Raises OSError if it cannot be used."""
-    text = Path(in_use.path).read_bytes()
-    if [_stamp(in_use.path)] != stamp:
-        return None
-    found = endpoints.parse_authorities(in_use.path, text)
-    if found != in_use:
-        _check_end(text)
-        has_only_lost = set(found.pem.splitlines()) < set(in_use.pem.splitlines())
-        if has_only_lost and _is_fresh(in_use.path):
-            raise OSError("it has lost certificates, which may be yet to come")
-        dialling.tls_context(found.pem, None, None)
-    return found
-
-
-def _is_fresh(path: str) -> bool:
-    return abs(time() - os.stat(path).st_ctime) < CHAIN_WITHIN
-
-
-def _check_end(text: bytes) -> None:
-    # OpenSSL passes over a file's last certificate if the file ends within its first line.
-    if b"\n-" in text.rpartition(b"-----END ")[2]:
-        raise OSError("the certificate's file is cut short")
-
-
-def _check(found: snapshot.Certificate, in_use: snapshot.Certificate, is_fresh: bool) -> None:
-    _check_end(found.chain)
-    if is_fresh and found.chain.count(_BEGINS) == 1 < in_use.chain.count(_BEGINS):
-        raise OSError("the certificate has no chain, which may be yet to come")
-    try:
-        certificates.check(found)
-    except ssl.SSLError as error:
-        if error.reason == "KEY_VALUES_MISMATCH":
-            raise OSError("the key does not match the certificate") from None
-        raise
-    new, old = Validity.of(found.chain), Validity.of(in_use.chain)
-    if new and old and old.is_current() and not new.is_current():
-        raise OSError(f"the certificate is {new.state()}")

@@ -1,5 +1,7 @@
 """`error_page` and `maintenance`."""
 
+import socket
+
 import pytest
 
 from stickylb.settings import Headers, Limits, Listener, Pool, Route, Timeouts
@@ -48,7 +50,10 @@ def test_a_connection_past_the_limit_gets_the_page_if_it_asks_for_it_in_time(sta
     assert stage.connect().send(request(HTML)).refusal() == (503, PAGE.decode())
     assert stage.connect().send(GET).refusal() == plain
     assert (silent.refusal(), slow.refusal()) == (plain, plain)
-    assert stage.refusals() == {"connections": 4}
+    leaving = stage.connect()
+    leaving.socket.shutdown(socket.SHUT_WR)
+    assert leaving.refusal() == plain
+    assert stage.refusals() == {"connections": 5}
 
 
 def test_a_head_request_gets_no_body(stage):

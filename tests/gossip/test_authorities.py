@@ -86,12 +86,11 @@ async def test_a_renewed_file_is_taken_with_no_reload_once_it_is_whole(
     both = Path(other_authority.file).read_text() + ca.read_text()
     ca.write_text(both[:-100])
     await until(lambda: one.logged("a ca file cannot be used", file=str(ca)))
+    assert [each["file"] for each in (await one.status())["certificates"]] == [str(ca)]
     await assert_all_verify(cluster, "AC")
     ca.write_text(both)
     await assert_all_verify(cluster, "ABC")
-
-    shutil.copy(authority.file, ca)
-    await until(lambda: [e for e in one.logged("cannot be used") if "has lost" in e["reason"]])
+    assert (await one.status())["certificates"] == []
     assert len(one.logged("renewed a ca file", file=str(ca))) == 1
 
 

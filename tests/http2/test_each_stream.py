@@ -156,6 +156,11 @@ def test_each_stream_counts_against_its_clients_rate(stage):
     assert int(head.one("retry-after")) > 0
 
 
+def test_a_connection_past_the_limit_gets_the_error_page(stage):
+    stage.start(limits=Limits(connections=1), error_page="/page", pages={"/page": PAGE}).ask()
+    assert connect(stage).get("/", ("accept", "text/html")).response() == (503, PAGE)
+
+
 def test_a_body_past_the_limit_is_refused_and_never_ends_at_the_backend(stage):
     client = connect(stage.start(limits=Limits(body=5)))
     assert client.post("/", ("content-length", "6")).head().status == 413

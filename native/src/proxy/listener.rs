@@ -216,9 +216,8 @@ fn admit(
         (None, Some((refusal, Some(counted)))) if accepted.wire.has_agreed_on_http2() => {
             http2::client::spawn(shared, accepted, Some((refusal, counted)));
         }
-        (None, Some((refusal, Some(counted)))) => drop(spawn_local(async move {
-            Box::pin(http::client::turn_away(shared, accepted, refusal)).await;
-            drop(counted);
-        })),
+        (None, Some((refusal, Some(counted)))) => {
+            spawn_local(http::client::turn_away(shared, accepted, refusal, counted));
+        }
     }
 }

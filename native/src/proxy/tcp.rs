@@ -82,14 +82,13 @@ async fn connect(
             Choice::Wait(wait) => wait.await,
         }
     };
-    let header = proxy_protocol::header_for(accepted.ends());
+
     loop {
         dispatch.go_to(&backend);
         dispatch.dial_began = Some(monotonic());
-        let (timeout, preamble) = (
-            pool.view().spec.connect_timeout,
-            if backend.spec().send_proxy { &header[..] } else { b"" },
-        );
+        let header = backend.spec().send_proxy.then(|| proxy_protocol::header_for(accepted.ends()));
+        let (timeout, preamble) =
+            (pool.view().spec.connect_timeout, header.as_deref().unwrap_or_default());
         let dialled = shared
             .dialler
             .dial(Dial { backend: &backend, setup, timeout, protocol: Protocol::Raw, preamble })

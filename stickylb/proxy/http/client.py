@@ -336,7 +336,8 @@ class ClientConnection(web.RequestHandler):
 
     @property
     def is_idle(self) -> bool:
-        return not (self.serving or self._unread or self._closing or self._lingering_until)
+        is_ending = self._closing or self._lingering_until or self._being_refused
+        return not (self.serving or self._unread or is_ending)
 
     # Ending.
 
@@ -393,6 +394,8 @@ class ClientConnection(web.RequestHandler):
             self.abort(reset=True)
         elif self.serving is not None:
             self.serving.abandon()
+        elif self._being_refused and not (self._closing or self._lingering_until):
+            self.reject(Overload("connections"))
         self._closing, self._lingering_until = True, 0.0
         self.await_reading()
 

@@ -13,6 +13,7 @@ use crate::http1::request::{self, NO_HTTP2, Request, TOO_LARGE, Version};
 use crate::http1::response::Response;
 use crate::http1::syntax::{self, Length, Malformed};
 
+use crate::proxy::admission::Counted;
 use crate::proxy::client::{Client, Failure, Piece};
 use crate::proxy::closing;
 use crate::proxy::exchange::{self, Ending};
@@ -100,14 +101,23 @@ pub async fn serve(shared: &'static Shared, mut accepted: Accepted) {
 }
 
 /// Tells a client why its connection is refused.
-pub async fn turn_away(shared: &'static Shared, mut accepted: Accepted, refusal: Refusal) {
+pub async fn turn_away(
+    shared: &'static Shared,
+    mut accepted: Accepted,
+    refusal: Refusal,
+    counted: Counted,
+) {
     let (alarm, routes) = (Alarm::new().await, shared.routes());
     let (mut asker, Accepted { wire, sender, .. }) = (Asker::default(), &mut accepted);
     if refusal.status == 503 && routes.setup.page_of(&routes.setup.policies[0]).is_some() {
         let mut client = ClientConnection::new(shared, wire, sender);
-        let next = tokio::time::timeout(ACCEPT_WITHIN, client.next_request(&alarm, false)).await;
-        if let Ok(Ok(Next::Request(request, _))) = next {
-            asker = Asker { is_grpc: false, ..Asker::of(&request) };
+        let next = tokio::time::timeout(ACCEPT_WITHIN, client.next_request(&alarm, true)).await;
+        match next {
+            Ok(Ok(Next::Request(request, _))) => asker = Asker::of(&request),
+            Ok(Ok(Next::Http2)) => {
+                return http2::client::spawn(shared, accepted, Some((refusal, counted)));
+            }
+            _ => {}
         }
     }
     refuse(shared, wire, &own_responses::reject(shared, sender, &refusal, asker), &alarm).await;
