@@ -50,9 +50,11 @@ async def _open(
     verdict, peers = node.derived.verdicts.get(backend), node.membership.peers
     if verdict is None:
         return None
-    votes = {vote.node: vote.passing and not vote.conditions.busy for vote in verdict.votes}
+    votes = {vote.node: vote.passing for vote in verdict.votes}
+    # A probe that times out may mean a broken path, but a busy backend still has its sessions.
+    unsure = {vote.node for vote in verdict.votes if vote.conditions.busy}
     hopeful = [peer for peer in random.sample(peers, len(peers)) if votes.get(peer.node, True)]
-    hopeful.sort(key=lambda peer: (peer.state != "alive", peer.node not in votes))
+    hopeful.sort(key=lambda p: (p.state != "alive", p.node in unsure, p.node not in votes))
     untried, attempts = hopeful[:MOST_TRIED], set[asyncio.Task[Stream | None]]()
     try:
         while untried or attempts:

@@ -7,7 +7,7 @@ import ssl
 import trustme
 
 from stickylb import Ring
-from tests.harness.balancers import QUICK_HEALTH, agreed
+from tests.harness.balancers import QUICK_HEALTH, agreed, all_hold
 from tests.harness.clients import addresses, fetch, placement, websocket
 from tests.harness.members import until_everywhere
 from tests.harness.namespaces import port_of
@@ -94,6 +94,33 @@ async def test_a_balancer_dials_through_a_peer_until_its_own_path_works(network,
     assert await placement(cut_off.url, list(homes)) == {each: others.owner(each) for each in homes}
     assert await placement(third.url, list(homes)) == homes
     assert not [each for each in balancers if each.logged("backend is down")]
+
+
+async def test_a_session_on_a_busy_backend_is_relayed_to_it(network, rig):
+    apps = await rig.strained("A", threads=1) + await rig.apps("B")
+    health = QUICK_HEALTH | {"timeout": "1s"}
+    balancers = rig.prepare_cluster(2, apps, health=health, sticky={"hold": "10m"})
+    cut_off, peer = await asyncio.gather(*map(network.start, balancers))
+    await agreed(balancers)
+    client = next(each for each in addresses(30) if Ring(list("AB")).owner(each) == "A")
+    assert (await fetch(peer.url, client)).backend == "A"
+    await all_hold(balancers, 1)
+
+    async def keep_busy():
+        while True:
+            await fetch(f"{peer.url}/work?seconds=0.4", client)
+
+    async def peer_finds_it_busy():
+        votes = (await cut_off.backends())["A"]["votes"]
+        return any(vote["node"] == "lb-2" and "answering" in vote["reason"] for vote in votes)
+
+    load = [asyncio.create_task(keep_busy()) for _ in range(8)]
+    await until(peer_finds_it_busy)
+    network.block(cut_off, apps[0].port, "reject")
+    assert (await fetch(cut_off.url, client)).backend == "A"
+    assert await cut_off.metric("detours_total", backend="A") == 1
+    for each in load:
+        each.cancel()
 
 
 async def test_a_tcp_connection_is_relayed_too(network, rig):
