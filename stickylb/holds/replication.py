@@ -25,6 +25,7 @@ from stickylb.holds.store import HoldStore
 CONFIRM_WITHIN = 0.2  # a worker's own bound is 250 ms, and includes its way to control and back
 # Much longer, as it is what saves a session when a busy machine has missed the first bound.
 CATCH_UP_WITHIN = 1.0
+_STALL = 1.0  # a step that comes this late shows that this process was not running
 
 
 class Open(NamedTuple):
@@ -141,6 +142,9 @@ class Replication:
     def advance(self, peers: Sequence[Peer], now: float) -> list[Command]:
         """`peers` are the live ones, beginning with this balancer's successor."""
         commands: list[Command] = []
+        if _STALL < now - self.next_due < math.inf:
+            # Our streams have timed out through no fault of the peers, who will be back at once.
+            self._confirming.patient_until = now + _STALL
         for link, subscription in list(self._subscriptions.items()):
             if now >= subscription.due:
                 commands.append(self._close(link, now))

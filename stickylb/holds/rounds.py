@@ -42,6 +42,7 @@ class Rounds(Generic[_Peer]):
         self._waiting: deque[_Waiting] = deque()
         self._answered: dict[_Peer, int] = {}
         self.lagging: dict[_Peer, _Trial] = {}
+        self.patient_until = -math.inf  # until then even those that lag are waited for
 
     @property
     def next_due(self) -> float:
@@ -87,7 +88,7 @@ class Rounds(Generic[_Peer]):
             awaited = [peer for peer in missing if peer not in self.lagging]
             if now >= deadline:
                 self.lagging |= dict.fromkeys(awaited, _Trial())
-            elif awaited and len(self._waiting) <= MOST_WAITING:
+            elif (missing if now < self.patient_until else awaited) and len(self._waiting) <= MOST_WAITING:
                 break
             done.append(Done(ticket, not missing))
             self._waiting.popleft()

@@ -66,6 +66,15 @@ def test_a_frozen_peer_is_waited_for_once_and_again_only_when_it_has_caught_up(c
     assert has(c, "second")
 
 
+def test_a_balancer_that_was_frozen_waits_for_the_peers_whose_streams_it_has_lost(cluster):
+    a, b, c = cluster
+    a.pause(4)
+    cluster.run(4.001)
+    issue(a, "key")
+    wait(a, "confirm")
+    assert (has(b, "key"), has(c, "key")) == (True, True)
+
+
 def test_a_peer_that_was_killed_is_not_waited_for(cluster):
     a, _, c = cluster
     c.kill()
