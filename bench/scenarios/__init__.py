@@ -71,6 +71,7 @@ ON_REQUEST: dict[str, Scenario] = {
     "learning": learning.learning,
     "resting": resting.resting,
     "soak": soak.soak,
+    "soak-cluster": soak.soak_cluster,
     "restarts": restarts.restarts,
     "gossip": gossip.gossip,
     "cluster": partial(_on_the_harness, "cluster"),

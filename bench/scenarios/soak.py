@@ -2,16 +2,14 @@
 
 import asyncio
 import itertools
-import random
 import statistics
-import struct
 import time
 from collections import Counter
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
+from collections.abc import Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
-from socket import SO_LINGER, SOL_SOCKET
 
 import aiohttp
 import uvloop
@@ -20,98 +18,20 @@ from bench import usage
 from bench.abilities import able
 from bench.compare import Entry, interleave
 from bench.configs import Setup
-from bench.instance import Instance
-from bench.origin import SIZES, echo_origin, http_origin
-from bench.report import Report, Run, outcome
+from bench.habits import Clients
+from bench.instance import Instance, running
+from bench.origin import echo_origin, http_origin
+from bench.report import Report, Run, Runs, outcome
 from bench.rig import Fault, Rig
-from bench.websocket import ECHOED, HANDSHAKE, SENT
 from bench.wrk import Wrk
 
 SAMPLES = 100
 WARM_UP = 20  # samples in which pools and allocators fill
 WINDOW = 20  # samples at each end of the rest, whose medians are compared
 FLAT = {"memory_mb": ("Memory, MB", 0.05), "descriptors": ("Descriptors", 0.10)}  # growth allowed
+HOLDING: dict[str, object] = {"hold": "20s", "capacity": 50_000}
+RELOADS = 'stickylb_reloads_total{result="success"}'
 STEADY = Wrk(connections=16, clients=20_000)
-UPLOAD = bytes(256 << 10)
-
-
-class Clients:
-    """One method for each thing that clients do, well or badly."""
-
-    def __init__(self, instance: Instance, session: aiohttp.ClientSession) -> None:
-        self._address = instance.place.address
-        self._session = session
-
-    def habits(self) -> list[Callable[[], Awaitable[None]]]:
-        return [
-            *(self.download, self.upload, self.chunked_upload, self.websocket),
-            *(self.abort_head, self.abort_download, self.abort_upload, self.abort_websocket),
-        ]
-
-    async def download(self) -> None:
-        async with self._session.get("/large", headers=_someone()) as response:
-            _expect(len(await response.read()) == SIZES["/large"])
-
-    async def upload(self, chunked: bool | None = None) -> None:
-        async with self._session.post(
-            "/upload", data=UPLOAD, chunked=chunked, headers=_someone()
-        ) as response:
-            _expect((await response.read()).startswith(b"for "))
-
-    async def chunked_upload(self) -> None:
-        await self.upload(chunked=True)
-
-    async def websocket(self) -> None:
-        async with self._connection(HANDSHAKE, abort=False) as (reader, writer):
-            _expect(b" 101 " in await reader.readuntil(b"\r\n\r\n"))
-            for _ in range(20):
-                writer.write(SENT)
-                _expect(await reader.readexactly(len(ECHOED)) == ECHOED)
-
-    async def abort_head(self) -> None:
-        async with self._connection(b"GET /small HTTP/1.1\r\nHost: loc"):
-            await asyncio.sleep(0.01)
-
-    async def abort_download(self) -> None:
-        async with self._connection(b"GET /huge HTTP/1.1\r\nHost: localhost\r\n\r\n") as (
-            reader,
-            _,
-        ):
-            _expect(b" 200 " in (await reader.readexactly(100_000))[:16])
-
-    async def abort_upload(self) -> None:
-        head = b"POST /upload HTTP/1.1\r\nHost: localhost\r\nContent-Length: 1000000\r\n\r\n"
-        async with self._connection(head + UPLOAD):
-            await asyncio.sleep(0.01)
-
-    async def abort_websocket(self) -> None:
-        async with self._connection(HANDSHAKE) as (reader, writer):
-            _expect(b" 101 " in await reader.readuntil(b"\r\n\r\n"))
-            writer.write(SENT)
-
-    @asynccontextmanager
-    async def _connection(
-        self, request: bytes, abort: bool = True
-    ) -> AsyncIterator[tuple[asyncio.StreamReader, asyncio.StreamWriter]]:
-        host, _, port = self._address.partition(":")
-        reader, writer = await asyncio.open_connection(host, port)
-        try:
-            writer.write(request)
-            yield reader, writer
-        finally:
-            if abort and not writer.is_closing() and random.random() < 0.5:  # RST, not FIN
-                linger = struct.pack("ii", 1, 0)
-                writer.get_extra_info("socket").setsockopt(SOL_SOCKET, SO_LINGER, linger)
-            writer.transport.abort()
-
-
-def _someone() -> dict[str, str]:
-    return {"X-Forwarded-For": f"198.19.{random.randrange(256)}.{random.randrange(256)}"}
-
-
-def _expect(condition: bool) -> None:
-    if not condition:
-        raise Fault("a wrong reply")
 
 
 def soak(rig: Rig) -> Report:
@@ -120,7 +40,35 @@ def soak(rig: Rig) -> Report:
         proxies = able(rig, rig.stickylbs, setup)
         entries = {p.name: Entry(p, setup, partial(_soak, spare)) for p in proxies}
         runs = interleave(rig, entries, rounds=1)
-    report = Report(f"{rig.soak_seconds:g} s of mixed load with aborts and reloads.", runs=runs)
+    return _report(f"{rig.soak_seconds:g} s of mixed load with aborts and reloads.", runs)
+
+
+def soak_cluster(rig: Rig) -> Report:
+    """Each engine is a member, and all have the load at once. The last one does the reloads."""
+    proxies = [proxy for proxy in rig.stickylbs if not proxy.release]
+    if len({proxy.engine for proxy in proxies}) < 2:
+        return Report("Not run, as it needs both engines.")
+    peers = [f"127.0.0.1:{rig.free_port()}" for _ in proxies]
+    with ExitStack() as stack:
+        echoes = stack.enter_context(echo_origin(rig))
+        spare, *backends = stack.enter_context(http_origin(rig, 5, echoes[0]))
+        members = []
+        for number, (proxy, own) in enumerate(zip(proxies, peers, strict=True)):
+            cluster = {"node": f"lb-{number}", "listen": own, "peers": peers}
+            setup = Setup(backends, trust_forwarded=True, sticky=HOLDING, cluster=dict(cluster))
+            members.append(stack.enter_context(running(rig, proxy, setup)))
+        threads = ThreadPoolExecutor(len(members))
+        stack.callback(threads.shutdown, wait=False)
+        results = list(threads.map(_soak, [*[None] * (len(members) - 1), spare], members))
+        for member, run in zip(members, results, strict=True):
+            if member.metric('stickylb_cluster_members{state="alive"}') != len(members):
+                run.faults.append("it does not call every member alive")
+    runs = {proxy.name: [run] for proxy, run in zip(proxies, results, strict=True)}
+    return _report(f"The soak for {rig.soak_seconds:g} s, on a cluster with `hold`.", runs)
+
+
+def _report(title: str, runs: Runs) -> Report:
+    report = Report(title, runs=runs)
     trends = [["Proxy", "Figure", "First", "Last", "Slope a minute", "Target", "Result"]]
     for name, (run,) in runs.items():
         if not run.series:
@@ -145,7 +93,7 @@ def soak(rig: Rig) -> Report:
     return report
 
 
-def _soak(spare: str, instance: Instance) -> Run:
+def _soak(spare: str | None, instance: Instance) -> Run:
     run = Run()
     steady = STEADY.during(instance, lambda: uvloop.run(_mix(instance, spare, run)))
     run.figures["small"] = steady.figures["requests"]
@@ -153,7 +101,8 @@ def _soak(spare: str, instance: Instance) -> Run:
     return run
 
 
-async def _mix(instance: Instance, spare: str, run: Run) -> None:
+async def _mix(instance: Instance, spare: str | None, run: Run) -> None:
+    """Reloads add and remove `spare`, if there is one."""
     done: Counter[str] = Counter()
     failed: Counter[str] = Counter()
 
@@ -167,13 +116,15 @@ async def _mix(instance: Instance, spare: str, run: Run) -> None:
                 failed[f"{habit.__name__} ({type(error).__name__})"] += 1
             await asyncio.sleep(0.02)
 
-    async def reload() -> None:
+    async def reload(spare: str) -> None:
         plain = instance.setup
         for setup in itertools.cycle([replace(plain, backends=[*plain.backends, spare]), plain]):
             instance.reload(setup)
             for _ in range(8):
                 await asyncio.sleep(2)
-                if instance.has_its_backends():
+                # With holds, a backend that is removed stays for as long as it has sessions.
+                is_pool_right = setup.sticky or instance.has_its_backends()
+                if is_pool_right and instance.metric(RELOADS) > done["reload"]:
                     done["reload"] += 1
                     break
             else:
@@ -184,13 +135,13 @@ async def _mix(instance: Instance, spare: str, run: Run) -> None:
         asyncio.TaskGroup() as group,
     ):
         tasks = [group.create_task(repeat(habit)) for habit in Clients(instance, session).habits()]
-        tasks.append(group.create_task(reload()))
+        tasks += [group.create_task(reload(spare))] if spare else []
         run.series = await _sample(instance, run)
         for task in tasks:
             task.cancel()
     run.figures.update(sorted(done.items()))
     run.faults += [f"{count} failures of {habit}" for habit, count in failed.items()]
-    if not done["reload"]:
+    if spare and not done["reload"]:
         run.faults.append("no reload was applied")
 
 
