@@ -378,9 +378,7 @@ impl<C: Client> Exchange<'_, C> {
             return Ok(Some(response));
         }
 
-        if self.request.version != Version::Http2 {
-            give_way().await;
-        }
+        give_way().await;
         let cx = &mut Context::from_waker(self.alarm.waker());
         with_buffer(|buffer| {
             let size = upstream.take_body(cx, buffer)?;
