@@ -85,10 +85,11 @@ class Rounds(Generic[_Peer]):
         while self._waiting:
             ticket, question, deadline = self._waiting[0]
             missing = [peer for peer in peers if self._answered.get(peer, 0) < question]
-            awaited = [peer for peer in missing if peer not in self.lagging]
+            is_patient = now < self.patient_until
+            awaited = [peer for peer in missing if is_patient or peer not in self.lagging]
             if now >= deadline:
-                self.lagging |= dict.fromkeys(awaited, _Trial())
-            elif (missing if now < self.patient_until else awaited) and len(self._waiting) <= MOST_WAITING:
+                self.lagging = dict.fromkeys(awaited, _Trial()) | self.lagging
+            elif awaited and len(self._waiting) <= MOST_WAITING:
                 break
             done.append(Done(ticket, not missing))
             self._waiting.popleft()

@@ -46,8 +46,7 @@ pub fn with_buffer<T>(work: impl FnOnce(&mut [u8]) -> T) -> T {
 
 /// Before a write, lets the other tasks that are ready do their reading and parsing.
 ///
-/// A write takes the kernel long enough to empty the processor's caches, and may wake another core.
-/// Both cost less when writes come in a run. Tokio's `yield_now` would also poll for events.
+/// Writes cost less CPU when they come in a run. Tokio's `yield_now` would also poll for events.
 pub fn give_way() -> impl Future<Output = ()> {
     let mut has_waited = false;
     std::future::poll_fn(move |cx| {
