@@ -23,7 +23,7 @@ pub fn screen(
         require_https(request, listener.https_port)?;
     }
     if let Some(guards) = &routes.guards {
-        let applying = guards.applying(&route.spec, &rewrite.own_host(), request.path());
+        let applying = guards.applying(&route.spec, rewrite.own_host(), request.path());
         if let Some(guard) = applying.allows.iter().find(|guard| !guard.allow.contains(address)) {
             return Err(Refusal::forbidden(&guard.name));
         }
