@@ -22,8 +22,8 @@ ROOT = Path(__file__).parents[2]
 COMMAND = (sys.executable, "-m", "stickylb")
 # Compiling the source afresh for each process would double the time that the tests take.
 ENVIRONMENT = {**os.environ, "PYTHONPATH": str(ROOT), "PYTHONDONTWRITEBYTECODE": ""}
-# No test needs the public authorities, and aiohttp reads them twice when it is imported.
-ENVIRONMENT["SSL_CERT_FILE"] = os.devnull
+# No balancer needs the public authorities, and aiohttp reads them twice when it is imported.
+_OF_A_BALANCER = ENVIRONMENT | {"SSL_CERT_FILE": os.devnull}
 # Quick to notice a failure, and yet not misled by a busy machine.
 QUICK_HEALTH = {"path": "/healthz", "interval": "100ms", "timeout": "5s"}
 
@@ -104,7 +104,7 @@ class Balancer:
                 [*prefix, *program, "run", "-c", self.file],
                 stdin=subprocess.DEVNULL,
                 stderr=log,
-                env=ENVIRONMENT | environment,
+                env=_OF_A_BALANCER | environment,
                 start_new_session=True,
             )
 
