@@ -42,7 +42,7 @@ async def command(*arguments, stdin="", cwd=None, **environment):
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         cwd=cwd,
-        env=ENVIRONMENT | environment,
+        env=_OF_A_BALANCER | environment,
     )
     try:
         out, err = await process.communicate(stdin.encode())

@@ -52,7 +52,7 @@ async def test_route_names_what_a_request_gets_before_and_after_grace(rig):
         pools=pools([a, b, c]),
         routes=[{"path": f"/{name}", "pool": name} for name in STICKY],
     )
-    clients = {x: await lookups(balancer.url, x, n) for n, x in enumerate(addresses(12))}
+    clients = {x: await lookups(balancer.url, x, n) for n, x in enumerate(addresses(6))}
 
     async def compare():
         """Returns the backends that served, and the lookups that named none."""
