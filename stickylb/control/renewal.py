@@ -28,30 +28,27 @@ REMIND_EVERY = 86_400.0  # of an expiry, in the log
 TICKETS_LAST = 43_200.0
 
 
-@dataclass
-class _Pair:
-    loaded: snapshot.Certificate
-    validity: Validity | None
-    is_native: bool  # the native engine presents it
+@dataclass(kw_only=True)
+class _Watched:
     seen: Stamp | None = None  # the files at the last look,
     judged: Stamp | None = None  # and when they were last read
     problem: str | None = None  # why the files that are on disk are not in use
-    told: str | None = None  # the last warning of expiry that was logged,
-    remind_at: float = 0.0  # and when it is due again
 
 
 @dataclass
-class _Trusted:
-    seen: Stamp | None = None
-    judged: Stamp | None = None
-    problem: str | None = None
+class _Pair(_Watched):
+    loaded: snapshot.Certificate
+    validity: Validity | None
+    is_native: bool  # the native engine presents it
+    told: str | None = None  # the last warning of expiry that was logged,
+    remind_at: float = 0.0  # and when it is due again
 
 
 class Renewal:
     def __init__(self, history: History) -> None:
         self._history = history
         self._pairs: dict[Certificate, _Pair] = {}
-        self._trusted: dict[str, _Trusted] = {}
+        self._trusted: dict[str, _Watched] = {}
         self.on_change: list[Callable[[], None]] = []
         self._change_ticket_secret()
 
@@ -70,7 +67,7 @@ class Renewal:
         }
 
     def watch_authorities(self, paths: Iterable[str]) -> None:
-        self._trusted = {path: _Trusted() for path in paths}
+        self._trusted = {path: _Watched() for path in paths}
 
     def report(self) -> list[CertificateReport]:
         """A `ca` file is in it only while it cannot be used."""
@@ -90,7 +87,7 @@ class Renewal:
             if self._pairs or self._trusted:
                 await self._look(dict(self._pairs), dict(self._trusted))
 
-    async def _look(self, pairs: dict[Certificate, _Pair], trusted: dict[str, _Trusted]) -> None:
+    async def _look(self, pairs: dict[Certificate, _Pair], trusted: dict[str, _Watched]) -> None:
         changed = False
         try:
             paths = [(files.cert, files.key) for files in pairs] + [(path,) for path in trusted]
@@ -129,7 +126,7 @@ class Renewal:
         self._history.note(Event("info", "renewed a certificate", {"file": files.cert, **expires}))
         return True
 
-    async def _take_authorities(self, path: str, file: _Trusted, stamp: Stamp) -> bool:
+    async def _take_authorities(self, path: str, file: _Watched, stamp: Stamp) -> bool:
         try:
             in_use = endpoints.authorities(path)
             found = await asyncio.to_thread(renewed_files.read_authorities, in_use, stamp)
@@ -169,7 +166,7 @@ class Renewal:
         self.ticket_secret, self._tickets_end = os.urandom(32), monotonic() + TICKETS_LAST
 
 
-def _is_due(watched: _Pair | _Trusted, stamp: Stamp) -> bool:
+def _is_due(watched: _Watched, stamp: Stamp) -> bool:
     has_settled, watched.seen = stamp == watched.seen, stamp
     # What kept a file from being read may pass with no change to it.
     return has_settled and (stamp != watched.judged or bool(watched.problem))

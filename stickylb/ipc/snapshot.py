@@ -146,6 +146,9 @@ class Setup(_Part, frozen=True):
     pages: tuple[bytes, ...]  # HTML, in UTF-8
     client_certificates: dict[str, Certificate]  # for backends
 
+    def page_of(self, policy: Policy) -> bytes | None:
+        return None if policy.page is None else self.pages[policy.page]
+
 
 # What follows from the cluster's views.
 

@@ -39,7 +39,7 @@ class Route:
         self.pool: LivePool | None = None
         self.row = row  # counts what has no pool
         self.idle_timeout = setup.idle_timeout
-        self.page = None if policy.page is None else setup.pages[policy.page]
+        self.page = setup.page_of(policy)
         # How long a backend may be silent before we look whether anything is wrong.
         self.first_look = min(policy.response_timeout, policy.acknowledgement_timeout)
         # Whether its requests need these two steps at all.

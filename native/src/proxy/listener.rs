@@ -14,14 +14,12 @@ use tokio::task::spawn_local;
 use super::admission::{Admission, Count, Counted, Place};
 use super::client_limits::{Claim, client_of};
 use super::http::forwarding::{Identity, Sender};
-
 use super::refusal::{Overload, Refusal};
 use super::routes::Routes;
 use super::shared::Shared;
 use super::tls::serving;
 use super::wire::Wire;
 use super::{http, http2, tcp};
-
 use crate::dialling::{describe, within};
 use crate::ipc::snapshot::Listener;
 use crate::logs::{self, Level, Throttle};

@@ -82,7 +82,6 @@ async fn connect(
             Choice::Wait(wait) => wait.await,
         }
     };
-
     loop {
         dispatch.go_to(&backend);
         dispatch.dial_began = Some(monotonic());

@@ -70,7 +70,7 @@ class Clients:
 
     def configure(self, setup: Setup, trusted: Networks) -> None:
         self.head_limit, self.trusted, self.policy = setup.head_limit, trusted, setup.policies[0]
-        self.page = None if self.policy.page is None else setup.pages[self.policy.page]
+        self.page = setup.page_of(self.policy)
         self.head_timeout, self.idle_timeout = setup.head_timeout, setup.idle_timeout
         # A head of this size is within every limit, as a header takes three bytes or more.
         self.surely_small = min(setup.head_limit // 2, 3 * request.MOST_HEADERS)

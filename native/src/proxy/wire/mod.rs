@@ -85,7 +85,6 @@ pub struct Wire {
     error: Option<i32>,
     /// We have said that we will send no more.
     is_shut: bool,
-
     /// What its last read has yet to cost its task, out of the work that a task may do in one turn.
     debt: u8,
 }
@@ -111,7 +110,6 @@ impl Wire {
             sent: 0,
             error: None,
             is_shut: false,
-
             debt: 0,
         }
     }
