@@ -39,7 +39,12 @@ async def test_tunnels_are_load_and_a_dead_workers_load_is_forgotten(rig):
     balancer = await rig.balancer(await rig.apps("AB"), sticky=LEAST, workers=2)
     async with websocket(f"{balancer.url}/ws") as tunnel:
         busy = tunnel._response.headers["X-Backend"]
-        assert busy not in {(await fetch(balancer.url)).backend for _ in range(20)}
+        idle = "A" if busy == "B" else "B"
+        await balancer.until_backend(busy, tunnels=1)
+        for _ in range(20):
+            assert (await fetch(balancer.url)).backend == idle
+            # A request counts until its reply has been written, which the client may see first.
+            await balancer.until_backend(idle, in_flight=0)
         for pid in balancer.workers():
             os.kill(pid, signal.SIGKILL)
         await until(lambda: len(balancer.logged("a worker died")) == 2)
