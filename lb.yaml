@@ -6,7 +6,8 @@
 #   stickylb run                # then open http://127.0.0.1:8080
 #
 # `stickylb check` validates it, and `stickylb reload` applies a change with no request lost.
-# So does `stickylb restart`, which also runs a new release. docs/configuration.md has every key.
+# So does `stickylb restart`, which also runs a new release. docs/reference/configuration.md has
+# every key.
 
 # Where clients connect. A bare port, such as 8080, means every interface.
 listen: 127.0.0.1:8080

@@ -1,5 +1,5 @@
 # Two balancers in one cluster, in front of as many copies of the app as you like.
-# docs/deployment.md says how to run it.
+# docs/guides/deployment.md says how to run it.
 name: stickylb
 
 x-balancer: &balancer

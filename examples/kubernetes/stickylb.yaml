@@ -1,5 +1,5 @@
 # Three balancers in one cluster, in front of the pods labelled app.kubernetes.io/name=app.
-# app.yaml has such pods, and docs/deployment.md says how to apply both.
+# app.yaml has such pods, and docs/guides/deployment.md says how to apply both.
 apiVersion: v1
 kind: ConfigMap
 metadata:

@@ -1,4 +1,4 @@
-# docs/metrics.md says what to do about each. One job is one cluster.
+# docs/reference/metrics.md says what to do about each. One job is one cluster.
 groups:
   - name: stickylb
     rules:

@@ -1,4 +1,4 @@
-"""The Prometheus metrics, made from a report for each scrape. docs/metrics.md describes them."""
+"""The Prometheus metrics, made from a report for each scrape. See docs/reference/metrics.md."""
 
 import platform
 from collections import Counter

@@ -2,7 +2,7 @@
 
 The two may be of different releases, so these are formats. Within a version a field may be added,
 with a default, and a reader passes over those that it does not know. Times are on the monotonic
-clock, which a restart does not touch. Shared memory is laid out as docs/workers.md says.
+clock, which a restart does not touch. Shared memory is laid out as docs/internals/workers.md says.
 """
 
 import os

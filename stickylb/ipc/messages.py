@@ -1,4 +1,4 @@
-"""What control and a worker say to each other. docs/workers.md is the contract.
+"""What control and a worker say to each other. docs/internals/workers.md is the contract.
 
 Within a version, fields and kinds of message may be added, and a reader passes over those that it
 does not know. A field that is added to a message to control needs a default, so that a newer

@@ -1,4 +1,4 @@
-"""All that a worker serves by, as control has compiled it. docs/workers.md is the contract.
+"""All that a worker serves by, as control has compiled it. See docs/internals/workers.md.
 
 No field has a default, so that a worker in any language reads the whole meaning from the bytes.
 Durations are in seconds. Header names are in lower case, except those that are to be sent.

@@ -1,4 +1,4 @@
-"""The lines of the access log, for requests and for tunnels. docs/metrics.md has their fields."""
+"""The lines of the access log, for requests and for tunnels. See docs/reference/metrics.md."""
 
 from collections.abc import Callable
 from hashlib import sha256

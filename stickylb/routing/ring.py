@@ -1,7 +1,7 @@
 """The hash ring: an immutable value that knows nothing of health.
 
-The formula is released and never changes (docs/routing.md). Points are sorted by position,
-then by name. A key belongs to the first point at or after its position, wrapping round.
+The formula is released and never changes (docs/reference/routing.md). Points are sorted by
+position, then by name. A key belongs to the first point at or after its position, wrapping round.
 """
 
 import json

@@ -6,8 +6,8 @@ in bytes, and paths are absolute. The names and defaults of whatever a `Pool` ho
 the gossip format.
 
 A field that is written `name: Annotated[type, form, "Description."] = default` is also a key of
-the file, and needs nothing more than its row in docs/configuration.md. A bool, a Literal or a
-section needs no form. The other fields are worked out by the loader, mostly from the keys in
+the file, and needs nothing more than its row in docs/reference/configuration.md. A bool, a Literal
+or a section needs no form. The other fields are worked out by the loader, mostly from the keys in
 `stickylb.config.schema`, which a file writes in another shape than they have here.
 """
 

@@ -1,1 +1,1 @@
-"""Real balancers and backends under a seeded schedule of faults. See docs/guarantees.md."""
+"""Real balancers and backends under seeded faults. See docs/reference/guarantees.md."""

@@ -34,8 +34,8 @@ NEWS = 1.0  # for a hold or a verdict to reach every balancer
 SAVED_WITHIN = 2.0  # for a hold to reach a balancer's disk
 REJOIN = 4.0  # for balancers that were apart to find each other, and swap holds
 REPROBE = 2.0  # for a balancer to find that its own path works again
-RISE, UNNOTICED_FREEZE = 3.0, 2.0  # docs/health.md
-CALLED_DEAD = 9.0  # at the latest: docs/gossip.md
+RISE, UNNOTICED_FREEZE = 3.0, 2.0  # docs/reference/health.md
+CALLED_DEAD = 9.0  # at the latest: docs/internals/gossip.md
 
 
 def touches(spans, start, end):

@@ -154,7 +154,7 @@ async def test_no_client_differs_with_weights_and_then_a_dead_backend(rig, nginx
         assert set(expected.values()) == set(alive)
         assert differences(placed, expected) == {}
 
-    # The exception that docs/migrating.md names: to us, this client is 1.2.3.4.
+    # The exception that docs/guides/migrating.md names: to us, this client is 1.2.3.4.
     assert await theirs(["::ffff:1.2.3.4"], "X-Key") == {"::ffff:1.2.3.4": "::ffff:1.2.3.4"}
 
 

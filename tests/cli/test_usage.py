@@ -59,7 +59,7 @@ def test_every_command_has_an_example_that_parses_and_is_in_the_manual(path):
             command = command.commands[words.pop(0)]
         if not isinstance(command, click.Group):
             command.make_context(name, words)
-    assert name in (ROOT / "docs/commands.md").read_text()
+    assert name in (ROOT / "docs/reference/commands.md").read_text()
 
 
 def test_check_prints_every_pools_shares_and_opens_no_socket(monkeypatch):

@@ -12,7 +12,7 @@ from stickylb.config.models import json_schema
 ROOT = Path(__file__).parents[2]
 BLOCKS = [
     pytest.param(dedent(block[1]), id=f"{page.name}:{text.count(chr(10), 0, block.start()) + 1}")
-    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
     for text in [page.read_text()]
     for block in re.finditer(r"^ *```ya?ml\n(.*?)^ *```", text, re.M | re.S)
     if not re.match(r"\s*# *(?!(\S*/)?lb\b)\S+\.ya?ml\b", block[1])  # another tool's file
@@ -76,7 +76,7 @@ INNER = {"tls": "Certificate", "cookie": "Cookie"}  # whose rows are in the oute
 
 def documented_defaults():
     """Each row's Default, by the schema's name for its section and by its key."""
-    page, found = (ROOT / "docs/configuration.md").read_text(), {}
+    page, found = (ROOT / "docs/reference/configuration.md").read_text(), {}
     for heading, text in re.findall(r"^## (.*?)\n(.*?)(?=^## |\Z)", page, re.M | re.S):
         rows = re.findall(r"^\| \[?`(?:(\w+)\.)?(\w+)`[^|]*\|([^|]*)\|", text, re.M)
         for inner, key, default in rows:

@@ -1,4 +1,4 @@
-"""The contract between control and a worker, against the vectors that docs/workers.md names.
+"""The contract between control and a worker, against the vectors in docs/internals/workers.md.
 
 The vectors never change. A later release may add to them, and to what a message holds.
 """
@@ -67,7 +67,7 @@ def test_the_recorded_memory_reads_back():
 
 
 def test_no_field_of_a_snapshot_has_a_default_and_the_manual_names_each():
-    page = (Path(__file__).parents[2] / "docs/workers.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/internals/workers.md").read_text()
     named = set(re.findall(r"\w+", " ".join(re.findall(r"`([^`]+)`", page))))
     kinds = [x for m in (snapshot, messages) for x in vars(m).values() if isinstance(x, type)]
     for struct_ in (each for each in kinds if issubclass(each, msgspec.Struct)):

@@ -138,8 +138,8 @@ def test_no_difference_is_stale(trials):
 
 
 def test_every_difference_has_its_row_in_the_manual():
-    page = (ROOT / "docs/proxy.md").read_text()
+    page = (ROOT / "docs/reference/proxy.md").read_text()
     section = re.search(rf"^#+ {HEADING}\n(.*?)(?=^#|\Z)", page, re.M | re.S)
-    assert section, f"docs/proxy.md has no section called {HEADING!r}"
+    assert section, f"docs/reference/proxy.md has no section called {HEADING!r}"
     rows = "\n".join(re.findall(r"^\|.*", section[1], re.M)).replace("`", "").lower()
     assert [name for name in DIFFERENCES if name.lower() not in rows] == []

@@ -18,6 +18,6 @@ def test_the_distribution_has_the_name_and_the_version_that_stickylb_looks_for()
 
 
 def test_the_manual_asks_for_the_rust_that_the_crate_does():
-    for page in "README.md", "Dockerfile", "native/README.md", "docs/deployment.md":
+    for page in "README.md", "Dockerfile", "native/README.md", "docs/guides/deployment.md":
         asked = re.findall(r"Rust\s+(\d+\.\d+)", (ROOT / page).read_text())
         assert set(asked) == {CRATE["rust-version"]}, page

@@ -1,4 +1,4 @@
-"""docs/metrics.md, the alerts and the Grafana dashboard, against what a balancer exports."""
+"""The metrics' page, the alerts and the Grafana dashboard, against what a balancer exports."""
 
 import asyncio
 import json
@@ -17,7 +17,7 @@ from tests.harness.tools import tool
 from tests.harness.waiting import until
 
 PROMETHEUS = ROOT / "examples/prometheus"
-DOCUMENT = (ROOT / "docs/metrics.md").read_text()
+DOCUMENT = (ROOT / "docs/reference/metrics.md").read_text()
 GRAFANA = json.loads((ROOT / "examples/grafana/dashboard.json").read_text())
 RULES = YAML(typ="safe").load(PROMETHEUS / "alerts.yml")["groups"][0]["rules"]
 GRAFANA_VARIABLES = {"$job": "stickylb", "$pool": ".*", "$__rate_interval": "1m"}

@@ -1,4 +1,4 @@
-"""A real worker process, driven by the contract in docs/workers.md and by nothing else."""
+"""A real worker process, driven only by the contract in docs/internals/workers.md."""
 
 import asyncio
 import json

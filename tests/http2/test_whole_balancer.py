@@ -120,7 +120,7 @@ async def test_sessions_that_share_a_connection_each_keep_the_backend_that_issue
 
 
 async def test_the_manuals_file_places_calls_by_metadata_and_holds_them(rig, grpc_server):
-    page = (ROOT / "docs/http2.md").read_text()
+    page = (ROOT / "docs/guides/http2.md").read_text()
     file = YAML(typ="safe").load(re.search(r"## gRPC.*?```yaml\n(.*?)```", page, re.S)[1])
     servers = [grpc_server(name) for name in "AB"]
     backends = [

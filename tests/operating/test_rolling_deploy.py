@@ -1,4 +1,4 @@
-"""The recipe in docs/operating.md, as it is written there."""
+"""The recipe in docs/guides/operating.md, as it is written there."""
 
 import asyncio
 import os
@@ -19,7 +19,9 @@ restart() {{ echo "restart $1"; read -r done; }}
 
 
 async def test_a_rolling_deploy_fails_no_request_and_moves_no_session(rig):
-    recipe = re.search(r"```sh\n(.*?)```", (ROOT / "docs/operating.md").read_text(), re.DOTALL)[1]
+    recipe = re.search(
+        r"```sh\n(.*?)```", (ROOT / "docs/guides/operating.md").read_text(), re.DOTALL
+    )[1]
     apps = {app.name: app for app in await rig.apps(["web-1", "web-2", "web-3"])}
     cluster = await rig.cluster(2, list(apps.values()), sticky={"hold": "3s"}, health=QUICK_HEALTH)
     newcomers, sessions, restarted = iter(addresses(50_000)), [], []
@@ -36,7 +38,7 @@ async def test_a_rolling_deploy_fails_no_request_and_moves_no_session(rig):
             for method in ("GET", "POST") * 3:
                 url = cluster[next(turns) % 2].url
                 replies.append(await fetch(url, client, method, data=b"x" * 10))
-                # A session that outruns its own hold can move: see docs/sessions.md.
+                # A session that outruns its own hold can move: see docs/reference/sessions.md.
                 await until(partial(is_held_everywhere, client))
             sessions.append({(reply.status, reply.backend) for reply in replies})
 

@@ -3,7 +3,7 @@ from pathlib import Path
 
 from stickylb import Ring
 
-PAGE = (Path(__file__).parents[2] / "docs/routing.md").read_text()
+PAGE = (Path(__file__).parents[2] / "docs/reference/routing.md").read_text()
 
 
 def test_the_python_example_runs():

@@ -1,7 +1,7 @@
 """Users who come and go during random faults, and the check that none of their sessions is lost.
 
-A request is *owed* its session's backend under the conditions in docs/guarantees.md. They are
-judged from the faults and from who is a member, and never from the tables that are under test:
+A request is *owed* its session's backend under the conditions in docs/reference/guarantees.md. They
+are judged from the faults and from who is a member, and never from the tables that are under test:
 
 - The backend is *sound*: nothing has been done to it, and no balancer has called it down.
 - The session began where its settings were in force: at a balancer whose file has them, or that

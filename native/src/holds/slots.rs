@@ -1,7 +1,7 @@
 //! How holds lie in shared memory, and how they are read without a lock.
 //!
 //! A reader that meets a slot while it is being written, or after it has gone to another key, finds
-//! a wrong checksum and looks again. docs/workers.md has the layout.
+//! a wrong checksum and looks again. docs/internals/workers.md has the layout.
 
 use crate::ipc::memory::Changing;
 

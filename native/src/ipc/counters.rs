@@ -1,7 +1,7 @@
 //! The workers' counters, in memory that all of them and control share.
 //!
 //! Control writes the first region, and each worker that of its seat. A region is rows of 64-bit
-//! words. docs/workers.md has the layout.
+//! words. docs/internals/workers.md has the layout.
 
 use std::cell::RefCell;
 use std::collections::HashMap;

@@ -1,4 +1,4 @@
-//! What control and a worker say to each other. docs/workers.md is the contract.
+//! What control and a worker say to each other. docs/internals/workers.md is the contract.
 
 use serde::{Deserialize, Serialize, de::Error as _};
 

@@ -1,4 +1,4 @@
-//! The lines of the access log, for requests and for tunnels. docs/metrics.md has their fields.
+//! The lines of the access log, for requests and for tunnels. See docs/reference/metrics.md.
 
 use std::net::IpAddr;
 use std::rc::Rc;
