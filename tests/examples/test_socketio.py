@@ -1,4 +1,4 @@
-"""Socket.IO keeps a session in one server's memory, and spreads it over many requests."""
+"""docs/recipes/socketio.md: a session lives in one server's memory, and takes many requests."""
 
 import asyncio
 
@@ -7,13 +7,14 @@ import socketio
 from aiohttp import web
 
 from stickylb import Ring
+from tests.examples import recipes
 from tests.harness.clients import addresses, session
 from tests.harness.engines import each_engine
 from tests.harness.ports import free_port
 
 pytestmark = each_engine
 
-NAMES = ["chat-1", "chat-2", "chat-3", "chat-4"]
+NAMES = recipes.backend_names("socketio")
 TURNS = 5
 
 
@@ -35,11 +36,11 @@ async def serve(name, port):
 
 
 @pytest.fixture
-async def backends():
+async def servers():
     ports = {name: free_port() for name in NAMES}
-    servers = [await serve(name, port) for name, port in ports.items()]
-    yield [{"name": name, "address": f"127.0.0.1:{port}"} for name, port in ports.items()]
-    for server, runner in servers:
+    running = [await serve(name, port) for name, port in ports.items()]
+    yield [f"127.0.0.1:{port}" for port in ports.values()]
+    for server, runner in running:
         await server.shutdown()
         await runner.cleanup()
 
@@ -59,8 +60,9 @@ async def converse(url, source, transports):
         return heard
 
 
-async def test_thirty_clients_hold_their_conversations_by_polling_and_upgraded(rig, backends):
-    balancer, clients, ring = await rig.balancer(backends), addresses(30), Ring(NAMES)
+async def test_thirty_clients_hold_their_conversations_by_polling_and_upgraded(rig, servers):
+    balancer = await recipes.start(rig, "socketio", servers)
+    clients, ring = addresses(30), Ring(NAMES)
     assert {ring.owner(client) for client in clients} == set(NAMES)
 
     for transports in ["polling"], ["polling", "websocket"]:
