@@ -1,4 +1,5 @@
 import gc
+import os
 import shutil
 
 import pytest
@@ -17,6 +18,14 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--engine", choices=MIXES, help="for the tests that do not choose their own")
+
+
+def pytest_configure(config):
+    """Linux shares the CPU equally among sessions, and each balancer has a session of its own. In
+    one session, all of pytest's workers, with the backends and clients that run in them, would get
+    no more than a single balancer."""
+    if hasattr(config, "workerinput"):
+        os.setsid()
 
 
 def pytest_runtest_logfinish():
