@@ -9,7 +9,7 @@ import pytest
 from stickylb.settings import Listener, Timeouts
 from tests.harness.clients import addresses
 from tests.harness.proxy_headers import LOCAL, SIGNATURE, v1, v2
-from tests.harness.stage import GET, OK, forwarded, request
+from tests.harness.stage import GET, OK, PATIENT, forwarded, request
 from tests.harness.tools import tool
 from tests.harness.wire import Wire, eventually
 
@@ -35,7 +35,8 @@ def from_client(ip):
 )
 @pytest.mark.parametrize("read", [1, 9999])
 def test_the_headers_address_becomes_the_peer(stage, header, client, read):
-    wire, data = stage.start(listeners=[PROXIED], trusted_proxies=TRUSTED).connect(), header + GET
+    stage.start(listeners=[PROXIED], trusted_proxies=TRUSTED, timeouts=PATIENT)
+    wire, data = stage.connect(), header + GET
     stage.feed(wire, (data[i : i + read] for i in range(0, len(data), read)))
     stage.backend.accept().expect(from_client(client))
 

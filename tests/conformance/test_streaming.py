@@ -5,10 +5,22 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.harness.stage import CHUNKED, GET, OK, SWITCHED, UPGRADE, forwarded, post
+from tests.harness.stage import (
+    CHUNKED,
+    GET,
+    OK,
+    PATIENT,
+    SWITCHED,
+    UPGRADE,
+    closing,
+    forwarded,
+    post,
+)
 
 MOST_IN_TRANSIT = 64 << 20  # the kernel's buffers, and far less than `flood` offers
 HINTS = b"HTTP/1.1 103 Early Hints\r\nLink: </a>\r\n\r\n"
+# Whether a POST takes an idle backend connection depends on that connection's age, so none is kept.
+LAST = closing(OK)
 
 
 def ways_to_split(data):
@@ -18,24 +30,22 @@ def ways_to_split(data):
 
 
 def test_requests_may_be_split_anywhere(stage):
-    client, backend = stage.start().ask()
-    head = post(3, b"X-Empty: ", b"X: a \xff")
+    client, head = stage.start(timeouts=PATIENT).connect(), post(3, b"X-Empty: ", b"X: a \xff")
     for pieces in ways_to_split(head + b"abc" + GET):
-        backend.send(OK)
-        stage.feed(client.expect(OK), pieces)
-        backend.expect(forwarded(head) + b"abc").send(OK)
-        client.expect(OK)
-        backend.expect(forwarded(GET))
+        stage.feed(client, pieces)
+        for expected in forwarded(head) + b"abc", forwarded(GET):
+            stage.backend.accept().expect(expected).send(LAST).close()
+            client.expect(OK)
 
 
 def test_a_chunked_request_may_be_split_anywhere(stage):
-    client, backend = stage.start().ask(post(None) + b"0\r\n\r\n")
-    backend.expect(b"0\r\n\r\n")
+    client = stage.start(timeouts=PATIENT).connect()
     for pieces in ways_to_split(post(None) + b"2;x\r\nab\r\n1\r\nc\r\n0\r\nX: 1\r\n\r\n"):
-        backend.send(OK)
-        stage.feed(client.expect(OK), pieces)
-        backend.head()
+        stage.feed(client, pieces)
+        backend = stage.backend.asked()
         assert backend.chunked() == (b"abc", b"")
+        backend.send(LAST).close()
+        client.expect(OK)
 
 
 def test_heads_with_bare_line_feeds_may_be_split_anywhere(stage):
@@ -65,7 +75,7 @@ def test_a_chunked_response_may_be_split_anywhere(stage):
 
 
 def test_an_upgrade_may_be_split_anywhere(stage):
-    stage.start()
+    stage.start(timeouts=PATIENT)
     splits = zip(ways_to_split(UPGRADE + b"up"), ways_to_split(SWITCHED + b"down"), strict=False)
     for up, down in splits:
         client = stage.connect()

@@ -19,10 +19,21 @@ from stickylb.ipc.messages import Failed, Snapshot
 from stickylb.routing import ring
 from stickylb.routing.router import Router
 from stickylb.routing.view import BackendView, View
-from stickylb.settings import Backend, Listener, Log, Placement, Pool, Queue, Settings, Sticky
+from stickylb.settings import (
+    Backend,
+    Listener,
+    Log,
+    Placement,
+    Pool,
+    Queue,
+    Settings,
+    Sticky,
+    Timeouts,
+)
 from tests.harness.wire import Origin, Wire, eventually, unread_by_peer
 
 PLAIN = Listener("127.0.0.1", 0)
+PATIENT = Timeouts(request_head=600)  # for a head that is fed a byte at a time
 GET = b"GET / HTTP/1.1\r\nHost: h\r\n\r\n"
 OK = b"HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\nok"
 CHUNKED = b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n"

@@ -1,16 +1,15 @@
 """Raw, blocking sockets, so that one test can play both the client and the backend."""
 
-import re
 import socket
 import ssl
 import struct
 import time
 from contextlib import suppress
-from pathlib import Path
 
 import pytest
 
 PATIENCE = 30  # only ends a test that has failed
+_NETLINK_SOCK_DIAG, _SOCK_DIAG_BY_FAMILY = 4, 20
 
 
 def eventually(condition):
@@ -23,9 +22,16 @@ def eventually(condition):
 
 def unread_by_peer(sock):
     """The bytes that have reached the other end of a loopback connection, and wait to be read."""
-    ends = [f":{end[1]:04X}" for end in (sock.getpeername(), sock.getsockname())]
-    row = re.search(rf"{ends[0]} \w+{ends[1]} \w+ \w+:(\w+)", Path("/proc/net/tcp").read_text())
-    return int(row[1], 16)
+    # sock_diag(7) finds the one socket. /proc/net/tcp lists them all, which is slow beside other
+    # tests, and skips rows while sockets come and go.
+    (host, port), (our_host, our_port) = sock.getpeername(), sock.getsockname()
+    which = struct.pack("!HH16s16s", port, our_port, *map(socket.inet_aton, (host, our_host)))
+    query = struct.pack("BBxxi36sIq", socket.AF_INET, socket.IPPROTO_TCP, -1, which, 0, -1)
+    with socket.socket(socket.AF_NETLINK, socket.SOCK_DGRAM, _NETLINK_SOCK_DIAG) as kernel:
+        kernel.send(struct.pack("IHH8x", 16 + len(query), _SOCK_DIAG_BY_FAMILY, 1) + query)
+        kind, unread = struct.unpack_from("4xH66xI", kernel.recv(4096))
+    assert kind == _SOCK_DIAG_BY_FAMILY
+    return unread
 
 
 class Wire:
