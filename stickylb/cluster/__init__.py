@@ -1,1 +1,1 @@
-"""What balancers know, and how they come to know the same. No I/O but the transport's."""
+"""What balancers know, and how they come to agree. Only `transport` and `stream` do I/O."""

@@ -61,7 +61,8 @@ class Author:
             self._publish(Listing(*self._signature(), pools, capabilities.OURS, trusts))
 
     def vote(self, backend: BackendId, target: Target | None) -> None:
-        """Make our vote say what `target` has concluded, or withdraw it if there is none."""
+        """Publish what `target` has concluded as our vote, or withdraw the vote if we no longer
+        observe the backend."""
         old = self._store.votes.get(backend, {}).get(self.me.node)
         if old is not None and (old.withdrawn or not self._is_current(old)):
             old = None
@@ -102,7 +103,8 @@ class Author:
 
     def _publish(self, record: Record) -> bytes:
         entry = records.encode(record)
-        # Keep it as peers will read it: a float given as 60 would else change the routing digest.
+        # Store the record as peers will decode it. Otherwise a float field that was given as the
+        # integer 60 would make our routing digest differ from theirs.
         self._store.merge(records.decode(entry.raw) or entry)
         self._outbox.spread(entry)
         return entry.raw

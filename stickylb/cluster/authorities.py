@@ -1,7 +1,7 @@
-"""How the certificates of a backend's `ca` travel with a listing, and whose of them apply.
+"""How the certificates of a backend's `ca` are gossiped, and which balancer's copy is used.
 
-A path means nothing on another host. In memory each backend has its authorities by value. On the
-wire a listing has each set of them once, in a field that the first release passes over.
+A path means nothing on another host, so in memory each backend carries the certificates themselves.
+On the wire a listing has each distinct set once, in a field that the first release ignores.
 """
 
 from collections import defaultdict
@@ -16,7 +16,10 @@ MOST_SHARED = 64 << 10  # bytes of certificates in one listing
 
 
 def pack(pools: Mapping[str, ListedPool]) -> tuple[dict[str, ListedPool], tuple[Trust, ...]]:
-    """The pools as they travel, and their authorities. Those that do not fit lose their `pem`."""
+    """Split the pools into their wire form and their sets of authorities.
+
+    A set that does not fit within `MOST_SHARED` is sent without its `pem`.
+    """
     users: dict[Authorities, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
     for pool, backend in _backends(pools):
         if backend.authorities is not None:
@@ -40,7 +43,7 @@ def unpack(listing: Listing) -> Listing:
 
 
 def _backends(pools: Mapping[str, ListedPool]) -> Iterator[tuple[str, Backend]]:
-    """The file's own come first, so that those that are leaving cannot take their room."""
+    """Leaving backends come last, so that they cannot use up the room for certificates."""
     yield from ((name, backend) for name, pool in pools.items() for backend in pool.backends)
     yield from ((name, backend) for name, pool in pools.items() for backend in pool.leaving)
 
@@ -58,10 +61,11 @@ def _given(
 
 
 def choose(ruling: dict[str, Backend], own: Iterable[Backend], others: Iterable[Backend]) -> None:
-    """Give each ruling backend the authorities that this balancer verifies it with.
+    """Give each backend in `ruling` the authorities that this balancer verifies it with.
 
-    Our own file's come first. Next are the ruling file's or, if it names a `ca` that it has not
-    shared, those of another file. No client's placement depends on the choice.
+    Our own file's authorities are preferred, and then the ruling file's. If the ruling file names a
+    `ca` but has not shared its certificates, another file's are used. The choice does not affect
+    where any client goes.
     """
     for backend in others:
         first = ruling.get(backend.name) if _is_shared(backend) else None
@@ -84,7 +88,8 @@ def of_all(backends: Iterable[Backend]) -> Authorities | None:
 
 
 def are_alike(one: Backend, other: Backend) -> bool:
-    """Whether two files say the same. Paths are compared only if the certificates cannot be."""
+    """Whether two files give a backend the same settings. The `ca` paths are compared only if the
+    certificates themselves are not known."""
     if one.authorities and other.authorities:
         if one.authorities.digest != other.authorities.digest:
             return False

@@ -1,7 +1,8 @@
-"""Which of a pool's conditions are in force, so that newcomers avoid those backends.
+"""Which backends newcomers avoid, given the conditions in a pool's verdicts.
 
-When every backend is in trouble, the cause is the load or something that they share, and to close
-one only adds to the others' load. So Busy and Failing together close no more than half of them.
+When every backend is in trouble, the cause is the load or something that they share, and closing
+one backend only adds to the others' load. So Busy and Failing together close at most half of the
+usable backends.
 """
 
 from collections.abc import Callable, Mapping
@@ -14,8 +15,9 @@ from stickylb.routing.view import Avoidance, View
 def in_force(
     view: View, unwell: Mapping[str, Conditions], is_overdue: Callable[[str], bool]
 ) -> dict[str, Avoidance]:
-    """`unwell` has the backends with a condition. `is_overdue` says that `grace` has run out."""
-    # On a bare ring, whoever is turned away may be in the middle of a session.
+    """`unwell` has the backends that have a condition. `is_overdue` says whether a backend has been
+    failing for `grace`."""
+    # Without holds or cookies, a client that is turned away may be in the middle of a session.
     knows_newcomers = view.pins or view.sticky.by == "none"
     usable = {name for name, backend in view.backends.items() if backend.usable}
     failing = [
@@ -26,7 +28,8 @@ def in_force(
     busy = [name for name, v in unwell.items() if v.busy and knows_newcomers and not v.failing]
     worst_first = sorted(failing, key=lambda name: (not unwell[name].proven, name)) + sorted(busy)
     closed = [name for name in worst_first if name in usable][: len(usable) // 2]
-    if usable.difference(failing):  # then the sessions of a draining one have somewhere to go
+    # A failing backend that is draining may release its sessions, if they have somewhere to go.
+    if usable.difference(failing):
         closed += [name for name in failing if name not in usable]
 
     found = {}

@@ -1,8 +1,8 @@
 """What a release can do that an older one cannot, and which `sticky` settings are in force.
 
-An older member passes over a field that it does not know, and would then place clients otherwise
-than its peers. So each member lists its capabilities, and a setting that needs one is in force only
-while every live member has it. The names are part of the gossip format.
+An older member ignores a field that it does not know, and would then place clients differently from
+its peers. So each member lists its capabilities, and a setting that needs a capability is in force
+only while every live member has it. The names are part of the gossip format.
 """
 
 from collections.abc import Collection, Iterable, Mapping
@@ -30,8 +30,8 @@ Members = Mapping[str, Collection[str]]  # the capabilities of each live member,
 
 class Ruling(NamedTuple):
     sticky: Sticky
-    needs: list[str]  # the capabilities that some file's settings are waiting for,
-    lacking: list[str]  # and the members that lack one of them
+    needs: list[str]  # the capabilities that some file's settings are waiting for
+    lacking: list[str]  # the members that lack any of those capabilities
 
 
 def needs(sticky: Sticky) -> tuple[str, ...]:
@@ -48,9 +48,10 @@ def lacking(members: Members, needed: Iterable[str]) -> list[str]:
 def for_all_releases(
     own: ListedPool, listings: Mapping[str, ListedPool], members: Members
 ) -> ListedPool:
-    """Our pool as we list it: `sticky` is what applies while some member lacks a capability.
+    """Our pool as we list it, with a `sticky` that every release can read.
 
-    That is the same as that member's own setting, so that nothing changes until it is upgraded.
+    That `sticky` applies while some member lacks a capability. It is copied from such a member's
+    listing, so that nothing changes until that member is upgraded.
     """
     own, needed = _spelled_out(own), needs(own.sticky)
     if not needed:
@@ -63,8 +64,11 @@ def for_all_releases(
 
 
 def _spelled_out(pool: ListedPool) -> ListedPool:
-    """The first release lists these values even where they are the defaults, and a routing digest
-    depends on that. msgspec leaves out only the default object itself, so each becomes a copy."""
+    """The pool with copies of its default values, so that msgspec encodes them.
+
+    The first release lists these values even where they are the defaults, and routing digests must
+    match that release's. msgspec omits only the default object itself, not an equal copy.
+    """
     sticky, ring = pool.sticky, pool.ring
     return replace(
         pool,
@@ -92,11 +96,13 @@ def rule(listings: Mapping[str, ListedPool], members: Members) -> Ruling:
 
 
 def _keeping_sessions(stickies: list[Sticky]) -> Sticky:
-    """The first file rules, but it cannot turn off what keeps sessions in another."""
+    """The first file's settings win, except that they cannot turn off another file's holds, cookie
+    or learning."""
     ruling = stickies[0]
     if ruling == Sticky():  # a file that says nothing of sessions
         ruling = next((each for each in stickies if each.hold or each.by == "cookie"), ruling)
-    elif ruling.by == "ip":  # or one that may have been cut off before its `by`
+    # `ip` is the default, so this file may have been truncated before its `by`.
+    elif ruling.by == "ip":
         ruling = next((each for each in stickies if each.learn), ruling)
     if not ruling.hold and (holding := next((each for each in stickies if each.hold), None)):
         ruling = replace(ruling, hold=holding.hold, grace=holding.grace)

@@ -1,4 +1,4 @@
-"""What an operator can ask of a backend, as the overrides that each request comes to."""
+"""The changes that an operator can make to a backend, and the overrides that each one writes."""
 
 from typing import Literal, get_args
 
@@ -21,7 +21,8 @@ class Refused(Exception):
 
 
 class Change:
-    """Each method returns the fields to write, where None returns a field to the files."""
+    """Each method returns the fields to override. A value of None resets a field to what the files
+    say."""
 
     def __init__(self, backend: BackendId, store: Store, derived: DerivedState) -> None:
         self._pool_name, self._name = backend
@@ -72,13 +73,13 @@ class Change:
         return self._checked(fields)
 
     def reset(self) -> Fields:
-        """Overrides outlast their pool, so this alone works without one."""
+        """Overrides outlast their pool, so this is the one change that works without a pool."""
         if not self._overrides:
             self._require()
         return self._cleared()
 
     def _cleared(self) -> Fields:
-        # Every field, also those that a peer may have set a moment ago.
+        # Clear every field, including any that a peer has just set and we have not heard of.
         return dict.fromkeys(get_args(Field))
 
     def _require_pool(self) -> None:

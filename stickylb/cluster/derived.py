@@ -20,14 +20,14 @@ from stickylb.health.verdict import decide, rank
 from stickylb.routing.view import BackendView, View
 from stickylb.settings import Health
 
-_CLOSING_FOR = 1.0  # long enough for a snapshot to say so
+_CLOSING_FOR = 1.0  # seconds that `abandoned` stays set: long enough to reach a snapshot
 
 
 class Update(NamedTuple):
     """What catching up with the store has changed."""
 
     backends: set[BackendId]  # those whose observers may have changed
-    pools: bool  # they were worked out afresh, for a change of files, members or overrides
+    pools: bool  # the pools were recomputed, after a change of files, members or overrides
     views: bool
 
 
@@ -39,11 +39,12 @@ class DerivedState:
         self.views: dict[str, View] = {}  # replaced, never changed
         self.drift: list[str] = []
         self.unattended: set[BackendId] = set()  # in a pool, with no vote that counts
-        # The backends that share an address, each with all of them. They are one server.
+        # For each backend that shares its address, all the backends at that address. They are one
+        # server.
         self.aliases: dict[BackendId, list[BackendId]] = {}
         self._live: list[str] = []
         self._all_damp = False  # every live member reads `Vote.damped`
-        self.has_conditions = False  # and acts on Busy, Failing, Full and Warming
+        self.has_conditions = False  # every live member acts on Busy, Failing, Full and Warming
         self._health: dict[tuple[str, str], Health] = {}  # by pool and member
         self._down_since: dict[BackendId, float] = {}
         self._silent_since: dict[BackendId, float] = {}
@@ -81,9 +82,9 @@ class DerivedState:
         return Update(touched, reshaped, new_views)
 
     def timers(self) -> tuple[dict[BackendId, float], dict[BackendId, float], dict[str, float]]:
-        """What `grace` is counted from, which is all that the records do not say.
+        """The times from which `grace` is counted, which a restart cannot derive from the records.
 
-        Silence is left out, as the next process's own probes must establish it afresh.
+        `_silent_since` is left out, as the next process must confirm silence with its own probes.
         """
         return self._down_since, self._failing_since, self._serving_since
 
@@ -199,7 +200,11 @@ class DerivedState:
         return found
 
     def _abandoned(self, pool: str, view: View, now: float) -> dict[str, BackendView]:
-        """If nothing else is usable, new tunnels are tried there all the same, and stay open."""
+        """The backends whose tunnels `health.on_down` closes, as they have been down for `grace`.
+
+        If no other backend is usable, the mark lasts only `_CLOSING_FOR`. New tunnels are still
+        sent to such a backend, and must be able to stay open.
+        """
         found = {}
         for name, each in view.backends.items():
             due = self._down_since.get((pool, name), math.inf) + view.sticky.grace
@@ -210,13 +215,14 @@ class DerivedState:
         return found
 
     def _has_come(self, time: float, now: float) -> bool:
-        """If it has not, the views are worked out again when it does."""
+        """Whether `time` has come. If not, the views are recomputed when it does."""
         if time > now:
             self._next_release = min(self._next_release, time)
         return time <= now
 
     def observes(self, node: str, backend: BackendId) -> bool:
-        """Whether `node` ranks among the observers, or still fills the seat of one that does."""
+        """Whether `node` ranks among the observers, or its vote still counts because its
+        replacement has not voted yet."""
         verdict = self.verdicts[backend]
         if any(vote.node == node for vote in verdict.votes):
             return True

@@ -1,8 +1,8 @@
 """Whom to ping, and what their silence means.
 
-Each round pings a few successors, whose silence phi accrual can judge, and one member at random.
-A silent member is pinged through others for a while, then suspected, then called dead. Any sign
-of life starts that again.
+Each round pings a few successors, whose silence phi accrual can judge, and one member at random. A
+silent member is pinged through others for a while, then suspected, then declared dead. Any sign of
+life resets this sequence.
 """
 
 from collections.abc import Iterator, Sequence
@@ -15,10 +15,11 @@ INTERVAL = 1.0  # between rounds
 SUCCESSORS = 3
 PHI = 8.0  # 2.1 s of silence on a clean path
 LEAST_DEVIATION = 0.2
-LONGEST_SILENCE = 4.0  # whatever phi says: one long pause would else teach it to wait for ages
+# This caps phi's patience, which one long pause would otherwise raise far too high.
+LONGEST_SILENCE = 4.0
 INDIRECT_FOR = 1.0
 SUSPECT_FOR = 4.0
-RESTART_WITHIN = 10.0  # the silence that is excused in a member that says that it restarts
+RESTART_WITHIN = 10.0  # seconds of silence allowed to a member that has announced a restart
 
 
 class _Liveness:
@@ -39,8 +40,8 @@ class Detector:
     def round(self, successors: Sequence[str], now: float) -> list[str]:
         """Whom to ping, given every live peer in the order in which they follow this member."""
         silent = [node for node, liveness in self._monitored.items() if liveness.missed]
-        # A silent successor is not monitoring its own successors. Reaching further, faster and
-        # faster, lets even a lone survivor get through a large cluster in seconds.
+        # A silent successor is not monitoring its own successors, so we take them over. Each silent
+        # member widens the reach, so even a lone survivor covers a large cluster in seconds.
         reach = SUCCESSORS + 2 * sum(self._monitored[node].missed > 1 for node in silent)
         targets = [*successors[:reach], *silent]
         if len(successors) > reach:
@@ -64,7 +65,7 @@ class Detector:
         self._excused[node] = now + RESTART_WITHIN
 
     def allow_for_stall(self, now: float) -> None:
-        """This process was stalled, so the silence was its own."""
+        """Restart every silence timer, as this process was stalled and could not hear replies."""
         for node in self._monitored:
             self.heard(node, now, direct=False)
 

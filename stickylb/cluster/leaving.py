@@ -1,7 +1,7 @@
 """Backends that have vanished from the files or from DNS, but may still have sessions.
 
-Each balancer keeps such a backend in its own listing until it is idle here, or dead. So it stays
-in the pool, off the ring, until it is idle everywhere.
+Each balancer keeps such a backend in its own listing until the backend is dead, or idle on that
+balancer. So the backend stays in the pool, though off the ring, until it is idle everywhere.
 """
 
 from stickylb.cluster.derived import DerivedState
@@ -10,14 +10,15 @@ from stickylb.cluster.union import UnitedPool
 from stickylb.settings import MAX_BACKENDS, Backend
 
 HOLDS_QUIET = 2.0  # long enough for the last holds to arrive from peers
-COOKIES_QUIET = 60.0  # unless `hold` says otherwise: no table tells who still has a cookie
+# The default if `hold` is not set. It is long, as no table says which clients still have a cookie.
+COOKIES_QUIET = 60.0
 
 
 class Leaving:
     def __init__(self, derived: DerivedState) -> None:
         self._derived = derived
         self._before: dict[str, UnitedPool] = {}
-        self._kept: dict[BackendId, tuple[Backend, float]] = {}  # and when it was last in use
+        self._kept: dict[BackendId, tuple[Backend, float]] = {}  # each with its time of last use
         self._adopted: set[BackendId] = set()  # kept, and not yet in our listing
         self._changed = False
 
@@ -38,7 +39,7 @@ class Leaving:
             self._keep(key, pool.backends[key[1]], now)
 
     def allow_for_stall(self, now: float) -> None:
-        """This process was stalled, so it saw no use of them however much there was."""
+        """Restart every idle timer, as this process was stalled and could not see any use."""
         self._kept = {key: (backend, now) for key, (backend, _) in self._kept.items()}
 
     def update(self, pools_changed: bool, now: float) -> bool:
@@ -50,7 +51,8 @@ class Leaving:
                 for vanished in sorted(old.listed.keys() - new.listed.keys()):
                     if vanished in old.backends and _quiet(new) is not None:
                         self.adopt((name, vanished), old.listed[vanished], now)
-            # Those that began to leave before we came must not go with the peers that saw it.
+            # Also keep backends that were leaving before we first saw the pool. Otherwise they
+            # would be dropped when the peers that list them stop.
             for name in sorted(pools.keys() - self._before.keys()):
                 for leaving in sorted(pools[name].leaving):
                     self.in_use((name, leaving), now)
@@ -73,7 +75,7 @@ class Leaving:
         if pool is None or key[1] not in pool.leaving:
             return False
         verdict = self._derived.verdicts[key]
-        # One that is down and can still be dialled keeps its sessions for `grace`, as any does.
+        # A backend that is down but still accepts connections keeps its sessions for `grace`.
         released = self._derived.views[key[0]].backends[key[1]].released
         gone = verdict.unreachable or (verdict.state == "down" and released)
         return idle < (_quiet(pool) or 0) and not gone

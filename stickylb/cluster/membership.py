@@ -1,11 +1,11 @@
 """Who is in the cluster.
 
-- A member that we do not know is admitted only once it answers, so the dead stay dead.
-- Only a member raises its own incarnation. It does so to refute suspicion, and to outbid any
+- An unknown member is admitted only once it answers a ping, so old records cannot revive the dead.
+- Only a member raises its own incarnation. It does so to refute suspicion, and to supersede any
   record of a former process with its name.
-- Hearsay that a member is dead first makes it a suspect, because after a partition each side
-  brings news of the other's death.
-- Seeds and the dead are pinged for ever, so a partition of any length heals.
+- A peer's report that a member is dead at first only makes that member a suspect, because after a
+  partition each side reports the other as dead.
+- Seeds and dead members are pinged for ever, so a partition of any length heals.
 """
 
 from collections.abc import Iterable
@@ -29,7 +29,7 @@ REPLY_WITHIN = 3.0
 ADMIT_WITHIN = 1.5
 HEARSAY_FOR = 2.0
 FORGET_AFTER = 300.0
-RETRIES = 3  # pings a round to seeds, and as many to the dead
+RETRIES = 3  # pings in each round to silent seeds, and as many to dead members
 MOST_LIVE = 1024
 MOST_GONE = 256  # dead or left, and not yet forgotten
 MOST_LOST = 32  # dead and forgotten, but still pinged
@@ -78,7 +78,7 @@ class Membership:
         return self._peers
 
     def dead(self) -> list[Member]:
-        """The dead members, after those that are forgotten but still pinged."""
+        """The dead members, beginning with those that are forgotten but still pinged."""
         known = chain((entry.record for entry in self._lost.values()), self._store.members.values())
         return [each for each in known if isinstance(each, Member) and each.state == "dead"]
 
@@ -99,7 +99,7 @@ class Membership:
         self.needed_incarnation = max(self.needed_incarnation, incarnation + 1)
 
     def hear(self, member: Member, entry: Entry, now: float, answered: bool = False) -> None:
-        """Take in a member's record. `answered` says that it has just replied to a ping."""
+        """Merge a member's record. `answered` says that the member has just replied to a ping."""
         if member.node == self.me.node:
             return self._hear_of_self(member, now)
         known = self._known(member.node)
@@ -121,7 +121,7 @@ class Membership:
         return None
 
     def excuse(self, member: Member, now: float) -> None:
-        """It has said that it is restarting."""
+        """Allow silence from a member that has announced a restart."""
         if self._store.is_live(member.node):
             self._detector.excuse(member.node, now)
 
@@ -130,7 +130,7 @@ class Membership:
         return list(self._lost.values())
 
     def resume(self, lost: Iterable[Entry], now: float) -> None:
-        """Go on from the members that a former process has left in the store."""
+        """Continue with the members that the process before a restart left in the store."""
         self._since = {m.node: now for m in self._store.members.values() if m.state != "alive"}
         self._lost = {entry.record.node: entry for entry in lost}
         self._peers = None
@@ -140,7 +140,9 @@ class Membership:
         if member.incarnation >= self.me.incarnation and (foreign or member.state != "alive"):
             self.outbid(member.incarnation)
         if foreign and member.live and member.address != self.me.address:
-            self._consider(member, now)  # a former self that moved, or a twin if it answers
+            # This is our former process at an old address or, if it answers, a live one with our
+            # name.
+            self._consider(member, now)
 
     def _consider(self, member: Member, now: float) -> None:
         if member.node not in self._candidates and len(self._candidates) < MOST_LIVE:
@@ -264,7 +266,7 @@ class Membership:
         for node in list(self._lost)[:-MOST_LOST]:
             del self._lost[node]
 
-    # The means.
+    # Helpers.
 
     def _known(self, node: str) -> Entry | None:
         return self._store.entries.get(("member", node)) or self._lost.get(node)

@@ -1,7 +1,7 @@
 """What balancers say to each other. Records travel as the bytes of `records.encode`.
 
-The tags and field names are a released format. A later release may add fields and kinds, which
-this one passes over, and may change none.
+The tags and field names are a released format. A later release may add fields and kinds, which this
+release ignores, but may not change any.
 """
 
 from typing import Annotated
@@ -36,7 +36,7 @@ class PingRequest(_Message, frozen=True, tag="ping_for"):
 
 
 class IndirectAck(_Message, frozen=True, tag="vouch"):
-    """The member of a `PingRequest` answered, with this record of itself."""
+    """The member named in a `PingRequest` has answered, and this is its own member record."""
 
     serial: Count
     member: bytes
@@ -51,8 +51,8 @@ class Repair(_Message, frozen=True, tag="repair"):
     """One step of an exchange that leaves both sides with each other's records."""
 
     records: tuple[bytes, ...] = ()
-    have: bytes | None = None  # the fingerprints of all that counts here: send the rest
-    opening: bool = False  # and send your fingerprints too
+    have: bytes | None = None  # fingerprints of the sender's counting records; send it the rest
+    opening: bool = False  # the receiver is to reply with its own fingerprints too
 
 
 class ProbeRequest(_Message, frozen=True, tag="look"):
@@ -69,7 +69,8 @@ class TrafficReport(_Message, frozen=True, tag="traffic"):
     backend: Name
     heard: Count | None = None
     answered: Count | None = None
-    # For each: a hash of its client, when it was sent, when it ended, and whether it is proven.
+    # Each failure is a hash of the client, when the request was sent, when it ended, and whether
+    # the failure is proven.
     failures: Annotated[tuple[tuple[Count, Count, Count, bool], ...], Meta(max_length=32)] = ()
 
 
@@ -80,8 +81,8 @@ class Envelope(_Message, frozen=True, tag="envelope"):
     sender: bytes  # its member record
     clock: Count
     body: Body
-    # Whom it is for, so that it cannot be replayed to another member or to a later process.
-    # A ping names the node if it knows it, and everything else names the boot.
+    # The receiver, so that the envelope cannot be replayed to another member or a later process. A
+    # ping gives the node name, if it is known. Every other message gives the receiver's `boot`.
     to: str | int | None = None
 
 

@@ -1,7 +1,7 @@
 """One member of a cluster, with no I/O and no clock. A lone balancer is a cluster of one.
 
-Tell it what happened, and then call `advance`, which says what to send, what to probe and what
-has changed. Call `advance` again by `next_due`.
+The caller reports each event and then calls `advance`, which returns what to send, what to probe
+and what has changed. `advance` must be called again by `next_due`.
 """
 
 import math
@@ -41,8 +41,8 @@ from stickylb.health.traffic import Failure
 
 TICK = 0.25
 STALL = 1.0  # a longer gap between ticks means that this process was not running
-ALONE_AFTER = 1.5  # a starting balancer waits this long for a first answer from its seeds,
-JOIN_WITHIN = 5.0  # and this long for the cluster's records
+ALONE_AFTER = 1.5  # seconds that a starting balancer waits for a first answer from its seeds
+JOIN_WITHIN = 5.0  # seconds that it waits for the cluster's records
 
 
 class Changed(NamedTuple):
@@ -51,9 +51,9 @@ class Changed(NamedTuple):
     joined: bool = False
     pools: bool = False  # the files, members or overrides that the pools are made from
     views: bool = False
-    peers: bool = False  # one has come or gone, or has a new record
+    peers: bool = False  # a peer has come or gone, or has a new record
     paths: bool = False  # the backends that are relayed to, or whether there is any peer to relay
-    twin: Member | None = None  # it has a better claim to our name, so this process must stop
+    twin: Member | None = None  # a process with a better claim to our name; this one must stop
 
 
 class Output(NamedTuple):
@@ -99,7 +99,7 @@ class Node:
     def next_due(self) -> float:
         return min(self._next_tick, self.observer.next_due)
 
-    # What can happen.
+    # Events.
 
     def configure(self, pools: dict[str, ListedPool], seeds: Iterable[str]) -> None:
         self._relist |= pools != self._pools
@@ -107,7 +107,7 @@ class Node:
         self.membership.seeds = sorted(set(seeds))
 
     def hold(self, pools: Mapping[str, str | None]) -> None:
-        """These pools have holds here, each with the `sticky.by` of its learned keys, if any."""
+        """Note which pools have holds here, each with the `sticky.by` of any learned keys."""
         self._relist |= pools != self._holding
         self._holding = pools
 
@@ -177,9 +177,11 @@ class Node:
         if record.boot != me.boot and record.incarnation >= me.incarnation:
             self.membership.outbid(record.incarnation)
             if not self.joined:
-                self.store.merge(entry)  # what our former self voted stands until we have probed
+                # Our former process's vote stands until we have probed the backend ourselves.
+                self.store.merge(entry)
         elif isinstance(record, Vote) and record.boot == me.boot and self.store.merge(entry):
-            self._reconsider.add((record.pool, record.backend))  # one that we had withdrawn
+            # This is a vote of ours that we had withdrawn and then forgotten.
+            self._reconsider.add((record.pool, record.backend))
 
     def probed(self, probe: Probe, result: Result | None, now: float) -> None:
         if self.observer.probed(probe, result, now):
@@ -201,11 +203,12 @@ class Node:
     def saw_traffic(
         self, backend: BackendId, heard: float, answered: float, failures: list[Failure]
     ) -> bool:
-        """What has become of a worker's requests. Says whether a vote may change for it."""
+        """Note the outcomes of a worker's requests. Returns whether our vote may change."""
         if backend not in self.derived.verdicts:
             return False
         matters = False
-        # A server is alive for every pool that has it, though it may fail the requests of only one.
+        # Any data shows that a server is alive, in every pool that has its address. Answers and
+        # failures count only in their own pool, as the server may fail just that pool's requests.
         for each in self.derived.aliases.get(backend, [backend]):
             news = (heard, answered, failures) if each == backend else (heard, -math.inf, [])
             self._reports.add(each, *news)
@@ -213,7 +216,8 @@ class Node:
         return matters
 
     def wants_signs_of_life(self, backend: BackendId, now: float) -> bool:
-        """Whether its probes are timing out somewhere, and it has failed none of our requests."""
+        """Whether some observer needs to know if the backend is alive, as when its probes time out,
+        and the backend has failed none of our requests."""
         verdict, target = self.derived.verdicts.get(backend), self.observer.targets.get(backend)
         asked = verdict is not None and any(vote.conditions.asks for vote in verdict.votes)
         if not (asked or (target and target.busy.is_watching(now))):
@@ -233,22 +237,23 @@ class Node:
         return matters
 
     def count_sessions(self, pool: str, held: Mapping[str, int], now: float) -> bool:
-        """How many each backend holds in the whole cluster. Says whether a vote is to change."""
+        """Note each backend's sessions in the whole cluster. Returns whether a vote will change."""
         changed = set(self.reviews.count(pool, held, now))
         self._reconsider |= changed
         return bool(changed)
 
     def leave(self) -> list[tuple[str, Envelope]]:
-        """The last word, which every envelope carries, to every peer. Nothing may follow it."""
+        """The envelopes that tell every peer that we have left. Nothing may be sent after them."""
         if not self.joined or self.membership.elder_twin is not None:
-            return []  # a twin's farewell would be taken for the elder's
+            # Peers would think that the older process with our name had left.
+            return []
         self.author.leave()
         for peer in self.membership.peers:
             self._outbox.send(peer, Rumor((self.author.raw,)))
         return self._envelopes(self._last_tick)
 
     def announce_restart(self) -> list[tuple[str, Envelope]]:
-        """Twice to each peer, as nothing can be repeated later."""
+        """The envelopes that announce a restart: two for each peer, as we cannot resend later."""
         for peer in self.membership.peers * 2:
             self._outbox.send(peer, Rumor((), restarting=True))
         return self._envelopes(self._last_tick)
@@ -258,7 +263,7 @@ class Node:
         self._reconsider |= self.derived.update([self.author.me], now).backends
         self._relist = True
 
-    # What follows from it.
+    # Advancing.
 
     def advance(self, now: float) -> Output:
         ticking = now >= self._next_tick
@@ -311,7 +316,8 @@ class Node:
             self._repairer.open(peer)
 
     def _has_joined(self, now: float) -> bool:
-        """Until then we publish nothing, so that we start from what the cluster knows."""
+        """Whether the wait to join is over. We publish nothing until then, so that we start from
+        what the cluster knows."""
         waited = now - self._started
         if self.membership.elder_twin is not None:
             return False
@@ -348,7 +354,7 @@ class Node:
                 continue
             if update.pools:
                 self._end_overrides_of_the_undiscovered(now)
-                self._list_pools()  # what we list for older members follows what they list
+                self._list_pools()  # our `sticky` for older members is copied from their listings
             for backend in sorted(self._reconsider):
                 self._observe(backend, now)
             self._reconsider.clear()
@@ -396,7 +402,8 @@ class Node:
         return target
 
     def _end_overrides_of_the_undiscovered(self, now: float) -> None:
-        """A pod's address is soon another pod's, which must not inherit its drain."""
+        """Reset the overrides of backends that DNS no longer returns. A pod's address soon passes
+        to another pod, which must not inherit its drain."""
         for backend, overrides in list(self.store.overrides.items()):
             pool, values = self.derived.pools.get(backend[0]), union.values(overrides)
             if pool is None or backend[1] in pool.listed or backend[1] in pool.backends:

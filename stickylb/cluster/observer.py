@@ -1,7 +1,7 @@
 """The probes that this balancer makes: when each is due, and what it has concluded.
 
-It probes the backends that it observes for the cluster. It also probes one that a worker failed
-to reach, until that works again, to learn whether the fault is in its own path.
+It probes the backends that it observes for the cluster. It also probes any backend that a worker
+failed to reach, until a probe connects, to learn whether only this balancer's path is broken.
 """
 
 import heapq
@@ -13,7 +13,7 @@ from stickylb.health.conditions import Busy, Failing, Full, Warming
 from stickylb.health.opinion import CLOSED, UNCLOSED, Opinion, Result
 from stickylb.settings import Backend, Health
 
-SOONEST = 0.25  # of an interval: the least gap between probes, however often we are asked
+SOONEST = 0.25  # the least gap between probes, as a fraction of the interval
 _RETRY = 1.0  # the most seconds until a probe that could not be made is tried again
 _STAGGER = 0.0005  # seconds between the first probes of many backends
 
@@ -44,9 +44,10 @@ class Target:
         self.opinion = Opinion(health, prior, now)
         self.voting = False
         self.probed = False  # at least once
-        self.moved = False  # to another address, so the cluster's votes are of another server
+        # Its address has changed, so the cluster's votes are about another server.
+        self.moved = False
         self.closes = False  # see Vote.closes
-        self.due = math.inf  # also while a probe is out
+        self.due = math.inf  # infinite while a probe is in flight
         self.last_started = -math.inf
         self.busy, self.failing, self.full, self.warming = (
             Busy(health),
@@ -107,8 +108,8 @@ class Target:
 class Observer:
     def __init__(self) -> None:
         self.targets: dict[BackendId, Target] = {}
-        self.unreachable: set[BackendId] = set()  # the last probe could not even connect
-        self._queue: list[tuple[float, BackendId]] = []  # holds outdated times too
+        self.unreachable: set[BackendId] = set()  # backends whose last probe could not even connect
+        self._queue: list[tuple[float, BackendId]] = []  # a heap; it also has superseded entries
         self._last_first = -math.inf
 
     @property
@@ -132,7 +133,8 @@ class Observer:
         self.unreachable.discard(key)
 
     def hurry(self, key: BackendId, now: float) -> None:
-        """Probe a passing backend soon. To hurry a failing one would shorten its rise."""
+        """Probe a passing backend soon. A failing one is not hurried, as it would then complete its
+        `rise` passes too early."""
         target = self.targets.get(key)
         if target is not None and target.opinion.passing and target.due < math.inf:
             soonest = max(now, target.last_started + SOONEST * target.health.interval)
@@ -140,7 +142,8 @@ class Observer:
                 self._schedule(key, target, soonest)
 
     def doubt_failures(self, now: float) -> None:
-        """They may come from our own isolation, so only a probe that starts now confirms one."""
+        """Probe each failing backend again before we vote on it. The failures may have been caused
+        by our own isolation."""
         for key, target in self.targets.items():
             if target.opinion.passing is False:
                 target.opinion.confirmed = False
@@ -152,7 +155,7 @@ class Observer:
             due, key = heapq.heappop(self._queue)
             target = self.targets.get(key)
             if target is not None and target.due == due:
-                # Keep the beat when only a little late, so that lateness does not add up.
+                # Keep to the schedule when only a little late, so that lateness does not add up.
                 beat = due if now - due < SOONEST * target.health.interval else now
                 target.due, target.last_started = math.inf, beat
                 probes.append(Probe(key[0], target.backend, target.health, beat))

@@ -31,9 +31,9 @@ class Outbox:
         self._rng = rng
         self.messages: list[Outgoing] = []
         self.notices: list[Notice] = []
-        # At most one of each for a record in the store.
+        # Each of these has at most one entry for each record in the store.
         self._fresh: dict[tuple[str, ...], bytes] = {}
-        self._told: dict[tuple[str, ...], tuple[bytes, int]] = {}  # and to how many peers
+        self._told: dict[tuple[str, ...], tuple[bytes, int]] = {}  # with the number of peers told
 
     def send(self, member: Member, body: Body) -> None:
         self.messages.append(Outgoing(member.address, member.boot, body))
@@ -51,7 +51,8 @@ class Outbox:
         due = dict(self._told) if repeat else {}
         due.update((key, (raw, 0)) for key, raw in self._fresh.items())
         self._fresh.clear()
-        # Each member sends a rumor log2(N) + 2 times, so one misses it about once in 7 N^1.44.
+        # Each member sends a rumor log2(N) + 2 times, so a given member misses it about once in 7
+        # N^1.44 rumors.
         enough = len(peers).bit_length() + 2
         for key, (raw, sent) in due.items():
             self._told[key] = raw, sent + FANOUT

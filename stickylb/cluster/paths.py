@@ -7,7 +7,8 @@ from stickylb.cluster.outbox import Outbox
 from stickylb.cluster.records import BackendId
 from stickylb.cluster.verdict import Verdict
 
-# A backend that has just died also looks unreachable from here alone, until the others vote.
+# A backend that has just died also seems unreachable only from here, until the other observers
+# vote. So relaying is logged only after this many seconds.
 LOGGED_AFTER = 2.5
 
 

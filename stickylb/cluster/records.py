@@ -71,13 +71,13 @@ class _Authored(_Record, frozen=True):
 class Conditions(Value, frozen=True):
     """What a vote says beyond up and down. Only `asks` can be set if it says down."""
 
-    busy: bool = False  # its probes time out, but it answers requests
+    busy: bool = False  # the backend's probes time out, but it answers requests
     failing: bool = False  # several clients' requests fail, and it answers none
-    proven: bool = False  # they were reset or timed out, so its sessions are to move
-    trial: Percent = 0  # which of the ring's positions still try it
+    proven: bool = False  # the failures are resets or timeouts, so its sessions will move
+    trial: Percent = 0  # the offset of the ring positions whose newcomers still test the backend
     full: bool = False  # it is over `max_load`
-    admits: Percent = 100  # of its share of newcomers, during `slow_start`
-    asks: bool = False  # for `TrafficReport`s of it
+    admits: Percent = 100  # the percentage of its share of newcomers, during `slow_start`
+    asks: bool = False  # the observer wants `TrafficReport`s about the backend
 
     @property
     def names(self) -> list[str]:
@@ -85,7 +85,7 @@ class Conditions(Value, frozen=True):
         return list(compress(("failing", "busy", "full", "warming"), found))
 
 
-NO_CONDITIONS = Conditions()  # msgspec leaves out this very object, but not an equal one
+NO_CONDITIONS = Conditions()  # msgspec omits this very object as a default, but not an equal copy
 
 
 class Vote(_Authored, frozen=True, tag="vote"):
@@ -94,10 +94,11 @@ class Vote(_Authored, frozen=True, tag="vote"):
     passing: bool
     reason: Annotated[str, Meta(max_length=200)] = ""
     closes: bool = False  # the backend has been seen to close a half-closed connection
-    withdrawn: bool = False  # it still says `passing`, for whoever lacks its successor's vote
-    damped: bool = False  # its probes pass again, but it is held down for flapping
-    unreachable: bool = False  # it fails because no connection to it can be made
-    silent: bool = False  # it fails, and its latest probes have all timed out
+    # A withdrawn vote keeps its `passing`, for balancers that lack the next observer's vote.
+    withdrawn: bool = False
+    damped: bool = False  # the probes pass again, but the backend is held down for flapping
+    unreachable: bool = False  # the vote is down, and no connection can be made
+    silent: bool = False  # the vote is down, and the latest probes have all timed out
     conditions: Conditions = NO_CONDITIONS
 
     @property
@@ -113,9 +114,10 @@ class ListedPool(Value, frozen=True):
     sticky: Sticky = Sticky()
     health: Health = Health()
     fresh: tuple[str, ...] = ()  # the `dns` entries whose last lookup succeeded
-    stale: tuple[str, ...] = ()  # and the others
+    stale: tuple[str, ...] = ()  # the `dns` entries whose last lookup failed
     leaving: tuple[Backend, ...] = ()  # in no file, but with sessions here
-    # The file's settings, if they need capabilities. `sticky` is then what applies without them.
+    # The file's `sticky`, if it needs capabilities. The `sticky` field then has the settings that
+    # apply while some member lacks them.
     wanted: Sticky | None = None
     needs: tuple[Name, ...] = ()
     holding: bool = False  # see View
@@ -186,7 +188,7 @@ class Override(_Record, frozen=True, tag="override"):
 
 def _check_positive(*numbers: float) -> None:
     for number in numbers:
-        if not 0 < number < 2**31:  # which NaN fails too
+        if not 0 < number < 2**31:  # NaN fails this test too
             raise ValueError("a number is out of range")
 
 
@@ -225,6 +227,7 @@ def _decode(raw: bytes) -> Entry | None:
         return None
 
 
-# Every rumor arrives several times, and every envelope brings its sender's record.
+# Small records are cached, as every rumor arrives several times and every envelope brings its
+# sender's record.
 _LARGEST_REMEMBERED = 512
 _decode_again = lru_cache(maxsize=2048)(_decode)

@@ -20,7 +20,8 @@ class Repairer:
         self._differing: dict[str, float] = {}
 
     def compare(self, peer: Member, digest: int, now: float, urgent: bool) -> None:
-        """Take in a peer's digest. It is `urgent` if we have been out of touch with each other."""
+        """Compare a peer's digest with ours. A difference is repaired without waiting if it is
+        `urgent`, as when the two members have been out of touch."""
         if digest == self._store.digest():
             self._differing.pop(peer.node, None)
             return

@@ -1,6 +1,7 @@
 """Telling a backend's observers what has become of this balancer's requests to it.
 
-They are told only if requests fail or their votes ask, so a healthy cluster sends none of this.
+Reports are sent only if requests fail or an observer's vote asks for them, so a healthy cluster
+sends none.
 """
 
 import math
@@ -13,7 +14,7 @@ from stickylb.cluster.records import BackendId
 from stickylb.cluster.store import Store
 from stickylb.health.traffic import Failure, Traffic
 
-_TOLD = 3  # times, a tick apart, as a datagram may be lost
+_TOLD = 3  # how many times each report is sent, a tick apart, as a datagram may be lost
 
 
 class Reports:
@@ -33,7 +34,7 @@ class Reports:
             self._untold[backend] = _TOLD
 
     def follow_votes(self, backends: Iterable[BackendId], now: float) -> None:
-        """An observer that has begun to ask is told at once."""
+        """Note which observers ask for reports, and report at once if one has just begun to."""
         for backend in backends:
             verdict, before = self._derived.verdicts.get(backend), self._askers.pop(backend, set())
             if verdict is None:
@@ -55,7 +56,7 @@ class Reports:
         traffic, verdict = self.own.get(backend), self._derived.verdicts.get(backend)
         if traffic is None or verdict is None:
             return
-        # A release that lacks the capability never asks, and would not understand.
+        # An older release never asks for reports, and would not understand one sent unasked.
         tells_all = bool(traffic.failures) and self._derived.has_conditions
         report = _report(backend, traffic, now)
         for vote in verdict.votes:

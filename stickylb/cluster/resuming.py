@@ -1,7 +1,7 @@
 """What one process of a member leaves to the next, at a restart in place.
 
-The next goes on with the same boot and incarnation, so to its peers nothing has happened: its votes
-and its listing stand, and what they have sent to it meanwhile is still good.
+The new process keeps the same boot and incarnation, so its peers see no change. Its votes and its
+listing still count, and messages that were sent to it during the restart are still valid.
 """
 
 from stickylb.cluster import authorities, records
@@ -40,7 +40,7 @@ def remember(node: Node, now: float) -> Remembered:
 
 
 def resume(node: Node, past: Remembered, now: float) -> None:
-    """Make a new node the member that it was. It has its views at once."""
+    """Restore a new node as the same member that `past` describes. Its views are ready at once."""
     node.clock.witness(past.clock, now)
     for entry in filter(None, map(records.decode, past.records)):
         node.store.merge(entry)
@@ -51,7 +51,7 @@ def resume(node: Node, past: Remembered, now: float) -> None:
     node.work_out_afresh(now)
     for pool, backend in past.leaving:
         node.leaving.adopt((pool, backend.name), backend, now)
-    node.leaving.update(True, now)  # so that it sees what the new file leaves out
+    node.leaving.update(True, now)  # so that it notices backends that the new file leaves out
     for key in node.derived.verdicts.keys() & past.unreachable:
         node.track(key, now)
         node.observer.unreachable.add(key)
@@ -59,7 +59,10 @@ def resume(node: Node, past: Remembered, now: float) -> None:
 
 def bequeath(node: Node, past: Remembered, now: float) -> None:
     """Give a new member what must outlast a change of name or of cluster: the overrides, and the
-    backends that may have sessions. Those that its file has too are soon dropped again."""
+    backends that may have sessions.
+
+    Those backends are kept as leaving. Any that the new file also lists soon lose that status.
+    """
     node.clock.witness(past.clock, now)
     backends = list(past.leaving)
     for entry in filter(None, map(records.decode, past.records)):

@@ -1,4 +1,4 @@
-"""Giving this observer's conditions what they are judged by: traffic, sessions and the time."""
+"""Reviewing this observer's conditions against traffic, session counts and the time."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -11,7 +11,7 @@ from stickylb.cluster.verdict import Verdict
 from stickylb.health.traffic import Traffic
 from stickylb.routing.view import BackendView
 
-_LAST_WORDS = 0.25  # what a peer sent before it said that it restarts may come this much later
+_LAST_WORDS = 0.25  # seconds by which a peer's earlier messages may trail its restart notice
 
 
 class Reviews:
@@ -29,8 +29,10 @@ class Reviews:
             del self._restarting[peer]
 
     def stands_still(self, now: float) -> bool:
-        """A restarting peer's workers serve by what they last heard, and its holds do not spread.
-        So Full and Warming, which can wait, do not change meanwhile."""
+        """Whether a peer is restarting, during which Full and Warming do not change.
+
+        That peer's workers get no updates, and its holds do not spread. Both conditions can wait.
+        """
         self._restarting = {p: t for p, t in self._restarting.items() if now - t < RESTART_WITHIN}
         return bool(self._restarting)
 
@@ -46,15 +48,19 @@ class Reviews:
             self._adopt(backend, target, verdict, now)
         heard = failing.traffic.heard
         target.busy.review(target.opinion.passing is not False, heard, view.sticky.grace, now)
-        if target.opinion.confirmed:  # Until it has a vote, it cannot ask who has had an answer.
+        # An observer asks its peers about answers through its vote, so it cannot judge failing
+        # until it has a vote.
+        if target.opinion.confirmed:
             failing.review(target.is_up, now)
         is_serving = verdict.state == "up" and not backend_view.released
         if target.is_up and not target.was_up:
             self._came_up(backend[0], target, verdict, backend_view, now)
-        elif failing.holds and backend_view.released:  # It will start afresh when it recovers.
+        # The backend has lost its sessions, so it will warm up from the start when it recovers.
+        elif failing.holds and backend_view.released:
             target.warming.begin(now)
         elif target.warming.percent < verdict.conditions.admits and is_serving and not target.moved:
-            # A vote that lags would take the verdict back if another observer went.
+            # Catch up with the verdict, which would otherwise fall back if another observer were
+            # lost.
             target.warming.begin(now, verdict.conditions.admits)
         target.was_up = target.is_up
         is_held_back = not backend_view.usable or self.stands_still(now)
@@ -66,7 +72,8 @@ class Reviews:
             self._timed.add(backend)
 
     def _adopt(self, backend: BackendId, target: Target, verdict: Verdict, now: float) -> None:
-        """A new observer goes on from the others' votes, or from those of its former process."""
+        """Start a new observer from the verdict's conditions, which come from the other observers
+        or from its own former process."""
         if verdict.conditions.busy and not target.opinion.confirmed:
             target.opinion.passing = False
             target.busy.adopt(now)
@@ -85,18 +92,19 @@ class Reviews:
             and (target.was_up is None or not target.moved)
         ):
             target.warming.begin(now, verdict.conditions.admits)
-        # Backends that start together have no other to take their newcomers meanwhile.
+        # Warm up only if the pool was already serving. Backends that start together have no other
+        # backend to take their newcomers meanwhile.
         elif self._derived.serving_since(pool) <= target.passing_since < math.inf:
             target.warming.begin(now)
         else:
             target.warming.begin(now, 100)
 
     def count(self, pool: str, held: Mapping[str, int], now: float) -> Iterator[BackendId]:
-        """Weigh the sessions that each backend holds. Gives those whose votes are to change."""
+        """Review Full from each backend's session count. Yields the backends whose votes change."""
         view = self._derived.views.get(pool)
         if view is None or not view.sticky.max_load or self.stands_still(now):
             return
-        # One that is closed to newcomers has no share, or all the others would seem to be full.
+        # A backend that is closed to newcomers gets no share, or all the others would seem full.
         sharing = [each.backend for each in view.backends.values() if _takes_newcomers(each)]
         for backup in False, True:
             weights = {each.name: each.weight for each in sharing if each.backup == backup}
@@ -111,5 +119,5 @@ class Reviews:
 
 
 def _takes_newcomers(view: BackendView) -> bool:
-    """Or would, but for its own sessions or its warming up."""
+    """Whether the backend takes newcomers, or would if it were not full or warming."""
     return view.usable and (view.avoided is None or view.avoided.cause in ("full", "warming"))

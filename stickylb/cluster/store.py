@@ -24,7 +24,7 @@ class Store:
         self.owner = owner  # the member that keeps this store
         self.entries: dict[Key, Entry] = {}
         self.members: dict[str, Member] = {}
-        self.listings: dict[str, Listing] = {}  # unpacked, unlike their entries
+        self.listings: dict[str, Listing] = {}  # with their authorities unpacked, unlike `entries`
         self.votes: dict[BackendId, dict[str, Vote]] = {}
         self.overrides: dict[BackendId, dict[Field, Override]] = {}
         self._changes: list[Record] = []
@@ -140,7 +140,7 @@ class Store:
     def tidy(self, now: float, unattended: Container[BackendId] = ()) -> None:
         """Forget votes and listings that have not counted for a while, and the oldest resets.
 
-        An `unattended` backend has no vote that counts, so it keeps the last that did.
+        An `unattended` backend has no vote that counts, so its lapsed votes are kept.
         """
         for key, since in list(self._lapsed.items()):
             if since is None:

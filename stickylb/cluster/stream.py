@@ -1,5 +1,8 @@
-"""Sealed frames over TCP. Unless told to, it reads nothing ahead, so that the socket can go on as a
-relay to a backend."""
+"""Sealed frames over TCP.
+
+A stream reads no further than the current frame unless `read_ahead` is set, so that its socket can
+then be used to relay to a backend.
+"""
 
 import asyncio
 import errno
@@ -23,7 +26,8 @@ class Stream:
         self.socket, self._traffic = sock, traffic
         self._loop = asyncio.get_running_loop()
         self._unread = bytearray()
-        self.read_ahead = 0  # bytes; many small frames then cost one turn of the loop, not two each
+        # Bytes to read at once, so that many small frames cost one turn of the loop, not two each.
+        self.read_ahead = 0
         sock.setblocking(False)
 
     def __enter__(self) -> Self:
@@ -33,7 +37,7 @@ class Stream:
         self.socket.close()
 
     async def connect(self, to: str) -> None:
-        # Not loop.sock_connect: uvloop's queues for a thread, perhaps behind a stuck DNS lookup.
+        # uvloop's sock_connect queues for a thread, where it could wait behind a stuck DNS lookup.
         error = self.socket.connect_ex(address.split(to))
         if error == errno.EINPROGRESS:
             await self._until_ready(self._loop.add_writer, self._loop.remove_writer)

@@ -1,4 +1,4 @@
-"""The cluster port: datagrams, and streams for whatever is too large or lasts."""
+"""The cluster port: datagrams, and streams for large messages and lasting exchanges."""
 
 import asyncio
 import os
@@ -14,9 +14,9 @@ from stickylb.cluster.stream import Stream
 from stickylb.settings import Cluster
 
 OPEN_WITHIN = 5.0  # from a connection to the end of its first frame
-MOST_OPENING = 256  # incoming streams that have not yet shown the secret; the oldest gives way
+MOST_OPENING = 256  # incoming streams not yet authenticated; the oldest is dropped first
 MOST_STREAMS = 4096
-_AT_ONCE = 64  # datagrams or connections taken before others get a turn
+_AT_ONCE = 64  # datagrams or connections taken before other callbacks get a turn
 
 
 class Transport:
@@ -55,7 +55,7 @@ class Transport:
             task.cancel()
 
     def send(self, to: str, envelope: Envelope) -> None:
-        """With no promise of delivery."""
+        """Send an envelope, with no promise of delivery."""
         plain = wire.encode(envelope)
         if len(plain) + wire.OVERHEAD > wire.LARGEST_DATAGRAM:
             if len(self._tasks) < MOST_STREAMS:
@@ -129,7 +129,7 @@ class Transport:
             self._spawn(self._answer(stream, source[0]))
 
     def _drop_oldest_opening(self) -> None:
-        """Were it the newest, a few silent connections would keep every peer out."""
+        """Dropping the newest instead would let a few silent connections keep every peer out."""
         oldest = next(iter(self._opening))
         self._reject("busy", self._opening.pop(oldest))
         with suppress(OSError):
@@ -159,7 +159,7 @@ class Transport:
         if reason == "foreign":
             message = "dropped gossip from another cluster, or sealed with another secret"
             self._complaints.log("warning", message, sender=source)
-        elif reason != "misaddressed":  # as is all that was on its way when we restarted
+        elif reason != "misaddressed":  # normal for messages that were in flight when we restarted
             self._complaints.log("warning", "dropped gossip", sender=source, reason=reason)
 
     def _spawn(self, coroutine: Coroutine[None, None, None]) -> None:

@@ -1,8 +1,8 @@
 """One set of pools from the live balancers' files and the operators' overrides.
 
-A pool has every backend that any file lists. Where files conflict, the lowest node name wins,
-except that `draining: true` and `http2: true` always do, that capabilities.py has rules for
-`sticky`, and that authorities.py has them for `ca`. Overrides beat files.
+A pool has every backend that any file lists. Where files conflict, the lowest node name wins, but
+`draining: true` and `http2: true` win from any file. capabilities.py has the rules for `sticky`,
+and authorities.py has those for `ca`. Overrides beat files.
 """
 
 from collections.abc import Iterator, Mapping
@@ -29,8 +29,8 @@ class UnitedPool(NamedTuple):
     evicted: set[str]
     fresh: set[str]  # the `dns` entries that somebody has a fresh answer for
     excess: list[str]  # the backends that there is no room for
-    needs: list[str]  # the capabilities that a file's settings are waiting for,
-    lacking: list[str]  # and the members that lack one of them
+    needs: list[str]  # the capabilities that a file's settings are waiting for
+    lacking: list[str]  # the members that lack any of those capabilities
 
 
 def listings_by_pool(store: Store) -> dict[str, dict[str, ListedPool]]:
@@ -43,7 +43,7 @@ def listings_by_pool(store: Store) -> dict[str, dict[str, ListedPool]]:
 
 
 def capabilities_by_member(store: Store) -> capabilities.Members:
-    """A member whose listing has yet to arrive is left out, so that a join turns nothing off."""
+    """A member whose listing has not arrived is left out, so that a join disables no setting."""
     live = sorted(filter(store.is_live, store.listings))
     return {node: store.listings[node].capabilities for node in live}
 
@@ -55,7 +55,7 @@ def values(overrides: Mapping[Field, Override]) -> dict[Field, str | float | boo
 def overridden(
     name: str, listed: Backend | None, wanted: Mapping[Field, str | float | bool]
 ) -> Backend | None:
-    """A backend as overrides leave it, or None if they leave none."""
+    """The backend with its overrides applied, or None if it is removed or does not exist."""
     if wanted.get("removed"):
         return None
     if "address" in wanted:
@@ -95,10 +95,10 @@ def unite(pool: str, listings: Mapping[str, ListedPool], store: Store) -> United
         learned_by=sticky.by if sticky.learn else _learned_by(distinct),
     )
     united = UnitedPool(ruling, listed, {}, set(), set(), fresh, [], needs, lacking)
-    # An operator cannot give these settings to a backend that they add, which may need them.
+    # An operator cannot set these on an added backend, so it gets them if all the listed ones do.
     all_send_proxy = bool(listed) and all(backend.send_proxy for backend in listed.values())
     all_http2 = bool(listed) and all(backend.http2 for backend in listed.values())
-    # Nor can they give it a `ca`, so it may have a certificate from any authority of the pool.
+    # An added backend cannot be given a `ca` either, so it trusts all of the pool's authorities.
     of_the_pool = authorities.of_all(listed.values()) if added else None
     points = 0
     for name in dict.fromkeys([*listed, *added, *sorted(leaving)]):
@@ -129,8 +129,8 @@ def unite(pool: str, listings: Mapping[str, ListedPool], store: Store) -> United
 
 
 def _keep_http2(listings: list[ListedPool], *chosen: dict[str, Backend]) -> None:
-    """The file of a member without the native engine cannot say `http2`, so its silence is no
-    word against it."""
+    """Let `http2: true` in any file win. A member without the native engine cannot have that key in
+    its file, so its absence there means nothing."""
     said = (b for each in listings for b in (*each.backends, *each.leaving) if b.http2)
     for backend in said:
         for backends in chosen:
@@ -160,7 +160,8 @@ def _distinct(listings: Mapping[str, ListedPool]) -> list[ListedPool]:
 
 
 def drift(pools: Mapping[str, Mapping[str, ListedPool]]) -> list[str]:
-    """How the live balancers' files differ, in sentences. What DNS says is in no file."""
+    """How the live balancers' files differ, in sentences. Differences in DNS answers are
+    ignored."""
     nodes = sorted({node for listings in pools.values() for node in listings})
     found = [
         f"pool {name}: {difference}"

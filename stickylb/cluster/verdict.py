@@ -1,4 +1,4 @@
-"""The cluster's verdict on one backend, as the votes that are in the store make it."""
+"""The cluster's verdict on one backend, derived from the votes in the store."""
 
 from collections.abc import Sequence
 from statistics import median_high
@@ -11,18 +11,18 @@ from stickylb.routing.view import State
 class Verdict(NamedTuple):
     state: State
     seats: int
-    votes: list[Vote]  # those that fill the seats
+    votes: list[Vote]  # the votes that count: at most one for each seat
     damped: bool = False  # it is down only for having flapped, and so keeps its sessions
     conditions: Conditions = NO_CONDITIONS  # of a backend that is up
 
     @property
     def unreachable(self) -> bool:
-        """Whether a request that is sent there would go on to the next backend."""
+        """Whether no connection to the backend can be made, so that a request would fail over."""
         return self.state == "down" and all(v.unreachable for v in self.votes if not v.passing)
 
     @property
     def silent(self) -> bool:
-        """Whether no observer gets any answer. The first release's votes never say so."""
+        """Whether every observer's probes time out. The first release's votes never report that."""
         return self.state == "down" and bool(self.votes) and all(v.silent for v in self.votes)
 
     @property
@@ -38,7 +38,8 @@ class Verdict(NamedTuple):
 
 
 def agreed_conditions(votes: Sequence[Vote]) -> Conditions:
-    """Each needs most of the votes. One that says down is taken to agree with Busy or Failing."""
+    """The conditions that a majority of the votes set. A down vote counts towards Busy and
+    Failing."""
     passing = [vote.conditions for vote in votes if vote.passing]
     if all(each is NO_CONDITIONS for each in passing):
         return NO_CONDITIONS

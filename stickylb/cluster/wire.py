@@ -145,7 +145,8 @@ class Frames:
         self._sent = self._received = 0
 
     def seal(self, plain: bytes) -> bytes:
-        """A sealed length, so that a stranger cannot make us buffer, and then the sealed frame."""
+        """Seal the length and then the frame. The length is sealed so that a stranger cannot make
+        us buffer a large frame."""
         return self._seal(len(plain).to_bytes(4)) + self._seal(plain)
 
     def open_length(self, sealed: bytes) -> int:
