@@ -1,1 +1,1 @@
-"""Whether a backend is alive: probes, opinions and the verdict. No I/O but the prober's."""
+"""Whether a backend is alive: probes, opinions and the verdict. Only probes do I/O."""

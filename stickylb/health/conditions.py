@@ -1,5 +1,7 @@
-"""What one observer concludes of a backend beyond up and down. Each condition is slow to change
-back, because what newcomers do in answer to it takes its cause away.
+"""What one observer concludes about a backend beyond up and down.
+
+Each condition is slow to clear. Newcomers avoid the backend while it lasts, which removes its
+cause, so a condition that cleared at once would oscillate.
 """
 
 import math
@@ -8,13 +10,14 @@ from stickylb.health.opinion import Result
 from stickylb.health.traffic import Failure, Traffic
 from stickylb.settings import Health
 
-TRICKLE = 5  # percent of its newcomers, by which a failing backend can show that it has recovered
+# Percent of its newcomers that a failing backend still gets, to show if it has recovered.
+TRICKLE = 5
 _SEVERAL = 3  # clients
-_FIRST_QUIET = 1.0  # also the time that peers have to tell of an answer
+_FIRST_QUIET = 1.0  # seconds with no answer before Failing; also lets peers report an answer
 _LONGEST_QUIET = 32.0
 _RELAPSES_FORGOTTEN = 600.0
-_TRIAL_LASTS = 10.0  # and then other positions on the ring make the trickle
-_WATCHED_FOR = 10.0  # after a probe has timed out
+_TRIAL_LASTS = 10.0  # seconds until other positions on the ring supply the trickle
+_WATCHED_FOR = 10.0  # seconds for which traffic is watched after a probe has timed out
 _LONGEST_PATIENCE = 60.0
 _FULL_AT_LEAST = 2.0
 _CLOSES_AT, _OPENS_AT = 0.9, 0.5  # of the margin between a fair share and `max_load`
@@ -22,16 +25,17 @@ _STEP = 5  # percent
 
 
 class Busy:
-    """Its probes time out, but it goes on answering requests.
+    """The backend's probes time out, but it goes on answering requests.
 
-    This only excuses a failing opinion, so the opinion's `rise` and hold-down say when it ends.
+    Busy only excuses a failing opinion, so it ends when the opinion passes again, after `rise` and
+    any hold-down.
     """
 
     def __init__(self, health: Health) -> None:
         self._health = health
         self.excused = False
         self._silent_since = math.inf  # when the present run of timeouts began
-        self._timed_out = self._passed = -math.inf  # when a probe last did
+        self._timed_out = self._passed = -math.inf  # when a probe last timed out, and last passed
         self._refusals = 0  # probes in a row that failed in some other way
 
     def probed(self, result: Result, started: float, now: float) -> None:
@@ -43,7 +47,7 @@ class Busy:
             self._passed = now
 
     def adopt(self, now: float) -> None:
-        """Go on from the cluster's verdict, as if it had just been heard from."""
+        """Start as busy because the verdict says so, as if the backend had just been heard from."""
         self.excused, self._passed = True, now
 
     def is_watching(self, now: float) -> bool:
@@ -64,15 +68,16 @@ class Busy:
 
 
 class Failing:
-    """Its probes pass, but several clients' requests fail, and it answers none.
+    """The backend's probes pass, but several clients' requests fail, and it answers none.
 
-    One answer ends that. If it then fails again, it must go twice as long without an answer.
+    One answer clears the condition. After each relapse, the backend must go twice as long without
+    an answer before it counts as failing.
     """
 
     def __init__(self) -> None:
         self.traffic = Traffic()
         self.holds = False
-        self.proven = False  # surely enough to move its sessions
+        self.proven = False  # the evidence is firm enough to move the backend's sessions
         self.trial = 0  # the offset of the trickle's gate
         self._suspected = math.inf  # since when
         self._answered = -math.inf  # the last answer that we knew of at the last review
@@ -81,7 +86,7 @@ class Failing:
         self._refuses_probes = False
 
     def adopt(self, proven: bool, trial: int, now: float) -> None:
-        """Go on from the cluster's verdict, until there is an answer."""
+        """Start as failing because the verdict says so, until the backend answers a request."""
         self.holds, self.proven, self.trial = True, proven, trial
         self._answered, self._suspected, self._next_trial = now, now, now + _TRIAL_LASTS
         self.traffic.add(-math.inf, -math.inf, [Failure(0, now, now, False)])
@@ -91,7 +96,7 @@ class Failing:
         return self._suspected < math.inf
 
     def probed(self, result: Result, started: float) -> None:
-        if result.passed and self._refuses_probes:  # it has been restarted, most likely
+        if result.passed and self._refuses_probes:  # the backend has most likely been restarted
             self.traffic.excuse(started)
         self._refuses_probes = not (result.passed or result.silent)
 
@@ -101,7 +106,8 @@ class Failing:
         if not is_up:
             traffic.excuse(now)
         several = len(traffic.failures) >= _SEVERAL
-        # News of an old answer can come late, and a slow report makes a known one seem newer.
+        # While several clients are failing, only an answer since the suspicion began counts. News
+        # of an old answer can come late, and a delayed report makes a known answer seem newer.
         answered = traffic.answered > (self._suspected if several else self._answered)
         self._answered = max(self._answered, traffic.answered)
         if answered or not traffic.failures or not (several or self.holds):
@@ -118,8 +124,12 @@ class Failing:
                 self.trial, self._next_trial = (self.trial + TRICKLE) % 100, now + _TRIAL_LASTS
 
     def _is_proven(self) -> bool:
-        """One client can make many sessions, and one slow endpoint can fail many at one moment.
-        Nor is a backend dead while its streams and tunnels carry data."""
+        """Whether the failures are firm enough evidence to move the backend's sessions.
+
+        They must come from several addresses, as one client can make many sessions. They must be
+        spread over time, as one slow endpoint can fail many requests at once. And the backend must
+        have sent nothing since, even on a stream or a tunnel.
+        """
         traffic = self.traffic
         sure = [f for f in traffic.failures.values() if f.proven and f.sent > traffic.heard]
         if len({each.address for each in sure}) < _SEVERAL:
@@ -133,11 +143,11 @@ class Failing:
 
 
 class Full:
-    """It holds `max_load` times its share of the sessions.
+    """The backend holds `max_load` times its share of the sessions.
 
     The bound is that of Mirrokni, Thorup and Zadimoghaddam's consistent hashing with bounded loads.
-    It closes a little short of that, as newcomers keep coming while the vote spreads. It opens
-    again at half the margin, and at once if it is down to its share.
+    The backend closes a little short of the bound, as newcomers keep coming while the vote spreads.
+    It opens again at half the margin, or at once if it falls below its share.
     """
 
     def __init__(self) -> None:
@@ -145,7 +155,7 @@ class Full:
         self._since = -math.inf
 
     def review(self, held: int, total: int, share: float, max_load: float, now: float) -> None:
-        fair = (total + 1) * share  # once one more has been placed
+        fair = (total + 1) * share  # counting the next session to be placed
         margin = (held / fair - 1) / max(max_load - 1, 1e-9)
         if not self.holds and margin >= _CLOSES_AT:
             self.holds, self._since = True, now
@@ -154,7 +164,7 @@ class Full:
 
 
 class Warming:
-    """It has lately joined or recovered, and is let in to a growing part of its share."""
+    """The backend has just joined or recovered, and gets a growing part of its share."""
 
     def __init__(self) -> None:
         self.percent = 100
@@ -165,7 +175,7 @@ class Warming:
         self._progress = (percent - _STEP) / (100 - _STEP)
 
     def review(self, slow_start: float | None, is_held_back: bool, now: float) -> None:
-        """Its time does not run while it `is_held_back`."""
+        """Advance the warm-up, which pauses while the backend `is_held_back`."""
         elapsed, self._reviewed = 0 if is_held_back else now - self._reviewed, now
         self._progress = min(1.0, self._progress + elapsed / slow_start) if slow_start else 1.0
         steps = int(self._progress * (100 - _STEP) / _STEP)

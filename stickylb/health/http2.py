@@ -1,7 +1,7 @@
 """A probe in HTTP/2, for a backend that has `http2` and may speak nothing else.
 
-Without a path it passes once the backend has sent its settings. With one it is a request. A gRPC
-server serves no GET, so one that refuses it is asked by gRPC's own health service instead.
+Without a path the probe passes once the backend has sent its settings. With a path it sends a
+request. A gRPC server serves no GET, so if that is refused the probe calls gRPC's health service.
 """
 
 import asyncio
@@ -50,7 +50,7 @@ class Http2Probe(asyncio.Protocol):
         self._result, self._scheme, self._host, self._health = result, scheme, host, health
         self._connection = H2Connection()
         self._answer: _Answer | None = None
-        self._failure: Result | None = None  # what is found, unless the rest of the answer mends it
+        self._failure: Result | None = None  # the result, unless the rest of the answer passes
         self._received = 0
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
@@ -131,7 +131,7 @@ class Http2Probe(asyncio.Protocol):
             is_serving = answer.body == _SERVING
             return Result(is_serving, "gRPC: serving" if is_serving else "gRPC: not serving")
         if status == _UNIMPLEMENTED:
-            # The server has shown that it runs, which is enough unless the service was asked for.
+            # The server is running, which is enough unless health.path names the health service.
             return Result(self._health.path != GRPC_CHECK, "gRPC: no health service")
         return Result(False, f"gRPC: status {status[:2].decode()}")
 

@@ -1,12 +1,12 @@
 """One observer's opinion of one backend, from the probes that it has made.
 
-- `fall` failures in a row make it fail. If they are all silence, which a lossy path or a pause
-  also causes, phi accrual must agree, or there must be three times as many.
-- `rise` passes in a row make it pass, but not before the hold-down ends. There is none after a
-  first failure, and it doubles with each that follows soon after a recovery. Until it ends the
-  backend is *damped*: it gets no newcomers, but that is no reason to move its sessions.
+- `fall` failures in a row make the opinion fail. If they are all timeouts, which a lossy path or a
+  pause also causes, phi accrual must agree, or there must be three times as many.
+- `rise` passes in a row make it pass, but not before the hold-down ends. A first failure has no
+  hold-down, and each failure soon after a recovery doubles it. A backend that has passed `rise`
+  probes but is still held down is *damped*: it gets no newcomers, but keeps its sessions.
 - A failing backend is *silent* while its last `fall` probes have all timed out. Any answer ends
-  that, be it a refusal or a bad status.
+  that, even a refusal or a bad status.
 """
 
 from typing import NamedTuple
@@ -14,8 +14,9 @@ from typing import NamedTuple
 from stickylb.health.phi import PhiAccrual
 from stickylb.settings import Health
 
-# 19 deviations, because runs of lost probes are far likelier than a normal distribution has it.
-# That is three silences on a clean path, and six once it loses one probe in ten.
+# A phi of 80 is 19 deviations, because runs of lost probes are far likelier than a normal
+# distribution predicts. It takes three timeouts on a clean path, and six on a path that loses one
+# probe in ten.
 _PHI = 80.0
 # In probe intervals:
 _LEAST_DEVIATION = 0.12
@@ -44,8 +45,8 @@ class Opinion:
         self._health = health
         self.passing = prior
         self.reason = ""
-        self.confirmed = False  # by a probe of our own, without which it is not worth a vote
-        self.unreachable = False  # it fails, and the last probe could not even connect
+        self.confirmed = False  # by a probe of our own; until then no vote is cast
+        self.unreachable = False  # the opinion fails, and the last probe could not even connect
         self._against = 0  # probes in a row that disagree with `passing`
         self._silent = 0  # how many of those timed out
         self._timeouts = 0  # probes in a row that timed out, whatever `passing` is
@@ -99,5 +100,6 @@ class Opinion:
         doublings = min(self._flaps - 2, 8)
         hold_down = min(_FIRST_HOLD_DOWN << doublings, _LONGEST_HOLD_DOWN) if doublings >= 0 else 0
         waited = now - self._changed >= hold_down * self._health.interval
-        # An unconfirmed opinion casts no vote, so holding it down would only leave a seat empty.
+        # An unconfirmed opinion casts no vote, so a hold-down would only leave the verdict a vote
+        # short.
         return (waited or not self.confirmed) and self._against >= self._health.rise

@@ -1,7 +1,7 @@
 """Phi accrual: how surprising a silence is, given the gaps between earlier replies.
 
-Phi is -log10 of the chance that a reply comes later still, were gaps normally distributed
-(Hayashibara and others, 2004). On a lossy path the gaps are uneven, so more silence is borne.
+Phi is -log10 of the chance that a reply comes later still, if gaps are normally distributed
+(Hayashibara and others, 2004). On a lossy path the gaps are uneven, so more silence is tolerated.
 """
 
 import math
@@ -14,7 +14,8 @@ _LARGEST_SCORE = 30.0  # near 38 the tail underflows to zero, whose logarithm is
 class PhiAccrual:
     def __init__(self, interval: float, least_deviation: float, now: float) -> None:
         self._interval = interval
-        self._least_deviation = least_deviation  # else a perfect record forgives nothing
+        # Without this floor, perfectly regular replies would make the slightest delay suspicious.
+        self._least_deviation = least_deviation
         self._gaps = deque([interval], maxlen=_WINDOW)
         self._last = now
 

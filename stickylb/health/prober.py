@@ -34,7 +34,7 @@ async def probe(
     elsewhere = not address.path and health.port not in (None, address.port)
     host, alpn = _host(backend, address, health), None
     factory: Callable[[], _Connect | Http2Probe] = partial(_Connect, result)
-    # A gRPC server that has another port for its health has it for the sake of HTTP/1.1.
+    # If a gRPC server has a separate port for health checks, that port is there to serve HTTP/1.1.
     if backend.http2 and (not elsewhere or health.path == GRPC_CHECK):
         scheme = "https" if address.tls else "http"
         factory, alpn = partial(Http2Probe, result, scheme, host, health), "h2"
@@ -57,7 +57,7 @@ async def probe(
             return None
         assert isinstance(error, OSError)
         if connection is None:
-            # That another port refuses shows that the host can be reached.
+            # A refusal on the health port still shows that the backend's host can be reached.
             reached = elsewhere and isinstance(error, ConnectionRefusedError)
             reason = dialling.describe(error) + f" on port {health.port}" * elsewhere
             return Result(False, reason, isinstance(error, TimeoutError), reached)
@@ -165,7 +165,7 @@ class _Request(_Connect):
 
 
 class _Search(_Request):
-    """Also needs `health.expect` in the start of the body."""
+    """A request that passes only if the start of the body also contains `health.expect`."""
 
     _passed: Result | None = None  # what the status alone would give, while the search goes on
 

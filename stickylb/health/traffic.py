@@ -12,10 +12,11 @@ _FORGOTTEN_AFTER = 300.0
 class Failure(NamedTuple):
     """A request that got no answer."""
 
-    client: int  # a hash of its session, if it has one, over 32 bits for its address
+    client: int  # the low 32 bits hash the client's address; the rest identify any session
     sent: float
     ended: float
-    proven: bool  # it was reset or timed out. If not, its client only gave up after a long wait.
+    # The request was reset or timed out; otherwise its client gave up after a long wait.
+    proven: bool
 
     @property
     def address(self) -> int:
@@ -24,10 +25,10 @@ class Failure(NamedTuple):
 
 class Traffic:
     def __init__(self) -> None:
-        self.heard = -math.inf  # when it last sent anything
+        self.heard = -math.inf  # when the backend last sent anything
         self.answered = -math.inf  # when it last began a response
-        self.failures: dict[int, Failure] = {}  # each client's latest, if sent since that answer
-        self.failing_since = math.inf  # when the first of all such requests ended
+        self.failures: dict[int, Failure] = {}  # by client: its latest since that response
+        self.failing_since = math.inf  # when the first of those failed requests ended
         self._excused_until = -math.inf
 
     def add(self, heard: float, answered: float, failures: Iterable[Failure]) -> None:
@@ -51,7 +52,7 @@ class Traffic:
             del self.failures[weakest.client]
 
     def excuse(self, until: float) -> None:
-        """The requests that were sent until then say nothing of how the backend is now."""
+        """Discard failures of requests sent up to `until`, which no longer describe the backend."""
         self._excused_until = max(self._excused_until, until)
         if self.failures:
             self._keep(each for each in self.failures.values() if each.sent > until)

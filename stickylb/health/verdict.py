@@ -1,4 +1,6 @@
-"""From the observers' votes to one verdict. A lone balancer is the case of one seat.
+"""From the observers' votes to one verdict.
+
+A *seat* is the place of one observer, so a lone balancer has one seat.
 
 A seat is empty for a moment whenever an observer dies, joins or raises its incarnation. The
 rules are such that an empty seat alone never turns a usable backend into an unusable one.
@@ -22,7 +24,7 @@ def decide(
 ) -> Literal["up", "down", "unknown"]:
     """The verdict of at most `seats` current votes, true for passing.
 
-    `lapsed` votes were current a moment ago. They are heard only while a seat is empty, and
+    `lapsed` votes were current a moment ago. They are considered only while a seat is empty, and
     never outweigh a passing vote.
     """
     if 2 * (len(votes) - sum(votes)) > seats:
