@@ -1,14 +1,15 @@
 """The clock by which holds expire. It stands still while control does not run.
 
-Only control can refresh a hold. Were holds to expire while it is frozen or restarting, users who
-are active would lose their backends. Control and each worker keep this clock for themselves.
+Only control can refresh a hold. If holds expired while control was frozen or restarting, active
+users would lose their backends. Control and each worker keep their own copy of this clock.
 """
 
 import math
 
 BEAT_EVERY = 0.2
 STALL = 0.6  # a longer gap between control's beats means that it was not running
-CATCH_UP = 2.0  # for control to read the visits that it has missed
+# Seconds that the clock stays stopped after a stall, while control reads missed visits.
+CATCH_UP = 2.0
 
 
 class HoldClock:

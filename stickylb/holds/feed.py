@@ -10,7 +10,7 @@ from stickylb.holds.journal import Batch
 from stickylb.holds.messages import Follow, Holds
 from stickylb.holds.store import HoldStore
 
-FLUSH = 0.05  # the least time between changes that nobody waits for
+FLUSH = 0.05  # the least gap between sends of changes that nobody is waiting for
 HEARTBEAT = 1.0
 SEND_WITHIN = 10.0
 _NOTHING = Batch("", b"")
@@ -25,12 +25,12 @@ class Feed:
         self._table: Iterator[Batch] | None = None
         self._last_sent = -math.inf
         self.sending = False  # the last frames have not all been written
-        self.asked = 0  # our last question
-        self.unanswered = 0  # the follower's
-        self.hurried = 0  # the last round that has made us send at once
+        self.asked = 0  # the number of our last question
+        self.unanswered = 0  # the number of the follower's question that we have yet to answer
+        self.hurried = 0  # the last confirmation round for which we sent without waiting
 
     def due(self, filled: bool) -> float:
-        """When there is next something to send or, while it is sending, when to give up."""
+        """When to send next or, during a send, when to give up on the follower."""
         if self.sending:
             return self._last_sent + SEND_WITHIN
         if self._withheld(filled):
@@ -40,7 +40,8 @@ class Feed:
         return self._last_sent + (HEARTBEAT if self._cursor == self._journal.end else FLUSH)
 
     def _withheld(self, filled: bool) -> bool:
-        """While our own table is arriving, it passes through no journal."""
+        """Whether a follower of all our holds must wait until our own table has arrived. The holds
+        in that table pass through no journal, so the follower would miss them."""
         return self.follow.hearsay and not filled
 
     def can_ask(self) -> bool:

@@ -1,9 +1,10 @@
 """Whose holds this balancer follows.
 
-It follows every live peer's own journal, which is what makes a new hold travel fast. It also
-follows all that its first reachable successor knows, from the whole table on. Those streams form
-a ring, so a hold that any balancer has reaches all, even if its maker is gone. It follows the next
-successor's news too, so that a hold goes round a cut link that nobody has noticed yet.
+It follows every live peer's own journal, so that a new hold travels fast. From its first reachable
+successor it also follows every hold that the successor knows, beginning with the whole table. Those
+streams form a ring, so a hold reaches all balancers even if the one that made it is gone. It
+follows all of the next successor's changes too, so that a hold gets round a cut link that nobody
+has noticed yet.
 """
 
 import math
@@ -12,14 +13,14 @@ from typing import NamedTuple
 
 from stickylb.holds.messages import VERSION, Follow
 
-BROKEN_AFTER = 2.5  # of silence
+BROKEN_AFTER = 2.5  # seconds of silence
 RETRY_AFTER = 0.25
-PEERS_WITHIN = 5.0  # a starting balancer looks this long for a peer that will give it the table,
-TABLE_WITHIN = 60.0  # and then waits this long for the end of it
+PEERS_WITHIN = 5.0  # seconds that a starting balancer looks for a peer that will send the table
+TABLE_WITHIN = 60.0  # seconds that it then waits for the end of the table
 
 
 class Peer(NamedTuple):
-    """One process at one address. A running peer can come to advertise another."""
+    """One process at one address. The address is included, as a running peer can change it."""
 
     boot: int
     address: str
@@ -51,13 +52,14 @@ class Subscription:
         self.broken = False
         self.takes_receipts = False
         self.sending = False
-        self.asked = 0  # our last question
-        self.unanswered = 0  # the source's
+        self.asked = 0  # the number of our last question
+        self.unanswered = 0  # the number of the source's question that we have yet to answer
         self.resumed = False  # its source took receipts before our restart, and so will again
 
     @property
     def can_answer(self) -> bool:
-        """A source cannot while it sends its whole table, nor ever if it speaks version 1."""
+        """Whether the source can answer questions. It cannot while it sends its whole table, and
+        never can if it speaks version 1."""
         if self.cursor is None:
             return not self.source.table
         return self.takes_receipts or self.resumed

@@ -8,10 +8,10 @@ from stickylb.routing.layout import FIRST_LEARNED_KEY
 from stickylb.settings import MAX_HOLD
 
 # The states of a hold, in the order in which it passes through them.
-NEW: Final = 0  # its client has not come back, so it gives way when the table is full
+NEW: Final = 0  # the client has not come back, so the hold may be evicted from a full table
 RETURNED: Final = 1
 # The last two are not counted as sessions.
-REPLACED: Final = 2  # its client has been given another key, but may have requests on their way
+REPLACED: Final = 2  # the client has a newer key, but may have requests in flight with this one
 ENDED: Final = 3  # it is kept only so that a peer's older copy cannot bring the session back
 
 REFRESHES = 4  # how often per `hold` an active session's expiry is pushed back
@@ -37,11 +37,12 @@ class Hold(NamedTuple):
 
 
 def lifetime(hold: float) -> float:
-    """How long a hold lasts from a refresh, given that requests until the next go unrecorded."""
+    """How long a hold lasts after a refresh. This is more than `hold`, as requests between two
+    refreshes are not recorded."""
     return hold + hold / REFRESHES
 
 
-LONGEST = lifetime(MAX_HOLD)  # that any hold can have left
+LONGEST = lifetime(MAX_HOLD)  # the most time that any hold can have left
 
 
 def pack(holds: Iterable[Hold]) -> bytes:
@@ -51,7 +52,7 @@ def pack(holds: Iterable[Hold]) -> bytes:
 def from_version_1(packed: bytes) -> bytes:
     """The records of these holds, with expiries on a clock that reads zero now.
 
-    Version 1 does not say whether a client came back, so each gets the benefit of the doubt.
+    Version 1 does not say whether a client came back, so every hold counts as RETURNED.
     """
     if len(packed) % _VERSION_1.size:
         return b""

@@ -1,4 +1,4 @@
-"""The latest changes to holds, numbered, so that a peer or the disk can go on where it left off."""
+"""The latest changes to holds, numbered so that a peer or the disk can resume from a cursor."""
 
 from collections import deque
 from collections.abc import Sequence
@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from stickylb.holds.hold import RECORD
 
-BATCH_BYTES = 512 * RECORD.size  # so that to merge one delays no confirmation by much
+BATCH_BYTES = 512 * RECORD.size  # small, so that merging a batch does not delay a confirmation
 JOURNAL_BYTES = 2 << 20
 _OVERHEAD = 200  # about what a batch costs beside its records
 
@@ -44,7 +44,7 @@ class Journal:
         return list(self._batches)
 
     def restore(self, batches: Sequence[Batch], end: int) -> None:
-        """Go on from where a former process's journal ended, so that cursors stay good."""
+        """Continue a former process's journal, so that its followers' cursors stay valid."""
         self._batches, self.end = deque(batches), end
         self._size = sum(len(batch.records) + _OVERHEAD for batch in batches)
 

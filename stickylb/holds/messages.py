@@ -19,22 +19,24 @@ class _Message(Value, frozen=True, tag_field="kind"):
 
 
 class Follow(_Message, frozen=True, tag="follow"):
-    cursor: _Count | None  # how much of the journal was had before; None for what it still has
+    cursor: _Count | None  # how far the follower has read; None for all that the journal still has
     table: bool = False  # begin with the whole table
     hearsay: bool = False  # include what was learned from others
     version: _Count = 1  # the latest that the follower reads
-    boot: _Count | None = None  # the follower's, if it confirms holds on this stream
+    boot: _Count | None = None  # the follower's boot, if it confirms holds on this stream
 
 
 class Holds(_Message, frozen=True, tag="holds"):
     pool: str = ""
     packed: bytes = b""  # the holds, in version 1
-    age: Annotated[float, Meta(ge=0)] = 0.0  # seconds since the lifetimes in `packed` were true
-    cursor: _Count | None = None  # None until the follower has all up to some point
+    age: Annotated[float, Meta(ge=0)] = 0.0  # seconds since the lifetimes in `packed` were taken
+    cursor: _Count | None = None  # set once the follower has every change up to this point
     records: bytes = b""  # the holds, in version 2
-    clock: float | None = None  # what the clock of their expiries reads; always set in version 2
+    clock: float | None = None  # the sender's time, for the expiries; always set in version 2
     question: _Count = 0  # the follower is to answer this once it has merged these holds
-    answer: _Count = 0  # the follower now has all that the source had when it was asked this
+    # The question that this answers. The follower now has every hold that the source had when the
+    # question arrived.
+    answer: _Count = 0
 
 
 class Receipt(_Message, frozen=True, tag="receipt"):

@@ -1,12 +1,12 @@
 """Carrying holds between balancers, with no I/O and no clock.
 
-Tell it what happened, and then call `advance`, which says what to do. Call `advance` again by
-`next_due`, and whenever the holds or the peers have changed. Holds have streams of their own, so
-that gossip never waits for them. A *link* is the number of one stream.
+The caller reports each event and then calls `advance`, which returns commands. `advance` must be
+called again by `next_due`, and whenever the holds or the peers have changed. Holds have their own
+streams, so that gossip never waits for them. A *link* is the number of one stream.
 
 Two kinds of wait make a new hold safe to rely on. `confirm` waits until every peer has our latest
-holds. `catch_up` waits until we have every peer's, and covers the times when a peer did not wait
-for us.
+holds. `catch_up` waits until we have every peer's holds, and covers the cases where a peer's
+`confirm` did not wait for us.
 """
 
 import math
@@ -22,8 +22,8 @@ from stickylb.holds.messages import Follow, Holds, Receipt
 from stickylb.holds.rounds import Done, Rounds
 from stickylb.holds.store import HoldStore
 
-CONFIRM_WITHIN = 0.2  # a worker's own bound is 250 ms, and includes its way to control and back
-# Much longer, as it is what saves a session when a busy machine has missed the first bound.
+CONFIRM_WITHIN = 0.2  # leaves room for the trip to control and back within a worker's 250 ms
+# This is much longer, as it saves the session when a busy machine has missed CONFIRM_WITHIN.
 CATCH_UP_WITHIN = 1.0
 _STALL = 1.0  # a step that comes this late shows that this process was not running
 
@@ -57,7 +57,7 @@ class Replication:
         self._subscriptions: dict[int, Subscription] = {}  # those that are open
         self._confirming: Rounds[int] = Rounds(CONFIRM_WITHIN)  # by the peer's boot
         self._catching_up: Rounds[Source] = Rounds(CATCH_UP_WITHIN)
-        self.filled = False  # the owner sets this once it has the holds that it starts with
+        self.filled = False  # the caller sets this once the initial holds are loaded
         self.next_due = -math.inf
 
     @property
@@ -71,11 +71,11 @@ class Replication:
         return self._following.places()
 
     def resume(self, places: Sequence[Place]) -> None:
-        """After a restart in place, which has kept the tables."""
+        """Continue after a restart in place, which keeps the tables, so they count as filled."""
         self._following.resume(places)
         self.filled = True
 
-    # What can be asked.
+    # Requests.
 
     def fetch(self, peers: Sequence[Peer], now: float) -> None:
         """Take the whole table from a peer. `fetching` is true until that is over."""
@@ -87,14 +87,14 @@ class Replication:
     def catch_up(self, ticket: int, now: float) -> None:
         self._catching_up.wait(ticket, now)
 
-    # What can happen.
+    # Events.
 
     def accepted(self, follow: Follow) -> int:
         """A peer has opened a stream. Returns its link."""
         link = next(self._links)
         self._feeds[link] = Feed(self._hold_store, follow)
         if follow.boot in self._confirming.lagging:
-            self._confirming.lose(follow.boot)  # its last question went down its former stream
+            self._confirming.lose(follow.boot)  # our last question was sent on its former stream
         return link
 
     def received(self, link: int, frame: Holds | Receipt, now: float) -> None:
@@ -106,8 +106,8 @@ class Replication:
                 self._confirming.answered(feed.follow.boot, frame.answer, now)
 
     def _take(self, subscription: Subscription, holds: Holds, now: float) -> None:
-        # Whoever follows all that we know gets our whole table once it is filled, and so does the
-        # disk. To journal the table as it arrives would only slow the start.
+        # A table that we fetch at the start is not journalled, which would only slow the start. The
+        # disk, and the peers that follow all our holds, get the whole table once it is filled.
         journals = [] if self._following.is_fetch(subscription) else [self._hold_store.all]
         if holds.clock is None:
             batch, clock = Batch(holds.pool, from_version_1(holds.packed)), holds.age
@@ -137,13 +137,14 @@ class Replication:
             ):
                 self._confirming.lose(boot)
 
-    # What follows from it.
+    # Advancing.
 
     def advance(self, peers: Sequence[Peer], now: float) -> list[Command]:
         """`peers` are the live ones, beginning with this balancer's successor."""
         commands: list[Command] = []
         if _STALL < now - self.next_due < math.inf:
-            # Our streams have timed out through no fault of the peers, who will be back at once.
+            # This process was stalled, so the timeouts are not the peers' fault. They will
+            # reconnect at once, so keep waiting for them.
             self._confirming.patient_until = now + _STALL
         for link, subscription in list(self._subscriptions.items()):
             if now >= subscription.due:

@@ -1,8 +1,8 @@
 """Waiting for a round trip to every peer that keeps up.
 
 Questions are numbered, and the answer to one also answers all before it, so many waits share one
-round trip. A peer that misses the bound, or whose stream closes, lags: nobody waits for it until
-it has answered a later question in time.
+round trip. A peer that answers too late, or whose stream closes, is *lagging*: nobody waits for it
+until it has answered a later question in time.
 """
 
 import math
@@ -28,7 +28,8 @@ class _Waiting(NamedTuple):
 
 
 class _Trial(NamedTuple):
-    """The question that a lagging peer has been put, or zero, and when."""
+    """The question that tests whether a lagging peer has recovered, or zero, and when it was
+    asked."""
 
     question: int = 0
     asked: float = -math.inf
@@ -73,7 +74,7 @@ class Rounds(Generic[_Peer]):
                 self.lagging[peer] = _Trial(0, trial.asked)
 
     def lose(self, peer: _Peer) -> None:
-        """Its stream has closed, and with it any question that it had yet to answer."""
+        """Mark a peer as lagging, because its stream has closed and its open questions are lost."""
         self.lagging[peer] = _Trial()
 
     def settle(self, peers: Collection[_Peer], now: float) -> list[Done]:

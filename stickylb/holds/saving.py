@@ -31,7 +31,7 @@ class Damaged(Exception):
 
 
 class SavedPool(Value, frozen=True):
-    """What a balancer must know of a pool, beside its holds, that no file may tell it."""
+    """What must be saved about a pool besides its holds, as the configuration may no longer say."""
 
     leaving: tuple[Backend, ...] = ()  # backends that have holds, and are in no file
     learned_by: str | None = None
@@ -53,8 +53,8 @@ class SavedPools(Value, frozen=True, tag_field="kind", tag="pools"):
 class SavedHolds(Value, frozen=True, tag_field="kind", tag="holds"):
     pool: str
     records: bytes
-    clock: float  # what the clock of their expiries read when they were saved
-    saved: float  # and what the wall clock read, as no other lasts through a reboot
+    clock: float  # the time of saving, on the monotonic clock that the expiries use
+    saved: float  # the same time on the wall clock, the only clock that survives a reboot
 
     @classmethod
     def of(cls, batch: Batch, now: float) -> "SavedHolds":
@@ -106,7 +106,7 @@ class _Versioned(msgspec.Struct):
 
 class _Packed(msgspec.Struct, tag_field="kind", tag="holds"):
     pool: str
-    packed: memoryview  # into the file's bytes: a copy of each would stay with the allocator
+    packed: memoryview  # a view of the file's bytes, as the allocator would not give back copies
 
 
 class _Version1(_Versioned):

@@ -41,7 +41,7 @@ class Choice(NamedTuple):
 
 
 def choices(capacity: int) -> list[Choice]:
-    """The last level alone has room for `capacity`, at four fifths full."""
+    """The buckets that a key may use. The last level alone can hold `capacity` at 80% full."""
     found, first = [], 0
     for size in _SMALL_LEVELS:
         if 4 * size * SLOTS <= capacity:
@@ -66,7 +66,8 @@ class HoldReader:
         self._memory = memory
         self._salt, capacity, _ = HEADER.unpack_from(memory)
         self._choices = choices(capacity)
-        # For each number in use, as plain tuples with offsets in bytes, which are quicker to read.
+        # The choices for each value of the IN_USE field. They are plain tuples with offsets in
+        # bytes, which are quicker to read.
         starts = [(HEADER.size + first * BUCKET, *rest) for first, *rest in self._choices]
         self._starts = [starts[:in_use] for in_use in range(len(starts) + 1)]
 
@@ -87,7 +88,7 @@ class HoldReader:
             end, reads = start + KEYS_SIZE, 0
             at = memory.find(needle, start, end)
             while at >= 0 and reads < _MOST_READS:
-                if at & 7:  # the match straddles two neighbours
+                if at & 7:  # the match straddles two neighbouring keys
                     at = memory.find(needle, at + 1, end)
                     continue
                 offset = end + (at - start >> 3) * VALUE.size

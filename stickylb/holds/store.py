@@ -31,14 +31,14 @@ from stickylb.routing.router import Router
 from stickylb.routing.view import View
 from stickylb.settings import MAX_POOLS, Sticky
 
-MOST_TABLES = 3 * MAX_POOLS  # for pools that are gone; those of the present are always made
+MOST_TABLES = 3 * MAX_POOLS  # limits tables for pools that are gone; a current pool always gets one
 _MOST_REFUSALS_REMEMBERED = 32_768
 _PROLONGED_AT_ONCE = 500
 
 
 class HoldStore:
     def __init__(self, allocate: Callable[[str, int], mmap], rng: Random) -> None:
-        """`allocate` gives a pool so many zeroed bytes."""
+        """`allocate` returns a given number of zeroed bytes for a pool's table."""
         self._allocate, self._rng = allocate, rng
         self._views: Mapping[str, View] = {}
         self._capacities: Mapping[str, int] = {}
@@ -46,15 +46,15 @@ class HoldStore:
         self._refused_once: OrderedDict[tuple[str, int], None] = OrderedDict()
         self.tables: dict[str, HoldTable] = {}
         self.learned_by: dict[str, str] = {}  # the `sticky.by` of a table's learned keys
-        self.own = Journal()  # what happened here
-        self.all = Journal()  # and what we heard, for the disk and for peers that hear it from us
+        self.own = Journal()  # changes made on this balancer
+        self.all = Journal()  # also changes heard from peers, for the disk and for other peers
         self.moved: Counter[tuple[str, str]] = Counter()  # by pool and cause
         self.learned: Counter[str] = Counter()
         self.refused: Counter[str] = Counter()
         self.evicted: Counter[str] = Counter()
 
     def configure(self, views: Mapping[str, View], capacities: Mapping[str, int]) -> None:
-        """Keep a table for each pool that holds sessions. Only an empty one changes its size."""
+        """Keep a table for each pool that holds sessions. A table is resized only while empty."""
         self._views, self._capacities = views, capacities
         self._has_cookies = any(view.sticky.by == "cookie" for view in views.values())
         for name, view in views.items():
@@ -91,7 +91,7 @@ class HoldStore:
         return {pool: table.capacity for pool, table in self.tables.items() if table.size}
 
     def holding(self) -> dict[str, str | None]:
-        """The pools that have holds or may at any moment, each with how its keys were learned."""
+        """The pools that have holds or may get them, each with the `sticky.by` of learned keys."""
         found: dict[str, str | None] = {}
         for pool, table in self.tables.items():
             view = self._views.get(pool)
@@ -102,7 +102,8 @@ class HoldStore:
 
     @property
     def needs_peers(self) -> bool:
-        """Our cookie needs no table, but a round trip to the peers before it is called stale."""
+        """Whether to follow the peers. A pool with our cookie has no table, but needs a round trip
+        to the peers before a cookie is treated as stale."""
         return bool(self.tables) or self._has_cookies
 
     # Changes.
@@ -166,7 +167,7 @@ class HoldStore:
         return view.holds / REFRESHES if view and view.holds else 0.0
 
     def _second_attempt(self, pool: str, hold: Hold, seen: Seen) -> Hold:
-        """A session that was refused for lack of room, and is here again, has come back."""
+        """Mark a hold as RETURNED if its session was refused for lack of room, and is now back."""
         if seen is not Seen.REQUEST:
             return hold
         if (pool, hold.key) in self._refused_once:
@@ -177,8 +178,11 @@ class HoldStore:
         return hold
 
     def _displace(self, pool: str, hold: Hold, now: float) -> Merge:
-        """Make room in a full table: ended and replaced keys give way first, and then those
-        that never came back. A newcomer that the ring can place has no better claim than those."""
+        """Make room for a hold in a full table, and merge it.
+
+        Ended and replaced holds are evicted first, and then those whose clients never came back. A
+        newcomer that the ring can place evicts only the first two kinds.
+        """
         table = self.tables[pool]
         if hold.state > RETURNED:
             return Merge.FULL
@@ -190,9 +194,9 @@ class HoldStore:
         return result
 
     def merge(self, batch: Batch, clock: float, now: float, journals: Iterable[Journal]) -> None:
-        """Take in holds from a peer or from disk, whose expiries are on a clock that reads `clock`.
+        """Merge holds from a peer or from disk, whose expiries are on a clock that reads `clock`.
 
-        What is news goes into `journals`.
+        The holds that change the table are appended to `journals`.
         """
         pool, records = batch
         if not records or len(records) % RECORD.size:
@@ -207,7 +211,8 @@ class HoldStore:
             if result is Merge.ADDED:
                 news.append(hold)
             elif result is Merge.FULL:
-                # Full tables would pass a new hold round for ever, each evicting another for it.
+                # A NEW hold is not passed on. Full tables would otherwise circulate such holds for
+                # ever, each evicting one to make room for another.
                 if self._displace(pool, hold, now) is Merge.ADDED and hold.state != NEW:
                     news.append(hold)
             elif result is not Merge.KNOWN and (merged := table.stored(hold.key)):
@@ -219,12 +224,13 @@ class HoldStore:
             journal.append(pool, b"".join(added) + pack(news))
 
     def _slack(self, pool: str) -> float:
-        """A hold that comes back from a peer looks later by its time in transit."""
+        """How much later an expiry must be to count as a change. A hold that comes back from a peer
+        seems to expire later, by its time in transit."""
         view = self._views.get(pool)
         return min(1.0, view.holds / REFRESHES / 2) if view and view.holds else 1.0
 
     def sweep(self, now: float) -> bool:
-        """A few milliseconds' worth of freeing expired holds. Says whether more are due."""
+        """Free expired holds for a few milliseconds. Returns whether more are due."""
         if any(table.sweep(now) for table in self.tables.values()):
             return True
         for pool in [pool for pool, table in self.tables.items() if not table.size]:

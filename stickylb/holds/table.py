@@ -21,7 +21,7 @@ from stickylb.holds.slots import BUCKET, HEADER, KEY, KEYS_SIZE, PRIME, SLOTS, V
 from stickylb.routing.layout import FIRST_LEARNED_KEY
 
 _ALL_USED = 2**SLOTS - 1
-_TICKS = 4  # a second; buckets are due for a sweep at whole ticks
+_TICKS = 4  # ticks in a second; buckets are due for a sweep at whole ticks
 _NEVER = 2**62
 _BUCKET_BITS = 24
 _BUCKETS_PER_SWEEP = 256  # a few milliseconds of work
@@ -40,23 +40,25 @@ class Merge(Enum):
 
 class HoldTable(HoldReader):
     def __init__(self, memory: mmap, capacity: int = 0, salt: int = 0) -> None:
-        """With a `capacity`, `memory` is zeroed. Without, it is a table that another has written.
+        """With a `capacity`, start an empty table in `memory`, which must be zeroed. Without one,
+        take over the table that a former process left there.
 
-        A random `salt` keeps clients from choosing their buckets, and lets this table take
-        another's holds in that one's order without crowding any bucket.
+        A random `salt` keeps clients from choosing their buckets. It also keeps the buckets even
+        when this table receives another table's holds in that table's bucket order.
         """
         if capacity:
             HEADER.pack_into(memory, 0, salt % (PRIME - 1) + 1, capacity, 0)
         super().__init__(memory)
         self.capacity: int = HEADER.unpack_from(memory)[1]
         self.held: Counter[int] = Counter()  # by token, without those that are replaced or ended
-        self.recounted: set[int] = set()  # the tokens whose count has changed; the owner clears it
+        self.recounted: set[int] = set()  # tokens whose count has changed; the caller clears it
         self.size = 0  # slots in use
         self.learned = 0  # slots with a learned key
         # For each bucket of the levels in use:
         self._used = array("I")  # a bit for each slot
         self._due = array("q")  # the tick before which nothing in it expires
-        self._may_have = {state: bytearray() for state in (NEW, REPLACED, ENDED)}  # such a hold
+        # For each state, a flag for each bucket that may have a hold in that state.
+        self._may_have = {state: bytearray() for state in (NEW, REPLACED, ENDED)}
         self._sweeps: list[int] = []  # a heap of ticks, each with a bucket in its low bits
         self._last_evicted = 0
         self._in_small_levels: set[int] = set()  # keys
@@ -66,7 +68,8 @@ class HoldTable(HoldReader):
                 self._index(bucket)
 
     def _index(self, bucket: int) -> None:
-        """Restarts wait for this, so it takes no step of Python for each hold."""
+        """Index one inherited bucket. A restart waits for this, so it has no Python loop over the
+        holds."""
         words = _BUCKET.unpack_from(self._memory, HEADER.size + bucket * BUCKET)
         slotted = words[:SLOTS]
         if not (keys := list(filter(None, slotted))):
@@ -91,7 +94,7 @@ class HoldTable(HoldReader):
     def merge(self, hold: Hold, now: float, slack: float = 0.0) -> Merge:
         """Keep the better of two holds, with the later of their expiries.
 
-        An expiry that is later by no more than `slack` is not news.
+        An expiry that is later by no more than `slack` does not count as a change.
         """
         at, old = self._find(hold.key)
         if old is None:
@@ -112,12 +115,12 @@ class HoldTable(HoldReader):
     def merge_plain(
         self, records: bytes, later_by: float, now: float, slack: float
     ) -> tuple[list[bytes], list[Hold]]:
-        """Merge the records that are plainly new to the last level, or plainly known there, with
-        their expiries made `later_by` so much. Returns the new ones' records, and the holds that
-        are left for `merge`.
+        """Merge the easy records: those that can simply be added to the last level, and those that
+        are already there. `later_by` is added to each expiry. Returns the added records, and the
+        holds that are left for `merge`.
 
-        Those two cases are nearly all that a starting balancer meets in a large table. To have
-        them in one loop, with no call of our own, takes a third off the time until it is ready.
+        Those two cases are nearly all that a starting balancer meets in a large table. Handling
+        them in one inlined loop takes a third off the time until the balancer is ready.
         """
         memory, used, due, salt = self._memory, self._used, self._due, self._salt
         find, pack, unpack = memory.find, RECORD.pack, VALUE.unpack_from
@@ -173,7 +176,7 @@ class HoldTable(HoldReader):
         return added, others
 
     def add(self, hold: Hold) -> Merge:
-        """For a key that is known not to be stored."""
+        """Add a hold whose key is known not to be in the table."""
         if self.size >= self.capacity or (bucket := self._bucket_with_room(hold.key)) < 0:
             return Merge.FULL
         used = self._used[bucket]
@@ -210,7 +213,7 @@ class HoldTable(HoldReader):
             marks.extend(bytes(size))
 
     def _write(self, bucket: int, slot: int, hold: Hold) -> None:
-        # Not by Struct.pack_into, which zeroes its target first: a reader would miss the key.
+        # Struct.pack_into would zero its target first, and a reader would then miss the key.
         record, start = RECORD.pack(*hold), HEADER.size + bucket * BUCKET
         at = start + KEYS_SIZE + slot * VALUE.size
         self._memory[at : at + VALUE.size] = slots.value_of(record)

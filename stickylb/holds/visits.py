@@ -34,8 +34,8 @@ def hold_after(
 ) -> Hold | None:
     """The session's hold after a visit, or None if the visit changes nothing.
 
-    `reachable` has the tokens of the backends that holds still reach. A backend `on_trial` is
-    failing, but as it has answered this visit, holds are about to reach it again.
+    `reachable` has the tokens of the backends that holds still reach. `on_trial` says that the
+    visited backend is failing. As it has answered this visit, holds are about to reach it again.
     """
     key, token, seen = visit
     if seen is Seen.ISSUED:
@@ -63,6 +63,8 @@ def hold_after(
     moves = seen is Seen.TUNNEL or old.token not in reachable
     if moves and token != old.token and can_hold:
         return old.succeeded_by(token, expiry, state)
-    if old.state == REPLACED:  # it is still in use, and a merge would keep the later state
+    # The key is still in use. That needs a new generation, as a merge would keep the later state,
+    # REPLACED.
+    if old.state == REPLACED:
         return old.succeeded_by(old.token, expiry, state)
     return old._replace(expiry=expiry, state=state)
