@@ -1,4 +1,4 @@
-"""A plan's warnings: why a change moves more than it must, and harm that no share shows."""
+"""A plan's warnings: why a change moves more clients than it must, and its other harms."""
 
 from collections.abc import Iterator
 
@@ -11,7 +11,7 @@ from stickylb.routing.view import View
 from stickylb.settings import Sticky
 
 _MOST = 0.5
-_WASTEFUL = 1.25  # times the least
+_WASTEFUL = 1.25  # times the least that any scheme could move
 _NOISE = 0.02  # a share that is not worth a warning
 
 

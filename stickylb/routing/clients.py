@@ -1,7 +1,6 @@
 """Who a client is: one address, and so one key, however a proxy spelled it.
 
-Addresses travel packed: four bytes for IPv4, which an IPv4-mapped address is, and sixteen for
-IPv6.
+Addresses are packed: four bytes for IPv4, including IPv4-mapped addresses, and sixteen for IPv6.
 """
 
 import re
@@ -98,7 +97,8 @@ def _node(element: str) -> str:
 def forwarded_client(forwarded_for: str, proxy: bytes, trusted: Networks) -> bytes:
     """The client behind a trusted `proxy`: the rightmost entry that is not itself trusted.
 
-    Whatever stands left of that entry, or of one that is no address, anybody could have written.
+    Anybody could have written the entries to the left of that one, or of one that is not an
+    address.
     """
     if "," not in forwarded_for:
         return parse_ip(forwarded_for) or proxy

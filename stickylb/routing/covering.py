@@ -1,4 +1,4 @@
-"""Which routes match all that another one does."""
+"""Which routes cover another route, by matching every request that it matches."""
 
 from collections.abc import Iterator
 from itertools import product
@@ -14,7 +14,7 @@ def match_of(route: Route) -> Match:
 
 
 def covering(route: Route) -> Iterator[Match]:
-    """Each host and path that would match every request that this route does, its own too."""
+    """Each host and path that would match every request that this route does, including its own."""
     host, path = match_of(route)
     hosts = {"*", host, *("*" + host[at:] for at, each in enumerate(host) if each == ".")}
     return product(hosts, {path, *(path[:at] for at, each in enumerate(path) if each == "/")})

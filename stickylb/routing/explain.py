@@ -40,7 +40,7 @@ class Explanation(NamedTuple):
 class Running(NamedTuple):
     """What a running balancer knows, and a file does not."""
 
-    held: Callable[[int], int | None]  # the token in the hold that is filed under a number
+    held: Callable[[int], int | None]  # the backend's token in the hold that has this key
     verdict: Callable[[str], str]  # why a backend is down
     unreachable: Callable[[str], bool]  # whether a request would fail to connect to a backend
 
@@ -53,11 +53,11 @@ def explain(
 ) -> Explanation:
     """`text` is a client's address or a key. Raises ValueError if it cannot be what is meant."""
     view, sticky, address = router.view, router.view.sticky, parse_ip(text)
-    if running and view.learned_by and meaning != "address":  # also after `learn` has gone
+    if running and view.learned_by and meaning != "address":  # learned holds outlast `learn`
         value = _key_in(text, view.learned_by)
         if (pin := running.held(learned_key(value))) is not None:
             return _follow(router, _concealed(value, view), "key", pin, running)
-    # A value that clients choose may well look like an address. One that a backend issues does not.
+    # A key that clients choose may well look like an address, but a backend's own key does not.
     is_chosen = ":" in sticky.by and not sticky.learn
     if meaning == "address" or (meaning is None and address is not None and not is_chosen):
         if address is None:
@@ -149,7 +149,7 @@ def _of_our_cookie(router: Router, text: str, running: Running) -> Explanation:
 def _of_key(router: Router, text: str, running: Running | None) -> Explanation:
     view, known = router.view, running or _FILE
     key = _concealed(text, view) if _is_secret(view) else text_key(text, view.ring.layout)
-    # A path may be percent-encoded bytes that are no text, and so no JSON.
+    # A path may decode to bytes that are not UTF-8, which JSON cannot carry.
     key = replace(key, text=key.text.encode(errors="backslashreplace").decode())
     if view.sticky.learn and running is None:
         reason = "this key goes to the backend that issued it, which only a running balancer knows"
@@ -163,7 +163,7 @@ def _of_key(router: Router, text: str, running: Running | None) -> Explanation:
 
 
 def _follow(router: Router, key: Key, noun: str, pin: int | None, running: Running) -> Explanation:
-    """As a request does: its hold, then the ring, passing over what cannot be dialled."""
+    """Route as a request would: by its hold, then by the ring, skipping unreachable backends."""
     preference, first = router.ring.preference(key.position), router.first(key.position)
     reason = _by_ring(router, preference, first, noun, running.verdict)
     pinned = None if pin is None else router.pinned.get(pin)

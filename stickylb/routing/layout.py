@@ -23,7 +23,7 @@ _NGINX_SERVER = re.compile(r"unix:(.*)|(?:https?://)?(.*?)(?::(\d+))?/?", re.IGN
 class Key(Struct, frozen=True, gc=False):
     text: str
     position: int  # on the ring
-    session: int  # what a hold is filed under, which no layout changes
+    session: int  # the key of the session's hold, which is the same in every layout
 
 
 class Footprint(NamedTuple):
@@ -43,7 +43,7 @@ def text_key(text: str, layout: str) -> Key:
 
 
 def learned_key(text: str) -> int:
-    """What the hold of a key that a backend issued is filed under.
+    """The number under which the hold of a key that a backend issued is stored.
 
     Such a key cannot fall back on the ring, so a collision would misroute it. It is also a
     credential, which must not be recoverable from what is stored and sent.

@@ -10,7 +10,7 @@ from stickylb.routing.steps import Steps, batches, finish
 
 _Cause = TypeVar("_Cause")
 _Stretch = tuple[int, tuple[str, str]]  # its length, and its owners before and after
-# This is few because an arc spans many points where most backends are down.
+# The batches are small, because an arc spans many points when most backends are down.
 _ARCS_AT_ONCE = 64
 
 
@@ -27,7 +27,7 @@ class Moves(NamedTuple):
 
     @property
     def least(self) -> float:
-        """What any scheme that reaches the same shares must move."""
+        """The least share that any scheme must move to reach the same shares."""
         if not self.after:
             return 0.0
         return sum(max(0.0, share - self.after.get(name, 0)) for name, share in self.before.items())
@@ -108,7 +108,7 @@ def _at_stake(changed: Collection[str], old: Router, new: Router) -> Iterator[_S
 
 
 def _under(name: str, ours: Router, other: Router) -> Iterator[tuple[int, str]]:
-    """Who owns, by the other router, how much of what `name` owns by ours."""
+    """Split the arcs that `name` owns in `ours` by their owners in `other`: (length, owner)."""
     for first, last in stretches(ours.ring, ours.eligible, name):
         for end, owner in arcs(other.ring, other.eligible, first):
             yield min(end, last) - first + 1, owner

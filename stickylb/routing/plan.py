@@ -19,12 +19,12 @@ from stickylb.routing.router import Router
 from stickylb.routing.view import BackendView, View
 from stickylb.settings import Backend, Discovery, Pool
 
-# From what the files say of a backend, if they have it, to what its overrides make of that.
+# Applies a backend's overrides to what the files say of it, which is None if no file has it.
 Override = Callable[[Backend | None], Backend | None]
 
 
 class Present(NamedTuple):
-    """A pool as it is now. Of a file, only the view is known."""
+    """A pool as it is now. If it was read from a file, only the view is known."""
 
     view: View
     overrides: Mapping[str, Override] = {}
@@ -36,7 +36,7 @@ class SessionEffects(NamedTuple):
 
     pinned_by: str | None  # "hold" or "cookie"; None if the change undoes the pins
     moved_share: float
-    kept_share: float  # those that the ring would move, and the pins do not
+    kept_share: float  # sessions that the ring would move, but that their pins keep in place
     held: int | None  # how many there are, if a table counts them
     lingering: list[str]  # backends that leave the file, and keep their sessions until idle
 
@@ -45,7 +45,7 @@ class Plan(NamedTuple):
     moves: Moves
     moved: float
     least: float
-    exact: bool  # or an expectation, as clients get new keys
+    exact: bool  # if not, clients get new keys, and the figures are expected values
     sessions: SessionEffects | None
     warnings: list[str]
 
@@ -143,7 +143,8 @@ def _not_followed(present: Present, new: Pool) -> Iterator[str]:
 def _sessions(
     present: Present, new: View, found: Moves, dead: Collection[str]
 ) -> SessionEffects | None:
-    """Where the ring decides, a backend's sessions are taken to be spread like its clients."""
+    """Estimate what happens to pinned sessions. Those that fall back on the ring are assumed to be
+    spread over it like their backend's other clients."""
     old = present.view
     if not old.holds and old.sticky.by != "cookie":
         return None

@@ -38,7 +38,7 @@ class _Output:
     """
 
     def __init__(self, most: int) -> None:
-        memory = memoryview(mmap(-1, 6 * most + 1, MAP_PRIVATE))  # which may not be empty
+        memory = memoryview(mmap(-1, 6 * most + 1, MAP_PRIVATE))  # mmap refuses a size of zero
         self._positions, self._owners = (
             memory[: 4 * most].cast("I"),
             memory[4 * most : -1].cast("H"),

@@ -1,8 +1,8 @@
-"""What a backend could take a path for, so that no spelling gets round a route's `allow`.
+"""How a backend could interpret a path, so that no spelling gets round a route's `allow`.
 
 Servers differ in what they decode, fold and drop, and in which order. So no one server is imitated:
-a path is reduced to the least that any of them keeps. Where the result would depend on the order,
-as it does with `..`, the path counts as any that can be made from its segments.
+a path is normalised as far as any of them might. Where the result would depend on the order, as it
+does with `..`, the path matches any path that can be made from its segments.
 """
 
 import re
@@ -33,7 +33,7 @@ def read(path: str) -> Reading:
     climbs = ".." in whole
     # To a server that reads it as a URL, what follows two slashes is a host (RFC 3986 4.2).
     names_a_host = len(segments) > 2 and not segments[1]
-    # Whether a parameter takes an encoded slash with it depends on which is dealt with first.
+    # A server that drops parameters before it decodes also drops any encoded slash inside one.
     hides_a_slash = ";" in text and text.count("/") != path.count("/")
     return Reading(tuple(filter(None, segments)), not (climbs or names_a_host or hides_a_slash))
 
@@ -48,6 +48,7 @@ def _decoded(path: str) -> str | None:
     else:
         return None
     text = data.decode(errors="ignore")
-    if not text.isascii():  # A character at a time, as a long run of accents takes quadratic time.
+    # Normalise each character alone, as a long run of accents would take quadratic time.
+    if not text.isascii():
         text = text.translate({ord(each): normalize("NFKD", each) for each in set(text)})
     return _IGNORED.sub("", text.upper().casefold()).replace("\\", "/")

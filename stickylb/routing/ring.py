@@ -20,7 +20,7 @@ from stickylb.routing.points import Points, edit, find, raw, sort
 from stickylb.routing.steps import Steps, finish
 
 DEFAULT_VNODES = 4096
-_POINTS_IN_A_SECTOR = 16  # at most, on average; so many fill one line of a processor's cache
+_POINTS_IN_A_SECTOR = 16  # at most, on average; this many fill one cache line
 
 
 def position(text: str) -> int:
@@ -131,7 +131,7 @@ class Ring:
         return bisect_left(self._positions, key)
 
 
-# What follows serves the balancer, and is kept off the class so as not to be released with it.
+# The functions below are for the balancer. They are not methods, as `Ring` is a public interface.
 
 
 def owner_at(ring: Ring, position: int) -> str:
@@ -160,7 +160,7 @@ def walk(ring: Ring, key: str | int) -> Iterator[str]:
 
 
 def arcs(ring: Ring, among: Collection[str], start: int = 0) -> Iterator[tuple[int, str]]:
-    """(last position, owner) of each arc from `start` on, were only `among` on the ring."""
+    """(last position, owner) of each arc from `start` on, as if only `among` were on the ring."""
     names, positions, owners = ring._names, ring._positions, ring._owners
     for index in range(bisect_left(positions, start), len(positions)):
         if (name := names[owners[index]]) in among:
@@ -182,7 +182,7 @@ def stretches(ring: Ring, among: Collection[str], name: str) -> Iterator[tuple[i
 
 
 def edited(ring: Ring, remove: Collection[str], add: Mapping[str, Iterable[int]]) -> Steps[Ring]:
-    """`ring` with some of its backends taken off, and then some that it lacks put on.
+    """`ring` without the backends in `remove`, and with those in `add`.
 
     The others keep their numbers, so all that lies between the changed points is a plain copy.
     """

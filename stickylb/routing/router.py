@@ -8,7 +8,8 @@ A hold or a cookie *pins* a client to a backend, which it names by a token. The 
 3. the others, because a wrong verdict must not become an outage: first the failing, then those that
    are not up, then the draining, and then those that were drained by force.
 
-A backend that is warming or failing also counts among the first for a part of the ring.
+A backend that is warming or failing has a *gate*, which puts it among the open backends for some of
+the ring's positions.
 """
 
 from collections import defaultdict
@@ -56,12 +57,13 @@ class Router(Tiers):
         for name in ring.backends:
             tiers[_tier(view.backends[name])].add(name)
         order = sorted(tiers)
-        # No backup is let in ahead of the others.
+        # A backup gets no gate and no overflow unless the first tier is itself made of backups.
         behind = (
             name for tier in order[1:] if tier.backup <= order[0].backup for name in tiers[tier]
         )
         gates: dict[str, Avoidance] = {}
-        self.overflow: list[str] = []  # which may still give a free slot to an unbound request
+        # Avoided backends that may still give a free slot to a request that is not pinned.
+        self.overflow: list[str] = []
         for name in sorted(behind):
             avoided = view.backends[name].avoided if view.backends[name].usable else None
             if avoided is not None and avoided.percent:

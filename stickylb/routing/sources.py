@@ -25,12 +25,12 @@ class CookieSource:
 
 
 def path_segments(template: str) -> tuple[str | None, ...]:
-    """Of a template such as /rooms/{key}: each one decoded, with None for the key."""
+    """The segments of a template such as /rooms/{key}, decoded, with None for the key."""
     return tuple(None if each == PATH_KEY else unquote(each) for each in template.split("/"))
 
 
 def key_in_path(template: Sequence[str | None], target: str) -> str | None:
-    """The template matches the first segments of a path, each whole.
+    """The key in a target whose first segments match the template, or else None.
 
     Segments are percent-decoded, as clients differ in what they encode.
     """

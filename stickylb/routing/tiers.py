@@ -1,4 +1,4 @@
-"""The order in which a request tries backends, for whoever has a ring and its tiers."""
+"""The order in which a request tries backends, given a ring and its tiers."""
 
 import sys
 from collections.abc import Collection, Iterator, Mapping, Sequence, Set
@@ -8,7 +8,8 @@ from stickylb.routing.ring import Ring, owner_at, walk
 
 
 class Gate(Protocol):
-    """It lets a backend of a later tier join the first, for a part of the ring's positions."""
+    """A gate lets a backend of a later tier join the first tier, for some of the ring's
+    positions."""
 
     @property
     def offset(self) -> int: ...

@@ -11,7 +11,7 @@ State = Literal["up", "down", "unknown"]
 
 
 class Avoidance(Value, frozen=True):
-    """Why newcomers pass over a backend that is up, and which positions on the ring do not."""
+    """Why newcomers avoid a backend that is up, and which ring positions still reach it."""
 
     cause: Literal["failing", "busy", "full", "warming"]
     percent: int = 0
@@ -44,7 +44,7 @@ class View(Value, frozen=True):
     ring: Placement
     sticky: Sticky
     backends: dict[str, BackendView]
-    # Holds outlast the settings that made them, so these can be set when `sticky` has neither.
+    # Holds outlast their settings, so these two can be set when `sticky` has no `hold` or `learn`.
     holding: bool = False  # some balancer has holds
     learned_by: str | None = None  # the `sticky.by` under which keys were learned
 
@@ -64,7 +64,8 @@ class View(Value, frozen=True):
 
 
 def _as_routed(backend: Backend) -> Backend:
-    """Without what changes no client's backend, and is unknown to the first release."""
+    """The backend without the fields that do not affect routing and that the first release
+    lacks."""
     if backend.send_proxy or backend.authorities or backend.http2:
         return msgspec.structs.replace(backend, send_proxy=False, authorities=None, http2=False)
     return backend
