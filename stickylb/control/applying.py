@@ -14,9 +14,9 @@ Apply = Callable[[], Awaitable[bool]]  # `apply`, with its arguments filled in
 
 
 async def apply(driver: Driver, publisher: Publisher, supervisor: Supervisor) -> bool:
-    """Have every worker serve by all that the node has been told, and say whether they all do.
+    """Wait for every worker to apply the node's current state, and return whether they all did.
 
-    A worker that is too slow for this still gets the change, later.
+    A worker that misses the deadline still gets the change later.
     """
     driver.step()
     try:

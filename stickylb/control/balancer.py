@@ -51,7 +51,7 @@ from stickylb.ipc.messages import (
     Visits,
 )
 
-SHARES_WITHIN = 10.0  # at a start, which does not fail for the sake of statistics
+SHARES_WITHIN = 10.0  # seconds that a start waits for the shares, which are only statistics
 
 
 class Balancer:
@@ -123,7 +123,7 @@ class Balancer:
             self._resume(past)
 
     def readiness(self) -> Readiness:
-        """Backends that are down leave it ready: no other balancer could do better."""
+        """Ready even if every backend is down, as no other balancer could do better."""
         supervisor, reason = self._supervisor, None
         if self._stopping:
             reason = "stopping"
@@ -144,7 +144,8 @@ class Balancer:
 
     @asynccontextmanager
     async def _saved(self) -> AsyncIterator[None]:
-        with suppress(CannotSave):  # they are handed over all the same
+        # The handover carries the overrides even if they are not on disk.
+        with suppress(CannotSave):
             await self._overrides.save()
         async with self._holds.saver.at_rest():
             yield
@@ -222,7 +223,7 @@ class Balancer:
             slowest = max(pool.health.timeout for pool in settings.pools.values())
             await self._publisher.first_verdicts(within=slowest + 3)
         self._publisher.serving = True
-        if self._is_restart:  # the inherited workers serve, whatever is held up here
+        if self._is_restart:  # the inherited workers are serving, so this wait can be bounded
             await applying.apply(self._driver, self._publisher, self._supervisor)
         else:
             await self._publisher.flush()
@@ -269,7 +270,7 @@ class Balancer:
         """Cut short a `stop` that is waiting for requests."""
         self._supervisor.kill()
 
-    # Which part hears of what.
+    # Passing events between the parts.
 
     def _resolved(self) -> None:
         self._driver.configure()

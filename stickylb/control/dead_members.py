@@ -3,8 +3,8 @@
 Workers go on serving while their control is frozen. The kernel then still accepts connections to
 the cluster port, though nothing greets them, whereas it refuses them once the process has ended.
 
-A frozen process never empties its backlog, and with a full one it would look unreachable. So it is
-sent one connection, which stays open until it thaws or ends.
+A frozen process never empties its backlog, and with a full backlog it would look unreachable. So we
+make only one connection to it, which stays open until the process thaws or ends.
 """
 
 import asyncio
@@ -23,7 +23,7 @@ from stickylb.cluster.stream import Stream
 
 CONNECT_WITHIN = 1.5  # This allows for one lost SYN.
 GREET_WITHIN = 0.5
-UNREACHABLE_FOR = 5.0  # The finding is reused for so long, as it is slow to make.
+UNREACHABLE_FOR = 5.0  # seconds for which "unreachable" is reused, as it is slow to find out
 # With these, a connection fails 5 s after the frozen member's host has vanished.
 _KEEPALIVE = {"TCP_KEEPIDLE": 2, "TCP_KEEPINTVL": 1, "TCP_KEEPCNT": 3}
 

@@ -32,9 +32,7 @@ from stickylb.settings import Backend, Health, Pool, Settings
 
 _LEAST_GAP = 0.01  # between steps, so that a flood of events is handled in batches
 _AFTER_A_FAILURE = 0.1
-_PROBES_AT_ONCE = (
-    12  # in one turn of the loop, so that those that fell due in a stall cause no other
-)
+_PROBES_AT_ONCE = 12  # per turn of the loop, so that probes delayed by a stall do not cause another
 NOWHERE = "127.0.0.1:1"  # the address of a balancer that has no cluster port, or has yet to find it
 
 
@@ -67,7 +65,7 @@ class Driver:
             tcp = Port.of("cluster.listen", settings.cluster.listen)
             self._port = ports.only(tcp._replace(udp=True)), ports.only(tcp)
         self._past: handover.Gossip | None = None
-        self._unheard = False  # some change may not have reached `on_change`
+        self._unheard = False  # a step has failed or been missed, so `on_change` may lack changes
         self._advertised: str | None = None  # an IP
         self._running = False
         self._timer: asyncio.TimerHandle | None = None
@@ -86,7 +84,8 @@ class Driver:
         )
 
     def resume(self, past: handover.Gossip) -> None:
-        """With the same identity, the node has joined when this returns."""
+        """Restore the former process's state. If the identity is unchanged, the node has joined
+        when this returns."""
         self._past, self._unheard = past, True
         self.probes = {(pool, name): counts for pool, name, counts in past.probes}
         if past.identity != handover.identity(self._settings):
@@ -161,19 +160,20 @@ class Driver:
         )
 
     def _locate(self, peers: list[str]) -> None:
-        """Choose the address that we advertise. Behind a wildcard, that takes a peer's."""
+        """Choose the address that we advertise. If we listen on a wildcard, it is our local address
+        on the route to one of `peers`."""
         cluster, current = self._settings.cluster, self._advertised
         if not self._port or cluster is None:
             return
         bound, port = self._port[0].getsockname()[:2]
         if cluster.advertise:
-            # At a restart, the name may for a while give the address of our former self.
+            # After a restart, the name may for a while resolve to our former address.
             host, port = address.split(cluster.advertise)
             choices = self._ips(host)
         elif bound not in ("0.0.0.0", "::"):
             choices = [bound]
         elif current is None or address.is_loopback(current):
-            # Loopback is never final: hosts often resolve their own name to it.
+            # A loopback address may be replaced later, as hosts often resolve their own name to it.
             ways = filter(None, map(sockets.local_address_toward, peers))
             choices = [ip for ip in ways if not (current and address.is_loopback(ip))]
         else:
@@ -194,7 +194,8 @@ class Driver:
         self.wake()
 
     def saw_traffic(self, backends: list[Activity], has_http2: bool) -> None:
-        """A worker that lacks HTTP/2 is no witness against a backend that expects it."""
+        """Pass a worker's traffic to the node. A worker that lacks HTTP/2 is ignored for backends
+        that expect it, as its failures are not their fault."""
         now = time.monotonic()
         for each in backends:
             if not has_http2 and self._expects_http2(each.pool, each.backend):
@@ -210,7 +211,7 @@ class Driver:
         return view is not None and name in view.backends and view.backends[name].backend.http2
 
     def wake(self) -> None:
-        """Something has been told to the node."""
+        """Schedule a step soon, because the node has been told of an event."""
         self._step_at(self._earliest)
 
     def _step_at(self, due: float) -> None:
@@ -302,7 +303,7 @@ def _own_backends(settings: Settings) -> dict[str, OwnBackends]:
 
 
 def _as_listed(backend: Backend) -> Backend:
-    if backend.max_requests or backend.cert:  # each balancer has its own, and peers may differ
+    if backend.max_requests or backend.cert:  # these are per balancer, so they are not gossiped
         backend = replace(backend, max_requests=None, cert=None, key=None)
     if backend.ca is not None:
         # If the file cannot be read now, whoever dials the backend tries again and says why.

@@ -1,8 +1,8 @@
 """What passes from one control process to the next, at a restart in place.
 
-The two may be of different releases, so these are formats. Within a version a field may be added,
-with a default, and a reader passes over those that it does not know. Times are on the monotonic
-clock, which a restart does not touch. Shared memory is laid out as docs/internals/workers.md says.
+The two may be of different releases, so these are released formats. Within a version a field may be
+added, with a default, and a reader ignores fields that it does not know. Times are on the monotonic
+clock, which a restart does not reset. docs/internals/workers.md has the layout of shared memory.
 """
 
 import os
@@ -21,7 +21,7 @@ from stickylb.settings import Settings
 VERSION = 1
 VARIABLE = "STICKYLB_HANDOVER"  # has the descriptor of the memory that holds a `Handover`
 
-# A worker that is outgoing goes on accepting until the current ones do.
+# An outgoing worker is an inherited one that keeps accepting until the current workers serve.
 Role = Literal["current", "outgoing", "former"]
 
 
@@ -37,19 +37,19 @@ class Versions(Struct):
 
 
 class Plan(Versions):
-    faults: list[str] = []  # of the file; if there are any, there is nothing more
+    faults: list[str] = []  # the file's faults; if there are any, the later fields are not set
     ports: list[Port] = []
     hosts: dict[str, float] = {}  # to be looked up, each with how often
     identity: str = ""  # in the cluster
     settings: bytes = b""  # which only the new code reads
     member: tuple[str, str] | None = None  # the cluster's name, and the node's
     state_dir: str = ""
-    code: dict[str, int] = {}  # the files that it has loaded, each with its `stamp`
-    broken_engine: str | None = None  # why `engine: auto` cannot use the native one's install
+    code: dict[str, int] = {}  # the files that the trial loaded, each with its `stamp`
+    broken_engine: str | None = None  # why `engine: auto` cannot use the installed native engine
 
 
 def stamp(path: str) -> int:
-    """It changes when the file is written, replaced or removed."""
+    """A number that changes when the file is written, replaced or removed."""
     try:
         return os.stat(path).st_ctime_ns
     except OSError:
@@ -74,7 +74,7 @@ class Worker(Struct):
     serves: bool
     engine: str
     release: str
-    # Its channel.
+    # The worker's channel.
     stream: int
     side: int
     unread: bytes
@@ -108,7 +108,7 @@ class Published(Struct):
 
 class Holds(Struct):
     learned_by: dict[str, str]
-    journals: list[tuple[list[Batch], int]]  # our own and the whole, each with its end
+    journals: list[tuple[list[Batch], int]]  # the `own` and `all` journals, each with its end
     places: list[Place]
     moved: list[tuple[str, str, int]]
     counts: list[dict[str, int]]  # learned, refused and evicted

@@ -30,7 +30,7 @@ class Event:
     level: str
     message: str
     fields: dict[str, object]
-    cause: str | None = None  # of the moves, if it can cause any
+    cause: str | None = None  # the cause to count moved clients under, if it can move any
     moved_share: float | None = None
     time: float = field(default_factory=time.time)
 
@@ -50,7 +50,8 @@ class History:
         self.events.append(event)
 
     def begin_with(self, routers: Mapping[str, Router]) -> None:
-        """As a former process left them, with the `shares` of those that it had worked out."""
+        """Start from the routers that a former process left. Pools whose `shares` it handed over
+        are not worked out again."""
         self._logged = routers
         self._accounted = {pool: routers[pool] for pool in routers.keys() & self.shares.keys()}
 
@@ -89,11 +90,12 @@ class History:
             self.shares[pool] = await paced(moves.shares_in_steps(new))
             return
         own = {name: event for (of, name), event in events.items() if of == pool}
-        # If the last usable backend went, or the first returned, no event names those that moved.
+        # The event that is blamed when neither backend of a move has one, as happens when the last
+        # usable backend goes or the first returns.
         otherwise = "" if "" in own else next(iter(own), "")
 
         def culprit(source: str, target: str) -> str:
-            # Those whose backend went had to move, whatever else happened at the same time.
+            # Blame the source if it stopped taking clients, as they had to move in any case.
             first, second = (target, source) if source in new.eligible else (source, target)
             return first if first in own else second if second in own else otherwise
 

@@ -66,7 +66,7 @@ class HoldStreams:
 
     async def _call(self, command: Open) -> None:
         transport = self._driver.transport
-        assert transport is not None  # or there would be no peer
+        assert transport is not None  # a balancer with no transport has no peers
         try:
             with (
                 suppress(OSError, Rejected),
@@ -99,7 +99,7 @@ class HoldStreams:
 
     async def _write(self, link: int, stream: Stream, outgoing: _Outgoing) -> None:
         try:
-            with suppress(OSError):  # the reader meets it too
+            with suppress(OSError):  # the reading task gets the same error, and ends the stream
                 while True:
                     for frame in await outgoing.get():
                         await stream.send(frame)

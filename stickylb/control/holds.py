@@ -1,4 +1,4 @@
-"""Control's care of held sessions: between the workers, the tables, the peers and the disk."""
+"""Control's handling of holds: connecting the workers, the tables, the peers and the disk."""
 
 import asyncio
 import math
@@ -30,8 +30,8 @@ from stickylb.routing.ring import Ring
 from stickylb.routing.router import Router
 from stickylb.settings import Settings
 
-FOLLOWED_WITHIN = 1.0  # by the peers, after a restart
-SNAPSHOT_WITHIN = 0.7  # with the round trip before it, less than a worker waits
+FOLLOWED_WITHIN = 1.0  # seconds to wait after a restart for the peers to follow our holds again
+SNAPSHOT_WITHIN = 0.7  # with CATCH_UP_WITHIN before it, this is still less than a worker waits
 
 
 class HoldKeeper:
@@ -60,7 +60,7 @@ class HoldKeeper:
         self._lacks_a_table = False
 
     def configure(self, settings: Settings) -> None:
-        """After any change of the views or of the file."""
+        """Call this after any change of the views or of the file."""
         pools = settings.pools.items()
         self._capacities = {name: pool.sticky.capacity for name, pool in pools if pool.sticky.hold}
         self._lacks_a_table = True
@@ -75,7 +75,7 @@ class HoldKeeper:
             self.streams.wake()
 
     def recount(self) -> None:
-        """After a new snapshot, which may have other backends, or another `sticky.place`."""
+        """Recount after a new snapshot, which may have other backends or another `sticky.place`."""
         self._recount_all = True
         self.streams.wake()
 
@@ -95,7 +95,7 @@ class HoldKeeper:
         )
 
     def resume(self, past: handover.Holds, settings: Settings) -> None:
-        """Take over the tables where they lie, so that the inherited workers go on reading them."""
+        """Take over the tables in place, so that the inherited workers can go on reading them."""
         store = self.store
         store.tables = {p: HoldTable(each.map()) for p, each in self._publisher.tables.items()}
         store.learned_by = past.learned_by
@@ -130,7 +130,8 @@ class HoldKeeper:
         return self._replication.filled
 
     async def _await_followers(self) -> None:
-        """Keys were issued during the restart, and their responses wait for the peers to know."""
+        """Wait for the peers to follow us again. Responses that issued keys during the restart are
+        waiting for the peers to confirm those holds."""
         deadline, is_followed_by = monotonic() + FOLLOWED_WITHIN, self._replication.is_followed_by
         while self.store.learned_by and monotonic() < deadline:
             if all(map(is_followed_by, self.streams.peers())):
@@ -138,7 +139,7 @@ class HoldKeeper:
             await asyncio.sleep(0.01)
 
     async def keep(self) -> None:
-        """Once the balancer is ready: the bulk work that would have delayed it, and then saving."""
+        """Run once the balancer is ready: finish loading the file, and then keep saving to it."""
         await self.saver.load()
         self._replication.filled = True
         self.streams.wake()
@@ -168,7 +169,8 @@ class HoldKeeper:
         self.streams.wake()
 
     def _router(self, pool: str) -> Router | None:
-        """Inherited workers may serve a pool whose ring is yet to be built. Holds need none."""
+        """The pool's router. Inherited workers may serve a pool whose ring is not built yet, so
+        that pool gets an empty ring, which is enough for holds."""
         router, view = self._publisher.routers.get(pool), self._node.derived.views.get(pool)
         return Router(pool, view, Ring([])) if router is None and view is not None else router
 
@@ -178,7 +180,7 @@ class HoldKeeper:
         self._count_sessions()
         over = [(*self._waiting.pop(ticket), by_all) for ticket, by_all in done]
         if any(isinstance(message, CatchUp) for _, message, _ in over):
-            self._driver.step()  # for the gossip that has come meanwhile
+            self._driver.step()  # apply the gossip that has arrived meanwhile
         for worker, message, by_all in over:
             answer = Waited(message.ticket, by_all)
             if isinstance(message, Confirm) or self._publisher.has_told(worker):
@@ -189,8 +191,8 @@ class HoldKeeper:
             self._awaiting_snapshot.append((worker, answer))
 
     async def _answer_after_snapshot(self) -> None:
-        """A peer may already have pinned a session to a backend that our workers have yet to hear
-        of, or to hear is back."""
+        """Answer the workers' catch-ups once they have the latest snapshot. A peer may have pinned
+        a session to a backend that our workers do not yet know is added or recovered."""
         with suppress(TimeoutError):
             async with asyncio.timeout(SNAPSHOT_WITHIN):
                 await self._publisher.flush()
@@ -219,7 +221,8 @@ class HoldKeeper:
             table.recounted.clear()
 
     async def sweep(self) -> None:
-        """Free expired holds, and tell the workers that somebody is refreshing the others."""
+        """Free expired holds, and show the workers that control is running and can refresh
+        holds."""
         while True:
             while self._beat() and self.store.sweep(monotonic()):
                 await asyncio.sleep(0)
@@ -229,7 +232,7 @@ class HoldKeeper:
             await asyncio.sleep(BEAT_EVERY)
 
     def _beat(self) -> bool:
-        """Says whether holds are expiring."""
+        """Record that control is running. Returns whether the holds' clock is running too."""
         self._clock.observe(now := monotonic(), self._rows.control_ran)
         self._rows.control_ran = now
         return self._clock.stopped_at == math.inf

@@ -17,7 +17,7 @@ class HoldsFile:
 
     def __init__(self, state: State) -> None:
         self._state = state
-        self.is_read = False  # and no other balancer can have added to it since
+        self.is_read = False  # the file was read under our lock, so nobody has added to it since
         self.appendable = False  # the file is of this version, and ends with a whole entry
         self.size = 0
         self._rewriting = False
@@ -53,16 +53,17 @@ class HoldsFile:
                     yield entry
                 self.appendable = reader.appendable and is_ours
         except (OSError, saving.Damaged) as error:
-            if is_ours and self.exists():  # another's last entry may be half written
+            # If another balancer has the file, its last entry may just be half written.
+            if is_ours and self.exists():
                 self._state.set_aside(self._path, error, used)
         self.is_read = is_ours
 
     def append(self, data: bytes) -> None:
-        """To the file and, while it is being written afresh, to its successor."""
+        """Append to the file and, during a rewrite, to the new file too."""
         if self._rewriting:
             self.add_to_rewrite(data)
         if self.appendable:
-            # Not in append mode, which would begin a file with no header if this one were gone.
+            # Append mode would create a file with no header if this one had been deleted.
             with self._writing(), self._path.open("r+b") as file:
                 self.size = file.seek(0, os.SEEK_END) + file.write(data)
                 file.flush()

@@ -23,7 +23,7 @@ from stickylb.control.state import CannotSave
 ANSWER_WITHIN = 4.0
 _MOST_ASKED_AT_ONCE = 64
 
-# None is the silence of a live member, and a fate is what has become of a dead one.
+# None means that a member gave no answer. A fate says what has become of a dead member.
 Answer = Load | Fate | None
 
 
@@ -85,7 +85,7 @@ class Inquiries:
 
     async def _ask(self, member: Member, inquiry: Inquiry, turn: asyncio.Semaphore) -> Load:
         transport = self._driver.transport
-        assert transport is not None  # or there would be no other member
+        assert transport is not None  # a balancer with no transport has no other member
         async with turn, asyncio.timeout(ANSWER_WITHIN):
             with await transport.call(member.address, inquiry) as stream:
                 answer = await stream.receive()
@@ -95,10 +95,11 @@ class Inquiries:
 
     async def answer(self, stream: Stream, inquiry: Inquiry) -> None:
         self._node.learn(inquiry.records, monotonic())
-        # The failure is logged elsewhere, and whoever asks has saved the overrides.
+        # A failure is logged elsewhere, and the peer that asks has saved the overrides itself.
         with suppress(CannotSave):
             await self._overrides.save()
         load = await self._own_load((inquiry.pool, inquiry.backend))
-        # The first release counts any answer as applied, so it gets none until that is true.
+        # The first release takes any answer to mean that the overrides are applied, so it is
+        # answered only when they are.
         if inquiry.reads_behind or not load.behind:
             await stream.send(load)

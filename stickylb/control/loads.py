@@ -45,7 +45,8 @@ class Loads:
                 self._driver.node.leaving.in_use(backend, monotonic())
 
     async def count_sessions(self, is_filled: Callable[[], bool]) -> None:
-        """Until the tables are filled from disk and from peers, their counts mean nothing."""
+        """Give the node the session counts for `max_load`, once the tables have been filled from
+        disk and from peers. Before that the counts mean nothing."""
         node = self._driver.node
         while True:
             bounded = self._with_max_load()

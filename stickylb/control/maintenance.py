@@ -21,7 +21,7 @@ class Maintenance:
             settings, store = self._settings(), self._holds.store
             closed = {pool for pool in store.tables if own_pool(settings, pool).maintenance}
             for pool in closed | self._due.keys():
-                # A last pass follows the maintenance, so that each session has all its time again.
+                # One last pass follows the maintenance, so that each session gets its full `hold`.
                 if pool not in closed or monotonic() >= self._due.get(pool, 0):
                     await self._prolong(pool)
             self._due = {pool: self._due[pool] for pool in closed & self._due.keys()}
@@ -32,5 +32,5 @@ class Maintenance:
         for _ in store.prolong(pool, monotonic):
             self._holds.streams.wake()
             await asyncio.sleep(0)
-        # Holds that are still on their way from the disk or a peer must not wait for a whole turn.
+        # While holds are still arriving from the disk or a peer, do not wait a whole period.
         self._due[pool] = began + (store.refresh_period(pool) if self._holds.is_filled() else 0)

@@ -68,11 +68,12 @@ class Operations:
         return await self._reloader.reload()
 
     def restart(self, caller: int | None = None) -> Attempt:
-        """The next process answers `caller`, which is a connection's descriptor. Raises Busy."""
+        """Begin a restart, or raise Busy. The next process replies on `caller`, which is a
+        connection's descriptor."""
         return self._restarter.begin(caller)
 
     def rest_for_restart(self, rest: Rest) -> None:
-        """Have a context entered before this process is replaced, and left if that fails."""
+        """Register a context to enter before the exec, and to leave if the restart fails."""
         self._restarter.rests.insert(0, rest)
 
     # Reading.

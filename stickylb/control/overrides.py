@@ -23,7 +23,7 @@ class Overrides:
         # A write goes on when its caller is cancelled, and the next must not overtake it.
         self._writer = ThreadPoolExecutor(1, "overrides")
         self._complaints = logs.Throttle()
-        self.unsaved = asyncio.Event()  # perhaps
+        self.unsaved = asyncio.Event()  # set when the store may differ from the file
         self.trouble = ""  # why the last save failed
         self._learn(self._saved)
 
@@ -37,7 +37,7 @@ class Overrides:
             self._learn(new)
 
     async def save(self) -> None:
-        """What peers have told us."""
+        """Save the overrides that are in the store, which peers may have changed."""
         async with self._turn:
             await self._save(self._all())
 

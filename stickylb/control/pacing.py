@@ -1,7 +1,7 @@
 """Doing long work on the event loop, a little in each of its turns.
 
-A thread would not do. While one computes, the loop waits for the interpreter's lock at every
-callback, and with 1,000 probes a second those waits add up to long stalls.
+A thread would be worse. While a thread computes, the loop waits for the GIL at every callback, and
+with 1,000 probes a second those waits add up to long stalls.
 """
 
 import asyncio

@@ -1,7 +1,7 @@
 """From the cluster's views to the snapshots that workers serve by.
 
-A snapshot is published whole or not at all. While the next is held up, by a large ring or by a
-shortage, verdicts and drains still reach the workers, in amendments of the last.
+A snapshot is published whole or not at all. While the next one is delayed, by a large ring or by a
+shortage, verdicts and drains still reach the workers as amended copies of the last snapshot.
 """
 
 import asyncio
@@ -59,17 +59,18 @@ class Publisher:
         self._supervisor, self._history = supervisor, history
         past = past or handover.Published(0, [], BALANCER, {}, {})
         self.routers: dict[str, Router] = {}
-        # By pool and backend, or pool and "".
+        # The number of each series of counters, by pool and backend. A pool's own has the backend
+        # "".
         self.series = {(pool, name): number for pool, name, number in past.series}
         self.caps: dict[tuple[str, str], int] = {}  # max_requests, as workers were last told
-        self.serving = False  # until then rings are built, but workers are told nothing
+        self.serving = False  # while False, rings are built but workers are sent nothing
         self.is_building = False
         self.prepare: Callable[[], None] = lambda: None  # raises if a snapshot would lack something
         self.on_publish: Callable[[], None] = lambda: None  # for new `routers` and `series`
         self.tables = {pool: Memory(inherited=each) for pool, each in past.tables.items()}
         self._rings = Rings(past.rings)
         self._serial, self._last_series = past.serial, past.last_series
-        self._setup: Setup | None = None  # until the file or one of these changes:
+        self._setup: Setup | None = None  # cached until the file or `_key_headers` changes
         self._key_headers: dict[str, str] = {}
         self._last: _Published | None = None
         self._amended_for: Mapping[str, View] | None = None
@@ -83,7 +84,7 @@ class Publisher:
         return handover.Published(self._serial, series, self._last_series, rings, tables)
 
     def resume(self) -> None:
-        """Route by the inherited views, so that only what the restart changes is news."""
+        """Route by the inherited views, so that the history logs only what the restart changes."""
         self.routers = {
             pool: Router(pool, view, self._rings.built[pool].ring)
             for pool, view in self._node.derived.views.items()
@@ -132,13 +133,14 @@ class Publisher:
         await self._published.wait()
 
     async def run(self) -> None:
-        self._amend()  # if this is another attempt
+        self._amend()  # if this task has failed and is starting again, keep the workers current
         while True:
             await self._stale.wait()
             await self.first_verdicts(_FIRST_VOTES_WITHIN)
             await self._build_rings()
             self.prepare()
-            if self._node.joined:  # until then it has no pools, and would forget those inherited
+            # Before joining it has no pools, and would drop the inherited ones.
+            if self._node.joined:
                 self._publish(self._node.derived.views)
             self._stale.clear()
             published, self._published = self._published, asyncio.Event()
@@ -155,7 +157,8 @@ class Publisher:
             await asyncio.sleep(0.01)
 
     async def _build_rings(self) -> None:
-        """The views may change meanwhile, so this returns only when it has waited for nothing."""
+        """Build every missing ring. The views may change meanwhile, so repeat until they have
+        not."""
         seen = None
         while seen is not self._node.derived.views:
             seen = self._node.derived.views
@@ -219,8 +222,8 @@ class Publisher:
             pools=pools,
             authorities=authorities_of(pools, routers),
             has_peers=bool(self._node.membership.peers),
-            sockets={},  # each worker is sent its own,
-            descriptors=(),  # and those that it lacks
+            sockets={},  # the supervisor fills in each worker's own sockets,
+            descriptors=(),  # and the descriptors that the worker lacks
         )
         return _Published(snapshot, memories, self._ports.of_listeners(self._settings))
 

@@ -17,7 +17,7 @@ from stickylb.control.worker_process import WorkerProcess
 from stickylb.ipc.messages import OpenRelay, RelayOpened, ServeRelay
 
 RELAY_WITHIN = 3.0
-NEXT_PEER_AFTER = 0.3  # of silence; the earlier peers stay in the race
+NEXT_PEER_AFTER = 0.3  # seconds of silence; the earlier attempts go on meanwhile
 MOST_TRIED = 3
 
 
@@ -51,7 +51,8 @@ async def _open(
     if verdict is None:
         return None
     votes = {vote.node: vote.passing for vote in verdict.votes}
-    # A probe that times out may mean a broken path, but a busy backend still has its sessions.
+    # An observer that votes busy is tried later, as its timeouts may mean a broken path. It is not
+    # ruled out, as a busy backend still has its sessions.
     unsure = {vote.node for vote in verdict.votes if vote.conditions.busy}
     hopeful = [peer for peer in random.sample(peers, len(peers)) if votes.get(peer.node, True)]
     hopeful.sort(key=lambda p: (p.state != "alive", p.node in unsure, p.node not in votes))
@@ -76,7 +77,8 @@ async def _open(
 async def _try(
     transport: Transport, peer: Member, backend: BackendId, errors: list[Exception]
 ) -> Stream | None:
-    """A peer that is stopping or full, or cannot reach the backend either, just closes."""
+    """Ask one peer to relay. A peer that is stopping or full, or cannot reach the backend either,
+    just closes the stream."""
     try:
         with ExitStack() as unless_confirmed:
             async with asyncio.timeout(RELAY_WITHIN):

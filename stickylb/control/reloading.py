@@ -55,7 +55,8 @@ class File(NamedTuple):
         return cls(settings, load_checked(settings), engine)
 
     def encode(self) -> bytes:
-        """So that a restart runs just what its trial has read, whatever is saved meanwhile."""
+        """Encode the file for a restart, which then runs exactly what its trial read, even if the
+        file is edited meanwhile."""
         return msgpack.encode((self.settings, list(self.certificates.items()), self.engine))
 
     @classmethod
@@ -164,7 +165,7 @@ class Reloader:
         self._publisher.configure(settings, self.renewal.loaded, self.renewal.ticket_secret)
 
     def _renewed(self) -> None:
-        self._driver.configure()  # its listing has the authorities
+        self._driver.configure()  # our listing carries the certificates of each `ca`
         self._publisher.configure(self.settings, self.renewal.loaded, self.renewal.ticket_secret)
         self._publisher.refresh()
         for callback in self.callbacks:
@@ -214,7 +215,7 @@ def keep_fixed(
     else:
         fixed = {k: getattr(old.cluster, k) for k in ("name", "node", "listen", "advertise")}
         keys += [f"cluster.{key}" for key, value in fixed.items() if getattr(cluster, key) != value]
-        # A file for another port may have no secret, where the port that we keep needs one.
+        # A file with another cluster port may have no secret, but the port that we keep needs one.
         secrets = cluster.secrets if cluster.listen == old.cluster.listen else old.cluster.secrets
         cluster = replace(cluster, secrets=secrets, **fixed)
 

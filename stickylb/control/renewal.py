@@ -1,7 +1,7 @@
-"""Keeping certificates current: taking renewed files, and telling of those that expire.
+"""Keeping certificates current: loading renewed files, and warning of those that expire.
 
-A pair or a `ca` file is taken once it has stood unchanged from one look to the next, and loads. So
-one that is half written, or whose key has yet to follow, harms nothing: the old one serves.
+A pair or a `ca` file is used once it is unchanged between two checks, and loads. So a file that is
+half written, or a certificate whose key has yet to follow, does no harm: the old one stays in use.
 """
 
 import asyncio
@@ -23,15 +23,16 @@ from stickylb.settings import Certificate
 from stickylb.validity import Validity
 
 LOOK_EVERY = 1.0
-REMIND_EVERY = 86_400.0  # of an expiry, in the log
-# Whoever steals the keys of session tickets can read the TLS 1.2 sessions that they were used for.
+REMIND_EVERY = 86_400.0  # seconds between repeats of an expiry warning in the log
+# The keys of session tickets are rotated, as whoever steals them can read the TLS 1.2 sessions that
+# used them.
 TICKETS_LAST = 43_200.0
 
 
 @dataclass(kw_only=True)
 class _Watched:
-    seen: Stamp | None = None  # the files at the last look,
-    judged: Stamp | None = None  # and when they were last read
+    seen: Stamp | None = None  # the files' stamp at the last check
+    judged: Stamp | None = None  # their stamp when they were last read
     problem: str | None = None  # why the files that are on disk are not in use
 
 
@@ -40,8 +41,8 @@ class _Pair(_Watched):
     loaded: snapshot.Certificate
     validity: Validity | None
     is_native: bool  # the native engine presents it
-    told: str | None = None  # the last warning of expiry that was logged,
-    remind_at: float = 0.0  # and when it is due again
+    told: str | None = None  # the last expiry warning that was logged
+    remind_at: float = 0.0  # when to log that warning again
 
 
 class Renewal:
@@ -60,7 +61,8 @@ class Renewal:
         return self._pairs[files].loaded if files in self._pairs else None
 
     def configure(self, loaded: certificates.Loaded, native: Container[Certificate] = ()) -> None:
-        """With what a start or a reload has read, and those that the native engine presents."""
+        """Use the pairs that a start or a reload has read. `native` has those that the native
+        engine presents."""
         self._pairs = {
             files: _Pair(each, Validity.of(each.chain), files in native)
             for files, each in loaded.items()
@@ -70,7 +72,7 @@ class Renewal:
         self._trusted = {path: _Watched() for path in paths}
 
     def report(self) -> list[CertificateReport]:
-        """A `ca` file is in it only while it cannot be used."""
+        """Report on each pair, and on any `ca` file that cannot be used."""
         return [
             CertificateReport(files.cert, pair.loaded.names, pair.validity, pair.problem)
             for files, pair in self._pairs.items()
@@ -113,7 +115,8 @@ class Renewal:
             if not shortages.resource_of(error):
                 self._refuse(files, pair, dialling.describe(error))
             return False
-        if found is None or self._pairs.get(files) is not pair:  # or a reload has read it since
+        # A reload may have replaced the pair.
+        if found is None or self._pairs.get(files) is not pair:
             return False
         if pair.is_native and (refusal := key_kinds.native_refusal(found.chain)):
             self._refuse(files, pair, refusal)
@@ -137,7 +140,7 @@ class Renewal:
                 self._history.note(Event("warning", message, {"file": path, "reason": reason}))
             return False
         file.problem = None
-        if found is None or self._trusted.get(path) is not file:  # or a reload has read it since
+        if found is None or self._trusted.get(path) is not file:  # a reload may have replaced it
             return False
         file.judged = stamp
         if found == in_use:
@@ -168,5 +171,5 @@ class Renewal:
 
 def _is_due(watched: _Watched, stamp: Stamp) -> bool:
     has_settled, watched.seen = stamp == watched.seen, stamp
-    # What kept a file from being read may pass with no change to it.
+    # A file with a problem is tried again, as the problem may clear with no change to the file.
     return has_settled and (stamp != watched.judged or bool(watched.problem))

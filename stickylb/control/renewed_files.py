@@ -12,7 +12,8 @@ from stickylb.ipc import snapshot
 from stickylb.settings import Authorities, Certificate
 from stickylb.validity import Validity
 
-# A copy may stall just after a certificate, and the file then looks whole.
+# A copy may stall just after a certificate, and the file then looks whole. So a file that has lost
+# its chain or an authority is accepted only once it is this many seconds old.
 WHOLE_WITHIN = 10.0
 _BEGINS = b"-----BEGIN CERTIFICATE"
 Stamp = list[tuple[int, ...] | None]
@@ -23,7 +24,7 @@ def stamp(*paths: str) -> Stamp:
 
 
 def _stamp(path: str) -> tuple[int, ...] | None:
-    """It follows links, which is how certbot and Kubernetes replace a file."""
+    """os.stat follows links, which matters as certbot and Kubernetes renew by changing a link."""
     try:
         status = os.stat(path)
     except OSError:
@@ -61,7 +62,7 @@ def read_authorities(in_use: Authorities, seen: Stamp) -> Authorities | None:
     found = endpoints.parse_authorities(in_use.path, text)
     _check_end(text)
     try:
-        # The whole file, as a reload would check it, since `found` lacks what is damaged.
+        # Check the whole file, as a reload would, since `found` omits damaged certificates.
         ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(in_use.path)
     except ssl.SSLError:
         raise OSError("one of its certificates is damaged") from None
@@ -87,7 +88,7 @@ def _is_fresh(path: str) -> bool:
 
 
 def _check_end(text: bytes) -> None:
-    # OpenSSL passes over a file's last certificate if the file ends within its first line.
+    # OpenSSL ignores a file's last certificate if the file ends within its first line.
     rest = text.rpartition(b"-----END ")[2]
     last_line = rest.rpartition(b"\n")[2]
     if b"-----BEGIN" in rest or (last_line and b"-----BEGIN".startswith(last_line)):

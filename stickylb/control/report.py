@@ -72,7 +72,7 @@ class PoolReport(NamedTuple):
     view: View
     points: int
     backends: Mapping[str, BackendReport]
-    absent: Mapping[str, BackendSources]  # not in the pool, but with overrides: removed, mostly
+    absent: Mapping[str, BackendSources]  # not in the pool, but with overrides, as when removed
     counters: Total  # of what belongs to no backend
     queue: Total  # of its queue rows
     maintenance: bool  # on this balancer
@@ -113,7 +113,7 @@ class CertificateReport(NamedTuple):
 class Report(NamedTuple):
     node: str
     engine: str
-    engine_warning: str | None  # why `engine: auto` has passed over the native one
+    engine_warning: str | None  # why `engine: auto` did not choose the native engine
     readiness: Readiness
     members: Sequence[MemberReport]  # this one too
     drift: Sequence[str]

@@ -1,4 +1,4 @@
-"""Reading the balancer's parts into a report. Nothing here waits, so a report is of one moment."""
+"""Reading the balancer's parts into a report. Nothing here awaits, so it shows one moment."""
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping
@@ -92,7 +92,7 @@ class Reporter:
         )
 
     def _failing(self) -> dict[str, str]:
-        """Also the tasks that run, but cannot do their work."""
+        """The tasks that have failed, and those that run but cannot do their work, with reasons."""
         troubles = {
             "overrides": self._overrides.trouble,
             "saver": self._saver.trouble,

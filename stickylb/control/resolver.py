@@ -68,7 +68,8 @@ class Resolver:
         for host in hosts:
             name = self._names.setdefault(host, _Name(REFRESH))
             refresh = min(each[host] for each in self._wanted.values() if host in each)
-            if name.task is not None and refresh < name.refresh:  # it may be asleep for a day
+            # The task may be in a sleep of up to a day.
+            if name.task is not None and refresh < name.refresh:
                 name.task.cancel()
                 name.task = None
             name.refresh = refresh
@@ -107,7 +108,8 @@ class Resolver:
         return self._names[host].ips if host in self._names else ()
 
     def one_of_each_family(self, host: str) -> tuple[str, ...]:
-        """A backend is one server: were we to try each address, its clients would wander."""
+        """The host's first address in each family. A backend is one server, and trying every
+        address would spread its clients over several."""
         name = self._names.get(host)
         if name is None:
             return ()
@@ -182,9 +184,10 @@ class Resolver:
             raise failure
 
     async def _ask_in_own_domain(self, host: str, name: _Name) -> tuple[_Answer, str]:
-        """An answer and its full name, from no later a search domain than gave the last one.
+        """Look up a host, ignoring answers from a later search domain than the last answer's.
+        Returns the answer and its full name.
 
-        An earlier domain is welcome, as a wildcard may have answered until the real name existed.
+        An earlier domain is accepted, as a wildcard may have answered until the real name existed.
         """
         answer, own = await self._ask(host), name.full_name
         if answer.canonical == name.canonical:

@@ -42,11 +42,11 @@ class Busy(CannotRestart):
 
 
 class Attempt:
-    """It ends only by failing, as success is the end of this code."""
+    """One attempt to restart. It ends only by failing, as a successful exec never returns."""
 
     def __init__(self, caller: int | None) -> None:
         self.caller = caller  # the descriptor of a connection that awaits the outcome
-        self.tried, self.ended = asyncio.Event(), asyncio.Event()  # the end sets both
+        self.tried, self.ended = asyncio.Event(), asyncio.Event()  # `tried` is also set at the end
         self.failure: ConfigError | CannotRestart | None = None
 
 
@@ -73,7 +73,7 @@ class Restarter:
         self.idle = asyncio.Event()
         self.idle.set()
 
-    # In the process that goes.
+    # In the old process.
 
     def begin(self, caller: int | None = None) -> Attempt:
         """Raises Busy."""
@@ -137,7 +137,7 @@ class Restarter:
         raise AssertionError("unreachable")
 
     def _require_free_name(self, plan: Plan) -> None:
-        """Of two balancers with one name, the younger ends."""
+        """Refuse a node name that a live peer has, as the younger of two such balancers stops."""
         if (cluster := self._reloader.settings.cluster) is None:
             return
         for peer in self._driver.node.store.members.values():
@@ -171,7 +171,7 @@ class Restarter:
                 os.set_inheritable(each, False)
             self._supervisor.take_back()
 
-    # In the process that comes.
+    # In the new process.
 
     def resume(self, results: dict[str, int]) -> None:
         self.results.update(results)

@@ -1,7 +1,7 @@
-"""Telling a backend whose every slot has a long request from one that is frozen.
+"""Telling a backend whose slots are all taken by long requests from a backend that is frozen.
 
-Neither answers probes or requests. But most servers take connections apart from the threads that
-serve them, so one that is running still closes a connection on which nothing was asked.
+Neither answers probes or requests. But most servers accept connections outside the threads that
+serve requests, so a running server still closes a connection on which nothing was asked.
 """
 
 import asyncio
@@ -29,7 +29,7 @@ class Saturation:
             await asyncio.gather(*map(self._knock, self._saturated()[:_MOST_AT_ONCE]))
 
     def _saturated(self) -> list[BackendId]:
-        """Of the backends whose silence is in question, those that have no free slot here."""
+        """The backends that observers need signs of life from, and that have no free slot here."""
         caps, series = self._publisher.caps, self._publisher.series
         node, now = self._driver.node, monotonic()
         rows = {key: QUEUE + series[key] for key in caps if node.wants_signs_of_life(key, now)}

@@ -24,7 +24,7 @@ from stickylb.routing.router import token
 
 SAVE_EVERY = 0.25
 _RETRY = 5.0
-# A longer file would slow the next start.
+# The file is rewritten once it exceeds the holds' size by this much, as it would slow a start.
 _GROWTH, _LEEWAY = 1.25, 1 << 20
 _QUICKLY_READ = 4 << 20
 _T = TypeVar("_T")
@@ -52,7 +52,7 @@ class Saver:
         return _QUICKLY_READ < self._file.length() <= self._longest() * 1.05
 
     def _longest(self) -> float:
-        """That the file may grow to."""
+        """The size in bytes that the file may grow to before it is rewritten."""
         holds = sum(table.size for table in self._hold_store.tables.values())
         return holds * RECORD.size * _GROWTH + _LEEWAY
 
@@ -74,7 +74,8 @@ class Saver:
             if entry.pool not in hold_store.tables and len(hold_store.tables) < MOST_TABLES:
                 hold_store.open_table(entry.pool, pools.get(entry.pool, SavedPool()).capacity)
             batch = Batch(entry.pool, entry.records)
-            # In our own journal, as after a restart of the whole cluster no peer may have them.
+            # The holds go into our own journal, as no peer may have them if the whole cluster
+            # restarted.
             hold_store.merge(batch, entry.clock_now(), monotonic(), [hold_store.own])
         for name, table in hold_store.tables.items():
             pool = pools.get(name, SavedPool())
@@ -118,7 +119,7 @@ class Saver:
         async with self._turn:
             if self._closed or not self._hold_store.tables:
                 return
-            if not self._file.is_read:  # another balancer had the directory, and may have added
+            if not self._file.is_read:  # another balancer had the lock, and may have added holds
                 await self._blocking(self._file.claim)
                 await self._load()
             await self._append()

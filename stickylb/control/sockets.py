@@ -23,7 +23,7 @@ class CannotStart(Exception):
 
 
 class Port(NamedTuple):
-    key: Key  # that asks for it
+    key: Key  # the key in the file that asks for this port
     host: str
     number: int
     udp: bool = False
@@ -48,7 +48,7 @@ def wanted_by(settings: Settings) -> list[Port]:
 class Ports:
     """A port for clients has a socket for each worker, among which the kernel spreads connections.
 
-    None of those is closed while the port is in use, even if there come to be fewer workers,
+    None of those sockets is closed while the port is in use, even if the number of workers falls,
     because the kernel would reset the connections that wait on it.
     """
 
@@ -69,7 +69,7 @@ class Ports:
         return [self._open.get(Port.of("listen", each), []) for each in settings.listeners]
 
     def open(self, ports: Sequence[Port]) -> None:
-        """Those that are not open yet. Raises CannotStart, having opened none."""
+        """Open those of the ports that are not open yet. Raises CannotStart, having opened none."""
         if self._stopping:
             raise CannotStart("the balancer is stopping")
         before = list(self._open)
@@ -88,16 +88,18 @@ class Ports:
             raise
 
     def _make_room_for(self, new: Port) -> bool:
-        """Says whether it must share its number with a port of ours, as when a listener goes from
-        one address to all. Otherwise it is bound without SO_REUSEPORT, so that it fails if
-        anything has the port, even another stickylb."""
+        """Let `new` share its number with any port of ours, and return whether there is one.
+
+        That happens when a listener goes from one address to all. Otherwise the port is bound
+        without SO_REUSEPORT, so that binding fails if anything has it, even another stickylb.
+        """
         ours = [port for port in self._open if port._replace(host=new.host) == new]
         for port in ours:
             _share(self.only(port))
         return bool(ours)
 
     def spread(self, workers: int) -> None:
-        """If a socket cannot be made, workers share those that there are."""
+        """Give each client port a socket for each worker. If that fails, workers share sockets."""
         for port, copies in self._open.items():
             with suppress(CannotStart):
                 while port.key == "listen" and len(copies) < workers:
@@ -151,7 +153,7 @@ def _bind(port: Port, share: bool) -> socket.socket:
 
 
 def raise_descriptor_limit(settings: Settings, workers: Collection[int] = ()) -> None:
-    """Fit `limits.connections`, in this process and in those with the given ids."""
+    """Fit the limit to `limits.connections`, here and in the processes with pids in `workers`."""
     each = -(-settings.limits.connections // settings.workers)
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = 2 * each + _SPARE_DESCRIPTORS

@@ -1,7 +1,7 @@
 """The directory of what outlives the process, and the overrides in it.
 
-Each balancer has a directory of its own in `state_dir`, which it locks. A file is written whole
-beside its place, and then renamed into it. One that cannot be read is set aside, never replaced.
+Each balancer locks its own directory in `state_dir`. A file is written whole under a temporary
+name, and then renamed into place. A file that cannot be read is set aside, never overwritten.
 """
 
 import fcntl
@@ -55,12 +55,13 @@ class State:
         # Overrides and holds are each saved on a thread, and a reload may move the directory.
         self.using = threading.RLock()
         self._knows_overrides = False  # the file, if there is one, has been read or written here
-        self._borrowed: bytes | None = None  # what it held, if it was another's when we read it
+        self._borrowed: bytes | None = None  # the file's bytes, if we read it without the lock
         if inherited and Path(inherited[0]) != self.directory:
             self._move_from(Path(inherited[0]), settings)
 
     def _move_from(self, former: Path, settings: Settings) -> None:
-        """A new name is followed as at a reload. In a new `state_dir`, all is saved afresh."""
+        """Move the inherited directory to its new name, as a reload would. If `state_dir` itself
+        has changed, give up the directory, and all state is saved afresh."""
         wanted = self.directory
         if former.parent == wanted.parent:
             self.directory = former
@@ -90,8 +91,9 @@ class State:
             self.directory = new
 
     def claim_to_read(self) -> bool:
-        """False if another balancer has the directory, as one that is still stopping does. Its
-        files can be read all the same, or else its sessions would move."""
+        """Try to lock the directory. Returns False if another balancer has it, such as one that is
+        still stopping. The caller reads the files even so, or that balancer's sessions would
+        move."""
         try:
             self.claim()
         except InUse:
@@ -159,7 +161,7 @@ class State:
         logs.log("error", message, file=str(aside), reason=reason)
 
     def put_in_place(self, new: Path, path: Path) -> None:
-        """In such a way that after a crash `path` is the old file or the new, and whole."""
+        """Rename `new` to `path`, so that after a crash `path` is a whole file, old or new."""
         with new.open("rb") as file:
             os.fsync(file.fileno())
         new.replace(path)

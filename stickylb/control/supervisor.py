@@ -1,7 +1,7 @@
 """The workers: starting them, replacing the dead, and keeping each on the latest snapshot.
 
-One loop compares the workers that there are with those that are wanted, and mends the difference.
-All that it knows is in the workers' records, so it can be started again at any point.
+One loop compares the workers that exist with those that are wanted, and corrects the difference.
+All its state is in the workers' records, so it can be started again at any point.
 """
 
 import asyncio
@@ -23,8 +23,8 @@ from stickylb.ipc.memory import Memory
 from stickylb.ipc.messages import CONTRACT, Applied, Hello, Message, Snapshot
 
 LOOK_EVERY = 0.25
-HUNG_AFTER = 12  # looks with no pulse; the others then take its share of new connections
-FROZEN_AFTER = 120  # and it is killed
+HUNG_AFTER = 12  # checks with no pulse, after which other workers take its new connections
+FROZEN_AFTER = 120  # checks with no pulse, after which the worker is killed
 MOST_GENERATIONS = 24  # of former workers
 TOO_MANY_FORMER = (
     f"the workers of {MOST_GENERATIONS} restarts still have connections; wait for some to finish, "
@@ -35,8 +35,8 @@ _REFUSALS: dict[int, str] = {
     counters.Lack.DESCRIPTORS: "out of descriptors",
 }
 _EXIT_WITHIN = 2.0  # once its channel has closed, or it has been told to end at once
-_YOUNG = 5.0  # a worker that dies sooner is replaced after a pause,
-_LONGEST_PAUSE = 5.0  # which doubles up to this
+_YOUNG = 5.0  # a worker that dies within this many seconds is replaced after a pause
+_LONGEST_PAUSE = 5.0  # that pause doubles up to this
 
 
 class Supervisor:
@@ -84,11 +84,11 @@ class Supervisor:
         )
 
     def take_back(self) -> None:
-        """The restart has failed after `hand_over`."""
+        """Resume the workers, because the restart has failed after `hand_over`."""
         for worker in self.workers:
             worker.channel.send(messages.Resume())
 
-    # Who there is.
+    # The workers' state.
 
     def having(self, *roles: handover.Role) -> list[WorkerProcess]:
         return [worker for worker in self.workers if worker.role in roles]
@@ -111,10 +111,10 @@ class Supervisor:
     def has_room_for_former(self) -> bool:
         return len({each.since for each in self.having("former")}) < MOST_GENERATIONS
 
-    # Keeping it so.
+    # The supervising loop.
 
     async def run(self) -> None:
-        """Until `stop`, and the last worker's end."""
+        """Supervise until `stop` has been called and the last worker has ended."""
         while self.workers or not self._stopping:
             self._woken.clear()
             self._review(monotonic())
@@ -172,7 +172,8 @@ class Supervisor:
         self._pauses[index], self._start_at[index] = pause, now + pause
 
     def _bury_if_dead(self, worker: WorkerProcess, now: float) -> None:
-        """Only once its channel has been read to the end, for the sake of its last visits."""
+        """Remove a dead worker, but only once its channel has been read to the end, so that its
+        last visits are not lost."""
         if worker.channel.closed.is_set():
             self._kill_at.setdefault(worker, now + _EXIT_WITHIN)
         if now >= self._kill_at.get(worker, float("inf")):
@@ -197,7 +198,8 @@ class Supervisor:
         self._wait_to_start(worker.index, now - worker.since, now)
 
     def _order_to_end(self, worker: WorkerProcess, now: float) -> None:
-        """An order that a full channel does not take is given again."""
+        """Tell a worker to retire or stop, if it is due to. If its channel is full, the next review
+        sends the order again."""
         order: Message
         if worker.role == "former" and now >= worker.since + self.handover_timeout:
             order = messages.Stop(at_once=True)
@@ -231,7 +233,8 @@ class Supervisor:
         self._offer_all()
 
     def _offer_all(self) -> None:
-        """One that a worker cannot take now is offered again at the next review."""
+        """Offer each worker the latest snapshot. If it cannot take it now, the next review
+        retries."""
         if (snapshot := self._snapshot) is None:
             return
         stand_ins = self._stand_ins()
@@ -246,7 +249,8 @@ class Supervisor:
                 worker.offer(replace(snapshot, sockets=sockets), descriptors)
 
     def _is_ending(self, worker: WorkerProcess) -> bool:
-        """At a stop, no snapshot may take its sockets away before it has emptied them."""
+        """Whether a worker must get no more snapshots. At a stop it must first get its order, or a
+        snapshot would take its sockets away before it had accepted their waiting connections."""
         return worker in self._kill_at or (self._stopping and worker.ordered is None)
 
     def _stand_ins(self) -> dict[int, WorkerProcess]:
@@ -260,7 +264,8 @@ class Supervisor:
     def _sockets_of(
         self, worker: WorkerProcess, stand_ins: dict[int, WorkerProcess]
     ) -> list[tuple[int, Listening]]:
-        """Each with its listener's number. All share those that more workers once had."""
+        """The sockets that a worker accepts on, each with its listener's number. Spare sockets,
+        left from when there were more workers, are shared by all."""
         if worker.role == "former":
             return []
         indexes = [worker.index, *(i for i, other in stand_ins.items() if other is worker)]
@@ -288,7 +293,7 @@ class Supervisor:
 
     async def applied(self, even_if_hung: bool = True) -> None:
         """Wait until some worker serves by the latest snapshot, and none by an earlier one."""
-        # Inherited workers serve before this process has made a snapshot, but by none of its own.
+        # Snapshots of the former process do not count, so wait for at least our first.
         serial = self._snapshot.serial if self._snapshot else 1
         while not self._stopping:
             serving = [w for w in self.workers if w.serves and w not in self._kill_at]
@@ -327,7 +332,8 @@ def _is_well(worker: WorkerProcess) -> bool:
 
 
 def _mend(worker: WorkerProcess) -> str:
-    """A new worker runs the code that is on disk now, which need not be ours."""
+    """Advice for a worker that died while starting. A new worker runs the code that is on disk now,
+    which may differ from control's."""
     if worker.serves:
         return ""
     if worker.hello is not None and worker.hello.release != __version__:

@@ -44,7 +44,7 @@ class Tally:
         return Seat(number, self.memory, counters.region(self._mapped, number))
 
     def give_back(self, seat: Seat) -> None:
-        """Its worker has ended. What that counted stays in the sums."""
+        """Free the seat of a worker that has ended. Its counts stay in the sums."""
         for series, row in counters.read(seat.counters):
             self._of_the_dead[series].add_row(row)
             self._of_the_dead[series].zero_gauges()

@@ -50,7 +50,7 @@ class Tasks:
             await asyncio.sleep(pause := min(2 * pause + 0.05, _LONGEST_PAUSE))
 
     def spawn(self, name: str, coroutine: Coroutine[None, None, object]) -> asyncio.Task[object]:
-        """For work that is not tried again, as whoever wanted it asks afresh."""
+        """Run work once. It is not retried, as whoever wanted it will ask again."""
         task = asyncio.create_task(coroutine)
         self._running.add(task)
         task.add_done_callback(partial(self._ended, name))
@@ -69,7 +69,7 @@ class Tasks:
             self.failed(name, error)
 
     def _unhandled(self, loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
-        """For a callback, or a task that nobody here knows of."""
+        """Record an exception from a callback, or from a task that was not started here."""
         if error := context.get("exception"):
             self.failed("other", error)
         else:
@@ -86,7 +86,7 @@ class Tasks:
         self._complaints.log("error", f"the {name} task failed, and is tried again", **fields)
 
     def failing(self) -> dict[str, str]:
-        """Why each task that has failed just now did so."""
+        """The reason for each task that has failed within `FAILING_FOR`."""
         since = monotonic() - FAILING_FOR
         return {name: why for name, (when, why) in sorted(self._latest.items()) if when > since}
 

@@ -33,8 +33,11 @@ class Command(NamedTuple):
 
     @classmethod
     def ours(cls) -> "Command":
-        """That started this process. A script is run as such, because its first line names its
-        interpreter, which a link that now leads to another install would change."""
+        """The command that started this process.
+
+        A script is run directly, so that its first line chooses the interpreter. That may have
+        changed, if the script is a link that now leads to another install.
+        """
         script = sys.argv[0]
         if sys.orig_argv[1:] == sys.argv and os.access(script, os.X_OK):
             return cls(os.path.abspath(script), list(sys.argv))

@@ -1,8 +1,4 @@
-"""Ways in which this balancer sees that sessions are being lost, each with its mend.
-
-Each is logged once, and stays in the status until it has not been seen for an hour, or until the
-pool's `sticky` settings change.
-"""
+"""Warnings that this balancer sees sessions being lost, each with its fix."""
 
 import asyncio
 from collections import Counter
@@ -22,7 +18,7 @@ from stickylb.settings import Sticky
 LASTS = 3600.0
 REVIEW_EVERY = 0.5
 _WAITING = "waiting"
-_MISMATCHES = "send_proxy", "http2", "engine"  # which last just as long as their causes
+_MISMATCHES = "send_proxy", "http2", "engine"  # these warnings end as soon as their causes do
 
 
 class _Raised(NamedTuple):
@@ -53,7 +49,7 @@ class Warnings:
 
     def troubled(self, pool: str, trouble: Trouble) -> None:
         if trouble == "unknown" and (pool, "full") in self._raised:
-            return  # which is their cause, and has the opposite mend
+            return  # the full table explains the unknown keys, and needs the opposite fix
         if view := self._node.derived.views.get(pool):
             level = "error" if trouble in ("clash", "nested") else "warning"
             if message := _describe(trouble, pool, view.sticky):
@@ -140,7 +136,7 @@ class Warnings:
 
 
 def _describe(trouble: Trouble, pool: str, sticky: Sticky) -> str | None:
-    """None if the settings have changed since the worker saw it."""
+    """The warning's text, or None if the settings have changed since the worker saw the trouble."""
     cookie = sticky.cookie.name_in(pool)
     if trouble == "unlearned" and not sticky.learn and ":" in sticky.by:
         return (

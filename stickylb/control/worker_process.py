@@ -26,7 +26,7 @@ class Seat(NamedTuple):
 
     number: int
     memory: Memory  # of all counters
-    counters: memoryview  # its own region of that
+    counters: memoryview  # this worker's region of that memory
 
 
 class _Held(NamedTuple):
@@ -73,10 +73,10 @@ class WorkerProcess:
         self.serves = False  # it has applied a snapshot
         self._holding = self._offered = _Held()
         # The rest is the supervisor's to write.
-        self.index = 0  # among the current workers, which says whose sockets are its own
+        self.index = 0  # its place among the current workers, which decides its sockets
         self.role: handover.Role = "current"
         self.since = 0.0  # when it started, or became a former worker
-        self.pulse = self.still_for = 0  # the looks for which its pulse has not changed
+        self.pulse = self.still_for = 0  # `still_for` counts the checks since the pulse changed
         self.ordered: Message | None = None  # the last order to end that its channel has taken
 
     @classmethod
@@ -86,7 +86,7 @@ class WorkerProcess:
         ours, theirs = channel.pair()
         passed = [*(sock.fileno() for sock in theirs), seat.memory.descriptor]
         program = [] if command.descriptor is None else [command.descriptor]
-        # It inherits the blocked signals, and so cannot be interrupted before it ignores them.
+        # The child inherits the blocked signals, so none can interrupt it before it ignores them.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
         try:
             process = subprocess.Popen(
@@ -122,7 +122,7 @@ class WorkerProcess:
     def hand_over(self) -> handover.Worker:
         hello, link = self.hello or Hello(CONTRACT, "", ""), self.channel
         link.flush()
-        # The next process must find a descriptor in each place, even if the worker has just gone.
+        # The handover needs valid descriptors, even if the worker's channel has just closed.
         if link.closed.is_set():
             link.end, _ = channel.pair()
         return handover.Worker(
@@ -152,7 +152,8 @@ class WorkerProcess:
         return self._holding.serial
 
     def lacks(self, serial: int, sockets: Mapping[int, int]) -> bool:
-        """One snapshot goes at a time, so that a busy worker skips those that are already old."""
+        """Whether the worker should be sent this snapshot now. Only one is in flight at a time, so
+        that a busy worker skips those that are already out of date."""
         held = self._holding
         ready = self.hello is not None and self._offered is held
         return ready and (held.serial, held.sockets) != (serial, sockets)
@@ -168,7 +169,7 @@ class WorkerProcess:
         return True
 
     def answered(self, answer: Applied) -> None:
-        if answer.serial != self.sent:  # it answers the process before this one
+        if answer.serial != self.sent:  # this answers a snapshot from the former process
             return
         if answer.done:
             self._holding, self.serves = self._offered, True
@@ -176,7 +177,10 @@ class WorkerProcess:
             self._offered = self._holding
 
     def look(self, expected: bool) -> None:
-        """We count our own looks, not the time, so that a pause of the whole machine convicts
-        nobody. A pulse is not `expected` of a worker that waits for its first snapshot."""
+        """Check the worker's pulse, which is not `expected` before its first snapshot.
+
+        Checks are counted rather than time, so that a pause of the whole machine does not make
+        every worker seem hung.
+        """
         self.pulse, before = counters.pulse(self.counters), self.pulse
         self.still_for = self.still_for + 1 if expected and self.pulse == before else 0

@@ -36,7 +36,7 @@ class WorkerProgram:
         if self._native is None:
             return Command(AIOHTTP_ENGINE)
         path, descriptor = self._native
-        # A process that is run by a descriptor is named by its number, so the path comes first.
+        # A process that is run by descriptor is named after that number, so prefer the path.
         with suppress(OSError):
             if os.path.samestat(os.stat(path), os.fstat(descriptor)):
                 return Command((path,))

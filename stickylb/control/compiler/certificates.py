@@ -32,8 +32,11 @@ def load(settings: Settings) -> Loaded:
 
 
 def load_checked(settings: Settings) -> Loaded:
-    """Raises ConfigError if a pair has changed since the file was checked, as during a renewal.
-    A running worker would keep the pair that it has, but the next to start would have none."""
+    """Load the certificates, and raise ConfigError if a pair cannot be used.
+
+    That happens if a pair has changed since the file was checked, as during a renewal. A running
+    worker would keep its old pair, but the next worker to start would have none.
+    """
     loaded = load(settings)
     for files, certificate in loaded.items():
         try:

@@ -19,8 +19,8 @@ def compile_guards(routes: Sequence[Route]) -> Iterator[Guard]:
     for route in routes:
         if route.allow:
             yield _guard(route, route.path or "", None)
-            # Another route, with another prefix, may lead to the same path on the same backends.
-            # And a backend that knows its prefix takes the path with it as well as without.
+            # The same path on the same backends may be reached by another route with another
+            # prefix. And a backend that knows its prefix accepts the path with or without it.
             if route.pool in stripping and route.stripped_path:
                 for path in dict.fromkeys((route.stripped_path, route.path or "")):
                     yield _guard(route, path, route.pool)
@@ -43,7 +43,7 @@ def compile_rate_guards(
 
 
 def host_key(route: Route) -> str:
-    """Its host, as the index of routes has it."""
+    """The route's host, as the index of routes spells it."""
     return (route.host or "").removeprefix("*")
 
 
@@ -52,8 +52,11 @@ def _segments(path: str) -> tuple[str, ...]:
 
 
 class Exempting:
-    """A route that states an `allow` overrules the guards that it lies within. And a route that
-    matches everything guards only what is left to it."""
+    """Works out which guards a route's requests are exempt from.
+
+    A route with its own `allow` is exempt from the guards of the wider routes that cover it. The
+    `allow` of a route that matches everything guards only the requests that no other route takes.
+    """
 
     def __init__(self, routes: Sequence[Route]) -> None:
         self._routes = {match_of(each): each for each in reversed(routes)}
@@ -63,7 +66,7 @@ class Exempting:
         if not self._stating:
             return Exemptions((), (), 0)
         around = (self._routes[each] for each in covering(route) if each in self._routes)
-        # Wherever an odd path leads, it stays within such a route.
+        # However oddly a path is spelled, it stays within a route that has no path.
         whole = [each for each in around if each.pool == route.pool and not each.path]
         always = {match for each in whole for match in self._overruled(each)}
         if EVERYTHING in self._stating and self._stating[EVERYTHING].pool != route.pool:

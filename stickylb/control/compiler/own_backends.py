@@ -5,8 +5,8 @@ from stickylb.settings import Backend, Certificate, Discovery, Pool, client_cert
 
 
 class OwnBackends:
-    """A backend that the file lacks, as it is leaving or as an operator or a peer has added it, is
-    probably like the rest of its pool."""
+    """Looks up those keys. A backend that our file lacks, because it is leaving or was added by an
+    operator or a peer, is assumed to be like the rest of its pool."""
 
     def __init__(self, own: Pool) -> None:
         self._by_name = {each.name: each for each in own.backends}

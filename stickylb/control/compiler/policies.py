@@ -8,7 +8,7 @@ from msgspec import UNSET
 from stickylb.ipc.snapshot import Claims, HeaderEdits, Policy, Source
 from stickylb.settings import Computed, HeaderValues, Pool, Route, Settings
 
-# What frameworks take for a proxy's word on the client and on the URL that it asked for.
+# The headers that frameworks trust as a proxy's statement of the client and its original URL.
 _CLAIMS = """
     forwarded forwarded-for x-forwarded x-forwarded-for x-original-forwarded-for
     x-real-ip client-ip x-client-ip x-cluster-client-ip
@@ -17,14 +17,14 @@ _CLAIMS = """
     x-forwarded-prefix x-forwarded-uri x-original-url x-original-uri x-rewrite-url
     x-forwarded-client-cert x-forwarded-tls-client-cert
 """
-# Without trusted_proxies these cross, as there may be a CDN or a login proxy in front that the
-# file does not name.
+# Without trusted_proxies these are passed on, as there may be a CDN or a login proxy in front that
+# the file does not name.
 _CLAIMS_OF_CDNS = """
     cf-connecting-ip cf-connecting-ipv6 cf-pseudo-ipv4 true-client-ip fastly-client-ip
     fly-client-ip cloudfront-viewer-address x-azure-clientip x-azure-socketip
     x-appengine-user-ip x-envoy-external-address x-vercel-forwarded-for
 """
-# CGI makes this one HTTP_PROXY, which tells HTTP clients where to send their requests.
+# CGI turns a Proxy header into HTTP_PROXY, which tells HTTP clients where to send their requests.
 _FORBIDDEN = (b"proxy",)
 _SOURCES: dict[str, Source] = {each: each for each in get_args(Source)}
 _REQUEST_ID: HeaderValues = {"X-Request-Id": Computed("request_id")}
@@ -32,7 +32,7 @@ _PREFIX: HeaderValues = {"X-Forwarded-Prefix": Computed("prefix")}
 
 
 def compile_policy(settings: Settings, route: Route, key_header: str | None) -> Policy:
-    """`key_header` is the header by which the route's pool is sticky, if it is by one."""
+    """`key_header` is the header that the route's pool is sticky by, if there is one."""
     pool = own_pool(settings, route.pool)
     timeouts, body = settings.timeouts, settings.limits.body
     rate, scope = settings.limits.client_rate, ""
@@ -62,7 +62,8 @@ def compile_policy(settings: Settings, route: Route, key_header: str | None) -> 
 
 
 def own_pool(settings: Settings, name: str) -> Pool:
-    """As this balancer's file has it. One that only a peer's file has goes by the top level."""
+    """The pool as this balancer's file has it. A pool that only a peer's file has takes the top
+    level's settings."""
     inherited = Pool(error_page=settings.error_page, maintenance=settings.maintenance)
     return settings.pools.get(name, inherited)
 

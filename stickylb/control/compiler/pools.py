@@ -12,7 +12,7 @@ from stickylb.routing.sources import PATH_KEY, path_segments
 from stickylb.settings import Cookie, Pool
 
 _PLACEMENTS: dict[str, Placement] = {each: each for each in get_args(Placement)}
-_LEAST_SILENCE = 1.0  # however short `grace` is, a gap between two reads is no freeze
+_LEAST_SILENCE = 1.0  # however short `grace` is, a gap between two reads must not count as a freeze
 
 
 class LocalFacts(NamedTuple):
@@ -29,7 +29,7 @@ class LocalFacts(NamedTuple):
 
 def compile_pool(router: Router, local: LocalFacts) -> snapshot.Pool:
     view, sticky = router.view, router.view.sticky
-    # A later release's peer may name a way that no worker of this one knows.
+    # A peer of a later release may name a placement that this release's workers do not know.
     placement = _PLACEMENTS.get(sticky.placement, "random") if sticky.chooses else None
     own = OwnBackends(local.own)
     return snapshot.Pool(
@@ -98,8 +98,8 @@ def key_source(by: str) -> KeySource | None:
         case "path", _, template if PATH_KEY in template.split("/"):
             return KeySource("path", "", path_segments(template), False, False)
         case "header", _, name if name:
-            # In MCP's Streamable HTTP transport a DELETE ends the session. Elsewhere it deletes
-            # something else.
+            # In MCP's Streamable HTTP transport a DELETE ends the session. With any other header, a
+            # DELETE is an ordinary request.
             return KeySource("header", name, (), name == "mcp-session-id", False)
         case "cookie", _, name if name:
             return KeySource("cookie", name, (), False, False)

@@ -32,7 +32,7 @@ def compile_setup(
     pools: Mapping[str, snapshot.Pool],
     ticket_secret: bytes,
 ) -> Setup:
-    """Of the pools, only their `key_headers` matter."""
+    """Compile the setup. It depends on `pools` only through their `key_headers`."""
     headers = key_headers(pools)
     exempting = Exempting(settings.routes)
     policies = {compile_policy(settings, Route(pool=""), None): 0}
