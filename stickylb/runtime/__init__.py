@@ -7,7 +7,8 @@ from contextlib import contextmanager
 
 @contextmanager
 def importing() -> Iterator[None]:
-    """Imports make almost no garbage, and to look for it takes a quarter of their time."""
+    """Pause the garbage collector. Imports make almost no garbage, but collecting takes a quarter
+    of their time."""
     gc.disable()
     try:
         yield

@@ -26,12 +26,12 @@ from stickylb.control.sockets import CannotStart
 from stickylb.ipc.messages import SIGNALS
 from stickylb.runtime import systemd
 
-_LOOK_EVERY = 0.1  # at what there is to tell the log and systemd
+_LOOK_EVERY = 0.1  # seconds between checks for news to tell the log and systemd
 
 
 def run(path: Path) -> NoReturn:
     """Raises ConfigError."""
-    # While a thread renders a scrape, the loop waits this long after each system call.
+    # While a thread renders a scrape, the loop waits this long for the GIL after each system call.
     sys.setswitchinterval(0.001)
     uvloop.run(_main(path))
     raise AssertionError("unreachable")
@@ -49,7 +49,7 @@ async def _main(path: Path) -> None:
         logs.log("error", str(error))
     except Exception:
         logging.getLogger("stickylb").exception("stopping on an internal error")
-    # Not by way of the loop's shutdown, which would wait for a stuck DNS lookup.
+    # Exit directly, as the loop's shutdown would wait for a stuck DNS lookup.
     logging.shutdown()
     os._exit(status)
 
@@ -109,21 +109,24 @@ class _Control:
 
     @asynccontextmanager
     async def _signals_kept(self) -> AsyncIterator[None]:
-        """A signal that is blocked stays pending through an exec, and reaches the new code. Some
-        other thread may take one first, so that is sent again, to this thread."""
+        """Block signals so that they stay pending through the exec, and reach the new code.
+
+        Another thread may receive a signal first, so the handler raises it again on this thread.
+        """
         signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
         try:
             for number in SIGNALS:
                 signal.signal(number, lambda number, _: signal.raise_signal(number))
             self._tell_news()
-            await asyncio.sleep(0.002)  # for the loop to act on those that it has been given
+            # Let the loop handle the signals that it has already received.
+            await asyncio.sleep(0.002)
             while self._pending:
                 signal.raise_signal(self._pending.pop())
             yield
         finally:
             self._handle_signals()
 
-    # Living.
+    # Running.
 
     async def _live(self) -> None:
         settings, tasks = self._operations.settings, self._balancer.tasks
@@ -138,7 +141,7 @@ class _Control:
         await asyncio.gather(tasks.keep("signals", self._obey), tasks.keep("notices", self._tell))
 
     def _answer_caller(self, outcome: RestartReport) -> None:
-        """Whoever asked the process before this one for the restart."""
+        """Send the outcome to the API caller that asked the former process for the restart."""
         caller, self._caller = self._caller, None
         if caller is not None:
             restart.answer(caller, outcome, self._engine)
@@ -147,7 +150,7 @@ class _Control:
         while True:
             await self._asked.wait()
             await self._restarter.idle.wait()
-            if not self._restarter.idle.is_set():  # the API has begun the next already
+            if not self._restarter.idle.is_set():  # the API has already begun another restart
                 continue
             # A reload goes first, as it may be what makes room for the restart.
             if signal.SIGHUP in self._pending:
@@ -189,6 +192,6 @@ class _Control:
         if last.state == "running" or self._reloading:
             systemd.reloading("reloading" if self._reloading else "restarting")
         else:
-            # It has started even if it is unready, or systemd would give up on it for a dead DNS.
+            # Report READY even when unready, or systemd would fail the start while DNS is down.
             status = f"not ready: {unready}" if unready else f"serving, version {__version__}"
             systemd.ready(status + f"; the last restart failed: {last.reason}" * bool(last.reason))

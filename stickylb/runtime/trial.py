@@ -74,5 +74,5 @@ async def _greet_a_worker(program: WorkerProgram) -> None:
     while (status := worker.process.poll()) is None:
         await asyncio.sleep(0.01)
     if status or not any(isinstance(each, Hello) for each in greetings):
-        # A worker that has said why it failed is left the last word.
+        # A worker that exits with 1 has printed its own reason, which must stay the last line.
         raise SystemExit(1 if status == 1 else f"a worker ended with {describe_exit(status)}")

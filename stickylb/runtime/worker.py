@@ -31,7 +31,7 @@ class Worker:
         self._endings: set[asyncio.Task[None]] = set()
 
     async def run(self) -> None:
-        """Serve until told to end. If control dies, nobody is left to route by: end at once."""
+        """Serve until told to end. If control dies, end at once, as no more snapshots can come."""
         self._channel.open()
         self._channel.send(Hello(messages.CONTRACT, "aiohttp", __version__))
         await self._channel.closed.wait()
@@ -72,7 +72,8 @@ class Worker:
                 self._endings.add(asyncio.create_task(self._end(message)))
 
     def _apply(self, snapshot: Snapshot, descriptors: list[int]) -> bool:
-        """False if no descriptor was free to receive a part of it with, or to map one with."""
+        """Apply a snapshot. Returns False if receiving or mapping its descriptors failed for lack
+        of descriptors or memory."""
         if len(descriptors) < len(snapshot.descriptors):
             channel.close_all(descriptors)
             shortages.note_lost_descriptors()
@@ -107,13 +108,13 @@ async def _main(seat: int, stream: int, side: int, memory: int) -> None:
     end = End(socket.socket(fileno=stream), socket.socket(fileno=side))
     map_counters = partial(mmap, memory, 0)
     await Worker(end, counters.Rows(map_counters(), seat, map_counters)).run()
-    # Not by way of the loop's shutdown, which would wait for connections that nobody wants.
+    # Exit directly, as the loop's shutdown would wait for connections that nobody wants.
     logging.shutdown()
     os._exit(0)
 
 
 if __name__ == "__main__":
-    # A terminal or a service manager signals the whole group. The order of events is control's.
+    # A terminal or a service manager signals the whole group, but control decides when to stop.
     for number in messages.SIGNALS:
         signal.signal(number, signal.SIG_IGN)
     sys.unraisablehook = tls.report_unraisable
