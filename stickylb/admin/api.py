@@ -89,7 +89,8 @@ class Api:
             raise _problem(error) from None
 
     async def restart(self, request: web.Request) -> object:
-        """The next process answers, but it cannot speak on a connection that has TLS."""
+        """Restart in place. The next process sends the reply, except over TLS, whose state does not
+        survive the exec. There the reply is a 202 once the trial has passed."""
         self._require_running()
         await request.read()  # or the reply could be lost to a reset
         connection, transport = request.protocol, request.transport

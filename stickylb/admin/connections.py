@@ -8,8 +8,8 @@ from time import monotonic
 from aiohttp import web
 
 MOST_CONNECTIONS = 256
-_REQUEST_WITHIN = 0.25  # before a restart, a new connection gets so long to send its request,
-_ANSWERED_WITHIN = 10.0  # and requests get so long to be answered
+_REQUEST_WITHIN = 0.25  # seconds that a new connection gets to send its request before a restart
+_ANSWERED_WITHIN = 10.0  # seconds that requests get to be answered before a restart
 
 
 class Connection(web.RequestHandler):
@@ -47,7 +47,8 @@ class Connections:
                 self.open[connection] = self.open.pop(connection)
 
     def make_room(self) -> bool:
-        """Were the newest turned away, silent connections would keep every probe out."""
+        """At the limit, close the connection that has been idle longest, and return whether there
+        is room. Refusing the newest instead would let silent connections keep every probe out."""
         if len(self.open) < MOST_CONNECTIONS:
             return True
         if idlest := next((each for each in self.open if not each.busy), None):
@@ -57,7 +58,7 @@ class Connections:
         return idlest is not None
 
     async def finish(self) -> None:
-        """Close each, once it has had its answer."""
+        """Close each connection once its request has been answered."""
         deadline = monotonic() + _ANSWERED_WITHIN
         while monotonic() < deadline:
             await asyncio.sleep(0.01)
@@ -67,5 +68,6 @@ class Connections:
                 had_time = each.has_asked or monotonic() - each.opened > _REQUEST_WITHIN
                 if had_time and not each.busy and each.transport is not None:
                     each.transport.close()
-                    if not each.transport.get_write_buffer_size():  # TLS would await a goodbye
+                    # TLS would wait for close_notify.
+                    if not each.transport.get_write_buffer_size():
                         del self.open[each]

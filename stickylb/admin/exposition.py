@@ -64,7 +64,7 @@ def _form(family: Family, known: Mapping[Labels, str]) -> _Form:
 
 
 class Exposition:
-    """It keeps the lines of the last scrape, and no others. For one thread at a time."""
+    """Caches the lines of the last scrape only. One thread may use it at a time."""
 
     def __init__(self) -> None:
         self._forms: dict[str, _Form] = {}

@@ -1,8 +1,8 @@
 """Who may use /api.
 
-With a token: whoever has it. Without: callers on loopback, and only by a loopback name, because
-a web page whose own name is rebound to 127.0.0.1 also calls from there. Either way, a browser
-must say that the page is our own.
+With a token, whoever has it may. Without one, only callers on loopback may, and their Host must be
+a loopback name or an IP address. That is because a web page whose own name is rebound to 127.0.0.1
+also calls from loopback. Either way, a browser must say that the page is our own.
 """
 
 import hmac
@@ -28,8 +28,8 @@ def check(request: web.Request, caller: str, token: str | None) -> None:
     headers = request.headers
     origin = headers.get("Origin")
     site = headers.get("Sec-Fetch-Site")
-    # Sec-Fetch-Site is the surer word, as it holds behind a proxy that rewrites Host. Browsers
-    # send it only to HTTPS and to localhost.
+    # Sec-Fetch-Site is preferred to Origin, as it stays right behind a proxy that rewrites Host.
+    # Browsers send it only to HTTPS and to localhost.
     if site not in ("same-origin", "none") and (site or not _is_ours(origin, request.host)):
         raise Problem(403, "requests from other web pages are refused")
     if token is not None:

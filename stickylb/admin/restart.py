@@ -10,7 +10,7 @@ from stickylb.control.report import RestartReport
 
 
 def answer(descriptor: int, outcome: RestartReport, engine: str) -> None:
-    """On a connection whose request the former process has read."""
+    """Write the reply on a connection whose request the former process has read."""
     status, reply = b"200 OK", {"message": "restarted", "version": __version__, "engine": engine}
     if outcome.reason is not None:
         status, reply = b"500 Internal Server Error", {"message": outcome.reason}

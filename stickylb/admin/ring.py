@@ -22,7 +22,7 @@ MOST_SKIPPED = 4  # unusable points that a stretch lists
 class RingApi:
     def __init__(self, router: Callable[[str], Router]) -> None:
         self._router = router
-        self._turn = asyncio.Lock()  # those waiting are at most the admin listener's connections
+        self._turn = asyncio.Lock()  # its waiters are bounded by the admin listener's connections
 
     async def owners(self, request: web.Request) -> object:
         router, samples = self._pool(request), _number(request, "samples", 1, MOST_SAMPLES)
@@ -45,7 +45,8 @@ class RingApi:
         return self._router(request.query.get("pool") or DEFAULT_POOL)
 
     async def _in_turn(self, work: Callable[[], object]) -> object:
-        """Each of these reads every point, which must not delay a probe or a heartbeat."""
+        """Run the work on a thread, one at a time. It reads every point, and on the event loop
+        would delay probes and heartbeats."""
         async with self._turn:
             return await asyncio.to_thread(work)
 
@@ -75,7 +76,8 @@ def owners(router: Router, samples: int) -> dict[str, object]:
 
 
 def stretch(router: Router, position: int) -> dict[str, object]:
-    """The points round a position, through the one that serves it. Offsets are from `position`."""
+    """The points around a position, up to and past the one that serves it. Offsets are from
+    `position`."""
     ring = router.ring
     if not router.eligible:
         return {"points": [], "omitted": 0}

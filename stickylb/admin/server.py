@@ -64,7 +64,8 @@ class AdminServer:
 
     @asynccontextmanager
     async def _at_rest(self) -> AsyncIterator[None]:
-        """Whoever connects meanwhile waits in the kernel's queue, for the next process."""
+        """Stop accepting before a restart. New callers wait in the kernel's queue for the next
+        process."""
         sock, greeting = self._acceptor.release(), self._acceptor.greeting
         try:
             if greeting:
@@ -79,7 +80,7 @@ class AdminServer:
         self._acceptor.configure(self._operations.admin_listener())
 
     def _has_room(self) -> bool:
-        """For a handshake. As among connections, the oldest gives way."""
+        """Make room for another handshake, by cancelling the oldest if there are too many."""
         greeting = self._acceptor.greeting
         if len(greeting) >= MOST_CONNECTIONS:
             oldest = next(iter(greeting))

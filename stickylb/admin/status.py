@@ -58,7 +58,7 @@ def across_the_cluster(
     loads = [load for load in answers.values() if isinstance(load, Load)]
     dead = {node: fate for node, fate in sorted(answers.items()) if isinstance(fate, str)}
     behind = [node for node, load in answers.items() if isinstance(load, Load) and load.behind]
-    # Callers wait until `silent` is empty, so it has all that may be serving without the change.
+    # Callers wait until `silent` is empty, so it lists every member that may lack the change.
     silent = behind + [node for node, answer in answers.items() if answer in (None, "frozen")]
     applied = len(loads) - len(behind)
     return {
