@@ -37,7 +37,8 @@ _SYNTAX_MENDS = {  # by what the offending line looks like
 
 @dataclass
 class Node:
-    """A place in the file. Indexing never fails, so a fault can also be laid on an absent key."""
+    """A place in the file. Indexing never fails, so a fault can also be reported on an absent
+    key."""
 
     key: str
     line: int
@@ -50,7 +51,7 @@ class Node:
         if isinstance(step, int):
             return self.kept[step] if self.kept else self  # a lone item stands for a list
         if isinstance(self.value, str):
-            return self  # and a short form for a mapping
+            return self  # a short form stands for a mapping
         entries = self.value if isinstance(self.value, dict) else {}
         if step in entries:
             return entries[step]
@@ -139,11 +140,11 @@ def _compose(file: str | Path, text: str) -> nodes.Node | None:
         line, source = mark.line + 1, (re.split(r"\r\n?|\n", text)[mark.line :] or [""])[0]
         mend = next(mend for looks, mend in _SYNTAX_MENDS.items() if re.search(looks, source))
         if stray := re.search(r"^[^#\n]*?(?:^|[:-]) *\xa0", text, re.M):
-            # YAML reads on past one of these, and stumbles some lines later.
+            # YAML reads on past a no-break space, and fails some lines later.
             line = text.count("\n", 0, stray.end()) + 1
             mend = "replace the no-break space (U+00A0) with a plain one"
         problem = f"not valid YAML; {mend}"  # the parser's own words may quote a secret
-    except (AssertionError, ValueError, OverflowError):  # ruamel.yaml lets these two cases out
+    except (AssertionError, ValueError, OverflowError):  # ruamel.yaml does not wrap these
         line, problem = 1, "not valid YAML; check any %YAML line and any \\U escape"
     else:
         if len(documents) < 2:

@@ -1,7 +1,7 @@
 """Which engine serves a file: what `engine` asks for, what the file needs, and what is installed.
 
-`auto` is native where that can serve the file, and otherwise aiohttp. So a file that loads without
-the native engine also loads with it, in whatever state its install is.
+`auto` chooses the native engine if it can serve the file, and otherwise aiohttp. So a file that
+loads without the native engine also loads with it installed, even if the install is broken.
 """
 
 from collections.abc import Iterator
@@ -16,8 +16,8 @@ from stickylb.settings import Settings, Value
 
 class Engine(Value, frozen=True):
     program: str | None = None  # the native engine's; None for aiohttp
-    passed_over: str | None = None  # why `auto` does not use a native engine that is installed,
-    is_broken: bool = False  # and whether that is the fault of its install
+    passed_over: str | None = None  # why `auto` does not use a native engine that is installed
+    is_broken: bool = False  # whether the reason is a broken install
 
     @property
     def name(self) -> Literal["aiohttp", "native"]:
@@ -29,10 +29,11 @@ class Engine(Value, frozen=True):
 
 
 def choose(settings: Settings, root: Node, running: Engine | None) -> Engine:
-    """Lays any fault on its line. A native engine that is `running` need not be on disk still."""
+    """Choose the engine, and record any fault on its line. A native engine that is already
+    `running` need not still be on disk."""
     engine = _for_a_start(settings, root, running.program if running else None)
     if running and running.program and not engine.program:
-        for problem in _unservable(settings):  # by the workers that a reload would give it to
+        for problem in _unservable(settings):  # a reload keeps the native workers
             root["engine"].fault(f"{problem}; use another key, or run `stickylb restart`")
     return engine
 
@@ -65,14 +66,14 @@ def _for_a_start(settings: Settings, root: Node, program: str | None) -> Engine:
 
 
 def _demands(settings: Settings, root: Node) -> Iterator[Node]:
-    """Each `http2: true`."""
+    """The place of each `http2: true` in the file."""
     for index, listener in enumerate(settings.listeners):
         if listener.http2:
             yield root["listen"][index]["http2"]
     for name, pool in settings.pools.items():
         is_top_level = name not in root["pools"]
         at = (root if is_top_level else root["pools"][name])["backends"]
-        # A pool has its backends apart from its DNS names, and each in the order of the file.
+        # A pool keeps backends and DNS entries in separate lists, each in the order of the file.
         backends, discoveries = iter(pool.backends), iter(pool.discoveries)
         for index in range(len(pool.entries)):
             is_dns = "dns" in at[index] and at[index]["dns"].value
@@ -83,6 +84,6 @@ def _demands(settings: Settings, root: Node) -> Iterator[Node]:
 def _unservable(settings: Settings) -> Iterator[str]:
     """A sentence about each certificate that the native engine cannot present."""
     for files in settings.workers_certificates:
-        with suppress(OSError):  # whoever loads it next says so
+        with suppress(OSError):  # the error is reported when the certificate is loaded
             if refusal := key_kinds.native_refusal(Path(files.cert).read_bytes()):
                 yield f"{files.cert} cannot be served: {refusal}"

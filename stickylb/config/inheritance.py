@@ -9,7 +9,8 @@ from stickylb.config.sections import V
 from stickylb.settings import Pool
 
 _OF_A_REQUEST = ("host", "status", "method", "expect")  # the keys of `health` that need its `path`
-# A pool has only its own of these. The top level's have more keys, and are the whole balancer's.
+# A pool does not inherit these sections here. The top level's versions have more keys, and apply to
+# the whole balancer.
 _ONLY_ITS_OWN = ("timeouts", "limits", "headers")
 
 

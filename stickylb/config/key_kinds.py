@@ -19,7 +19,7 @@ def native_refusal(chain: bytes) -> str | None:
 
 def _other_kind(chain: bytes) -> str | None:
     if (certificate := read_first(chain)) is None:
-        return None  # nothing is known against it
+        return None  # an unreadable certificate is not refused here
     if certificate.public_key_algorithm_oid == PublicKeyAlgorithmOID.RSASSA_PSS:
         return "RSA-PSS"
     try:

@@ -64,7 +64,7 @@ def _covers(listener: Listener, host: str) -> bool:
 
 
 def _check_apart(bound: list[tuple[Listener, Node]]) -> None:
-    # Defaults come first, so that the fault lies with a line that the file has.
+    # Defaults sort first, so that the fault is reported on a line that the file has.
     bound.sort(key=lambda entry: (entry[1].value is not None, entry[1].line))
     for (first, first_at), (second, at) in combinations(bound, 2):
         if first.port == second.port and (

@@ -72,7 +72,7 @@ def _validate(root: Node) -> schema.File:
 
 
 def _report(root: Node, error: ErrorDetails) -> Node:
-    """Lays the fault on its line, and returns the node to drop."""
+    """Record the fault on its line, and return the node to drop."""
     *steps, last = error["loc"]
     parent: Node = reduce(getitem, steps, root)
     node = parent[last]

@@ -26,7 +26,7 @@ from stickylb.settings.spelling import closest, suggest
 _S = TypeVar("_S", bound=Section)
 _TITLES = {"File": "stickylb", "Placement": "Ring"}  # where the class's name is not the file's word
 _IN_A_POOL, _AT_THE_TOP = "in a pool, or at the top level", "at the top level"
-# By section: keys that look as if they belonged there, each with where it does.
+# By section: keys that are often misplaced there, each with where it belongs.
 _WIDER = {
     "Pool": {"request_id": _AT_THE_TOP, "allow": "on a route", "strip_prefix": "on a route"},
     "Route": dict.fromkeys(("error_page", "maintenance", "sticky", "queue"), _IN_A_POOL),

@@ -15,7 +15,7 @@ _ANSWERS_WITHIN = 10.0
 
 
 class Unusable(Exception):
-    """Its text gives the cause and the command that mends it."""
+    """The message gives the cause and the command that fixes it."""
 
 
 class NotInstalled(Unusable):

@@ -13,7 +13,7 @@ _Level = TypeVar("_Level", Settings, Pool)
 
 
 def settle(settings: Settings, root: Node, files: Files) -> Settings:
-    """With the error pages read."""
+    """Check the headers and prefixes, and return the settings with the error pages read."""
     for headers, at in _headers(settings, root):
         _check_headers(headers, at["headers"])
     for number, route in enumerate(settings.routes):

@@ -1,4 +1,4 @@
-"""Doubts about how requests are treated: headers, prefixes, `allow` and maintenance."""
+"""Warnings about how requests are treated: headers, prefixes, `allow` and maintenance."""
 
 import re
 from collections.abc import Iterator
@@ -45,7 +45,7 @@ def about(settings: Settings) -> Iterator[str]:
 
 
 def _other_ways_in(settings: Settings) -> Iterator[str]:
-    """To what an `allow` is meant to guard."""
+    """Warn of unguarded ways to reach what an `allow` is meant to guard."""
     routes = *settings.routes, Route(DEFAULT_POOL)
     stating = {match_of(each) for each in routes if each.states_allow}
     mounts = {

@@ -46,13 +46,13 @@ def build(
         return {}
 
     top, tcp_only = inheritance.top_level(file), reach.only_by_tcp(listeners, routes)
-    # The top level's keys are its backends' own. But if those get only TCP while other pools get
-    # HTTP, the keys were written for the others, and the backends inherit them like any pool.
+    # Top-level keys normally count as the default pool's own. But if that pool gets only TCP while
+    # other pools get HTTP, the keys were meant for the others, so it only inherits them.
     top_is_a_pool = any(section is file for section, _ in sections.values()) and (
         DEFAULT_POOL not in tcp_only or sections.keys() <= tcp_only
     )
     if not top_is_a_pool:
-        inheritance.inherit(top, root, file, root, serves=False)  # judged though only inherited
+        inheritance.inherit(top, root, file, root, serves=False)  # only to report its faults
     pools = {}
     for name, (section, at) in sections.items():
         own = empty if section is file and not top_is_a_pool else section

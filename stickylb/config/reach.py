@@ -26,7 +26,7 @@ def only_by_tcp(listeners: Sequence[Listener], routes: Sequence[Route]) -> set[s
 
 
 def has_http(listeners: Sequence[Listener]) -> bool:
-    """One that redirects counts, as it passes ACME challenges on to the pools."""
+    """Whether any listener serves HTTP. A redirecting one does, as it passes on ACME challenges."""
     return any(listener.tcp is None for listener in listeners)
 
 

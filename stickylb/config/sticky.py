@@ -16,9 +16,11 @@ def as_written(top: schema.Sticky) -> Sticky:
 
 
 def settle(merged: Sticky, own: schema.Sticky, root: Node, at: Node, serves: bool) -> Sticky:
-    """`merged` is the pool's `own` keys, which are at `at`, over the top level's, at `root`.
+    """Check a pool's `sticky` keys together, and drop the inherited ones that cannot apply.
 
-    A top level that `serves` no backends of its own may leave it to its pools to complete it.
+    `merged` is the pool's `own` keys over the top level's. `at` and `root` are the places of those
+    two sections in the file. `serves` is False for a top level with no backends, whose keys may be
+    incomplete because its pools can supply the rest.
     """
     sticky = replace(merged, place=None)
     if sticky.cookie.same_site == "none" and sticky.cookie.secure is False:

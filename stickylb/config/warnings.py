@@ -1,4 +1,4 @@
-"""Doubts about a file that loads: settings that work, and will probably not do as meant."""
+"""Warnings about a file that loads: settings that work, but probably not as they were meant to."""
 
 from collections.abc import Iterator
 from itertools import combinations
