@@ -93,7 +93,7 @@ class Backend(Value, frozen=True):
     send_proxy: Annotated[
         bool, "Send a PROXY v2 header on connections from a tcp listener, and on probes."
     ] = False
-    # Control fills this in. It stands for `ca` or, with no `ca`, adds to the system's authorities.
+    # Control fills this in. It replaces `ca` or, with no `ca`, adds to the system's authorities.
     authorities: Authorities | None = None
     max_requests: Annotated[
         int | None,
@@ -166,7 +166,7 @@ class Cookie(Value, frozen=True):
         return self.name.replace("POOL", pool)
 
     def second_name(self, pool: str) -> str:
-        """For clients that have a backend's cookie under the first."""
+        """The name that our cookie takes for clients to whom a backend has set the usual name."""
         name = f"stickylb_{pool}_2"
         return f"{name}_2" if name == self.name_in(pool) else name
 
@@ -191,7 +191,8 @@ class Sticky(Value, frozen=True):
         float, _WAIT, "A backend keeps its held sessions until it has been down this long."
     ] = 10.0
     learn: Annotated[bool, "Backends issue the key, in that header or cookie. Needs hold."] = False
-    # least_requests or least_sessions. The others are in `cookie.place`, where every release looks.
+    # least_requests or least_sessions. `random` and `ip` are kept in `cookie.place`, which every
+    # release reads.
     place: str | None = None
     max_load: Annotated[
         float | None,
@@ -211,7 +212,7 @@ class Sticky(Value, frozen=True):
 
     @property
     def chooses(self) -> bool:
-        """Whether a balancer chooses a newcomer's backend, where otherwise its key would."""
+        """Whether `placement` chooses a newcomer's backend, rather than the hash of its key."""
         return self.learn or self.by in ("cookie", "none")
 
     def placing(self, placement: str) -> "Sticky":
@@ -287,8 +288,8 @@ class Headers(Value, frozen=True):
     ] = {}
 
 
-# A pool and a route have only what the file says of them. For the rest, a route goes by its pool,
-# and a pool by the top level.
+# A pool and a route store only what the file sets for them. For an unset key, a route takes its
+# pool's value, and a pool takes the top level's.
 
 
 class RouteTimeouts(Value, frozen=True):
@@ -373,7 +374,8 @@ class Route(Value, frozen=True):
 
     @property
     def states_allow(self) -> bool:
-        """If not, it is guarded by the routes that it lies within."""
+        """Whether the route has its own `allow`. If not, the wider routes that cover it guard
+        it."""
         return isinstance(self.allow, tuple)
 
     def __str__(self) -> str:
@@ -391,7 +393,7 @@ class Certificate(Value, frozen=True):
 class Listener(Value, frozen=True):
     host: str  # empty: every interface, IPv4 and IPv6
     port: int
-    certificates: tuple[Certificate, ...] = ()  # the first serves names that none matches
+    certificates: tuple[Certificate, ...] = ()  # the first is used if none matches the name
     proxy_protocol: Annotated[bool, "Expect a PROXY header from trusted_proxies."] = False
     redirect: bool = False  # to HTTPS
     tcp: Annotated[

@@ -55,7 +55,7 @@ class Scalar:
 
 
 class HeaderValue(Scalar):
-    """Text, or `{from: SOURCE}`, which `computed` is given."""
+    """Text, or `{from: SOURCE}`, in which case the value is `computed(SOURCE)`."""
 
     def __init__(self, source: Scalar, computed: Callable[[Any], object]) -> None:
         def shapes() -> list[Json]:
@@ -76,7 +76,7 @@ class HeaderValue(Scalar):
 
 
 class OneOrMore(NamedTuple):
-    """A list, for which a lone item may stand or, with `commas`, one text of several."""
+    """A list. A lone item may stand for it, as may comma-separated text if `commas` is set."""
 
     item: Scalar | type
     commas: bool = False

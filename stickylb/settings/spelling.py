@@ -11,6 +11,6 @@ def closest(word: str, known: Collection[str]) -> str | None:
 
 
 def suggest(word: str, known: Collection[str]) -> str:
-    """The mend for a word that should have been one of `known`."""
+    """The advice for a word that should have been one of `known`."""
     meant = closest(word, known)
     return f"did you mean {meant}?" if meant else f"choose from {', '.join(known)}"

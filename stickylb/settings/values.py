@@ -1,4 +1,4 @@
-"""Single values as people write them. Each parser raises a ValueError that names the mend."""
+"""Single values as people write them. Each parser raises a ValueError that says how to fix one."""
 
 import ipaddress
 import math
