@@ -1,7 +1,7 @@
 """A connection to an admin listener.
 
-It is http.client because that heeds no proxy variable and follows no redirect, so the token goes
-only where the user said.
+It uses http.client, which ignores proxy variables and follows no redirect, so the token goes only
+where the user said.
 """
 
 import os
@@ -23,7 +23,7 @@ _T = TypeVar("_T")
 
 
 class Unavailable(Failure):
-    """It may answer if asked again."""
+    """The balancer did not answer, but may if it is asked again."""
 
 
 class Unknown(Failure):
@@ -58,7 +58,7 @@ class Client:
         try:
             return msgspec.json.decode(reply, type=kind)
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
-            # A proxy in front of the listener answers so while the balancer restarts.
+            # A proxy in front of the listener gives these statuses while the balancer restarts.
             failure = Unavailable if status in (502, 503, 504) else Failure
             raise failure(self._stranger(f"status {status}, but not our JSON")) from None
 

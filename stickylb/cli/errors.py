@@ -8,14 +8,14 @@ from stickylb.cli.text import printable
 
 
 class Failure(click.ClickException):
-    """At run time."""
+    """A failure at run time."""
 
     def format_message(self) -> str:
         return printable(self.message)
 
 
 class Mistake(Failure):
-    """In what the user typed or wrote."""
+    """A mistake in what the user typed or wrote."""
 
     exit_code = 2
 

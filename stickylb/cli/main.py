@@ -35,7 +35,8 @@ def main() -> None:
 
 @main.command()
 @options.config
-@click.option("--trial", type=int, hidden=True)  # a restart's, with the descriptor for its answer
+# A restart runs its trial with this option, which gives the descriptor for the answer.
+@click.option("--trial", type=int, hidden=True)
 def run(config: Path, trial: int | None) -> None:
     """Serve.
 
@@ -46,7 +47,7 @@ def run(config: Path, trial: int | None) -> None:
     Example:
       stickylb run -c /etc/stickylb/lb.yaml
     """
-    # Held until there is something to handle them, so that an early SIGHUP does not kill us.
+    # These are blocked until their handlers exist, so that an early SIGHUP does not kill us.
     held = signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR2
     signal.pthread_sigmask(signal.SIG_BLOCK, held)
     if trial is not None:

@@ -41,7 +41,7 @@ def weight(text: str) -> float:
 
 
 def share(text: str) -> float:
-    """From 0 to 1. A bare 1 or more is refused, as its sign may have been forgotten."""
+    """A share from 0 to 1. A bare 1 or more is refused, as its % may have been forgotten."""
     match = re.fullmatch(rf"({_NUMBER}) ?(%?)", text)
     if match and match[2] and float(match[1]) <= 100:
         return float(match[1]) / 100

@@ -1,4 +1,4 @@
-"""`stickylb plan`: gathering the present from a file or a cluster, and gating the change."""
+"""`stickylb plan`: reading the present state from a file or a cluster, and checking the change."""
 
 import json
 from collections.abc import Collection, Iterator
@@ -92,7 +92,7 @@ def _present(pool: replies.Pool) -> Present:
         if each.overrides
     }
     held = None if pool.sessions is None else {each.name: each.sessions for each in pool.backends}
-    sticky = pool.sticky.placing(pool.sticky.placement)  # as a file's would be
+    sticky = pool.sticky.placing(pool.sticky.placement)  # in the form that a file gives
     return Present(View(pool.ring, sticky, backend_views), overrides, held)
 
 

@@ -35,7 +35,7 @@ def restart(url: str) -> None:
 
 
 def _await_outcome(client: Client) -> replies.Status:
-    """Over TLS the reply comes when the restart has only begun."""
+    """Poll until the restart ends. Over TLS the reply comes when the restart has only begun."""
     deadline = monotonic() + RESTART_WITHIN
     while monotonic() < deadline:
         sleep(_POLL_EVERY)

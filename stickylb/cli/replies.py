@@ -1,4 +1,4 @@
-"""What the commands read of the admin API's replies. Other fields are passed over."""
+"""The fields that the commands read from the admin API's replies. Other fields are ignored."""
 
 from msgspec import Struct
 

@@ -32,7 +32,7 @@ def show(url: str, as_json: bool) -> None:
 
 
 def _state(*words: str) -> Text:
-    """With no space, so that it is one field for awk."""
+    """The words in colour, joined with no space so that they are one field for awk."""
     return Text(",").join(styled(word, _COLOURS.get(word, "yellow")) for word in words)
 
 

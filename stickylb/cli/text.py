@@ -31,7 +31,7 @@ def percent(share: float) -> str:
 
 
 def duration(seconds: float) -> str:
-    """As a file would have it."""
+    """A duration, spelled as in a configuration file."""
     if seconds < 60:
         return f"{seconds:.3g}s"
     minutes, rest = divmod(round(seconds), 60)

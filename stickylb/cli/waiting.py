@@ -1,6 +1,6 @@
 """`--wait`: polling until a backend is drained, or up.
 
-Each wait returns None once it is over or, at its deadline, what it was still waiting for.
+Each wait returns None on success. At its deadline it returns what it was still waiting for.
 """
 
 import math
@@ -17,10 +17,11 @@ LONGEST_OUTAGE = 30.0  # of the admin listener
 HOLDS_SPREAD = 0.6  # a new hold takes up to 0.5 s to reach the balancer that we ask
 NO_REQUESTS_FOR = 5.0  # unless `sticky.hold` says otherwise
 _PROGRESS_EVERY = 1.0  # at most, and only when there is news
-_PASSES_EACH = 2  # probes for each observer, as the first may have begun before we did
+_PASSES_EACH = 2  # passed probes needed for each observer, as the first may predate the wait
 
 Poll = Callable[[], Outcome]
-# What is still awaited, given this poll and the one before it if both heard from every member.
+# Returns what is still awaited. It gets this poll, and the previous poll if both polls heard from
+# every member.
 _Judge = Callable[[Outcome, Outcome | None], str | None]
 
 
@@ -82,7 +83,8 @@ def until_drained(poll: Poll, name: str, pool: Pool, deadline: float) -> str | N
 
 
 def until_up(poll: Poll, name: str, deadline: float) -> str | None:
-    """A verdict outlives a restart by `fall` probes, so only probes that pass from now count."""
+    """Wait for fresh probes to pass. A backend that has just restarted may still have its old
+    verdict of up, which lasts until `fall` probes have failed."""
     passed = 0
 
     def judge(outcome: Outcome, before: Outcome | None) -> str | None:

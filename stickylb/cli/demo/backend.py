@@ -1,6 +1,6 @@
 """The demo's app, run as a script: NAME PORT. It counts each client's visits in memory.
 
-It imports next to nothing, so that five of it start at once. It takes requests with no body.
+It imports almost nothing, so that five copies start quickly. Requests must have no body.
 """
 
 import socket

@@ -64,7 +64,7 @@ class Clients:
     async def round(
         self, clients: Sequence[str], ports: Sequence[int], path: str
     ) -> dict[str, list[Visit]]:
-        """Each client visits through every port in turn, and not all begin with the same."""
+        """Each client visits through every port in turn, and clients begin at different ports."""
 
         async def through_each(first: int, client: str) -> list[Visit]:
             turns = (ports[(first + i) % len(ports)] for i in range(len(ports)))

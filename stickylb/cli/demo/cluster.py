@@ -97,7 +97,8 @@ class Cluster:
             await self._call(at, "PUT", f"pools/{pool}/backends/{backend}", body)
 
     async def applied(self, backend: str) -> None:
-        """A balancer answers this once its peers' workers route by what those peers know."""
+        """Wait until all workers have applied what their balancers know. Asking about a backend
+        makes every balancer do that before it answers."""
         for name in self.balancers:
             await self._call(name, "GET", f"pools/default/backends/{backend}")
 
@@ -151,7 +152,7 @@ async def kept() -> AsyncIterator[Cluster]:
 
 
 def _free_ports() -> Iterator[int]:
-    """From below the kernel's own range, where no outgoing connection can take one meanwhile."""
+    """Free ports below the kernel's ephemeral range, so that no outgoing connection takes one."""
     for port in random.sample(range(10000, 20000), 1000):
         try:
             for kind in socket.SOCK_STREAM, socket.SOCK_DGRAM:

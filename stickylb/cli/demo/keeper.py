@@ -18,7 +18,7 @@ def main() -> None:
         os.write(1, os.fsencode(directory) + b"\n")
     sys.stdin.read()
     if os.fork():
-        os.wait()  # until it is killed with the rest
+        os.wait()  # the child kills this process with the rest of the group
     else:
         os.setsid()
         os.killpg(group, signal.SIGKILL)
