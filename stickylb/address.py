@@ -44,7 +44,7 @@ def is_loopback(host: str) -> bool:
 
 
 def split(text: str, default_port: int | None = None) -> tuple[str, int]:
-    """The host, in one spelling, and the port of HOST:PORT. A ValueError names the mend."""
+    """The host, in one spelling, and the port of HOST:PORT. A ValueError says how to fix it."""
     match = _HOST_PORT.fullmatch(text.lower())
     if match is None:
         raise ValueError(f"{text!r} is not HOST:PORT; an IPv6 address goes in brackets: [::1]:80")

@@ -26,7 +26,8 @@ _TCP_INFO = Struct("=2xBB40xI8xI")
 def tls_context(
     authorities: bytes | None, alpn: str | None, ours: Certificate | None
 ) -> ssl.SSLContext:
-    """Trusting these PEM certificates, or the system's. Clear the cache to read those again."""
+    """A context that trusts these PEM certificates, or else the system's. Clear the cache to read
+    the system's again."""
     file = None if authorities is None else Memory.holding(authorities)
     shortages.require_descriptor()  # without one, OpenSSL would silently trust no authority
     context = ssl.create_default_context(cafile=file.path if file else None)
@@ -127,7 +128,8 @@ async def connect_over(
     preamble: bytes,
     sock: socket.socket,
 ) -> _P:
-    """Over a socket that has reached the backend. Through a relay, TLS is still end to end."""
+    """Connect over a socket that already reaches the backend. Through a relay, TLS is still end to
+    end."""
     loop = asyncio.get_running_loop()
     try:
         if preamble:
@@ -139,9 +141,10 @@ async def connect_over(
 
 
 def has_vanished(transport: asyncio.BaseTransport, seconds: float) -> bool:
-    """Whether the other host has acknowledged nothing for so long, though it was asked again.
+    """Whether the other host has acknowledged nothing for `seconds`, despite retransmissions or
+    probes.
 
-    TCP_USER_TIMEOUT would also give up on a host that answers that it has no room yet.
+    TCP_USER_TIMEOUT is not used, as it also gives up on a live host whose receive window is full.
     """
     try:
         sock = transport.get_extra_info("socket")

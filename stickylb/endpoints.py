@@ -20,7 +20,7 @@ _in_use: dict[str, Authorities] = {}
 
 
 def endpoint_of(backend: Backend, ips: Sequence[str]) -> Endpoint:
-    """`ips` are what its host was found to have, if that is a name."""
+    """`ips` are the resolved addresses of the backend's host, if that is a name."""
     where, problem = address.parse(backend.address), None
     found = (where.host,) if address.is_ip(where.host) else tuple(ips)
     ca = name_of_trusted(backend) if where.tls else None
@@ -30,7 +30,7 @@ def endpoint_of(backend: Backend, ips: Sequence[str]) -> Endpoint:
         try:
             trusted(backend)
         except OSError as error:
-            if shortages.resource_of(error):  # which is no problem of the backend's
+            if shortages.resource_of(error):  # a shortage here is not the backend's problem
                 raise
             ca, problem = None, f"cannot read {_path(backend)}: {dialling.describe(error)}"
     # A final dot is for the resolver. No certificate has one, nor may SNI (RFC 6066 3).
@@ -53,12 +53,12 @@ def trusted(backend: Backend) -> bytes:
 
 
 def _path(backend: Backend) -> str:
-    """What is read if no certificates came with the backend, as from the first release."""
+    """The file to read if gossip brought no certificates, as the first release's does not."""
     return backend.authorities.path if backend.authorities else backend.ca or ""
 
 
 def authorities(path: str) -> Authorities:
-    """Those that are in use for this file. Raises OSError."""
+    """The authorities in use for this file, which is read the first time. Raises OSError."""
     if path not in _in_use:
         use(parse_authorities(path, Path(path).read_bytes()))
     return _in_use[path]
@@ -78,8 +78,10 @@ def use(found: Authorities) -> None:
 
 
 def _certificates_in(text: bytes) -> bytes:
-    """Nothing else, as a private key in the same file must not reach a peer. They are written in
-    one order and one form, so that files with the same certificates give the same bytes."""
+    """Only the certificates in a PEM text, as a private key in the same file must not reach a peer.
+
+    They are sorted and rewrapped, so that files with the same certificates give the same bytes.
+    """
     blocks = set()
     for label, body in _CERTIFICATE.findall(text.removeprefix(b"\xef\xbb\xbf")):
         lines = b"\n".join(re.findall(rb".{1,64}", b"".join(body.split())))
@@ -94,7 +96,7 @@ def _with_the_systems(pem: bytes) -> bytes:
 
 @cache
 def _the_systems() -> bytes:
-    """From the file and the directory in which OpenSSL would look."""
+    """The system's certificates, from the file and the directory in which OpenSSL would look."""
     where, texts = ssl.get_default_verify_paths(), []
     shortages.require_descriptor()  # without one, the directory would silently seem empty
     files = list(Path(where.capath).glob("*.[0-9]")) if where.capath else []
@@ -106,7 +108,7 @@ def _the_systems() -> bytes:
 
 
 def forget_authorities() -> None:
-    """Have their files read again."""
+    """Clear the caches, so that every file of authorities is read again."""
     _in_use.clear()
     for remembering in _with_the_systems, _the_systems, dialling.tls_context:
         remembering.cache_clear()

@@ -28,7 +28,8 @@ def log(level: str, message: str, /, **fields: object) -> None:
 
 
 def access(message: str, /, **fields: object) -> None:
-    """Not by way of `logging`, whose record would cost as much as half of a request."""
+    """Write a line of the access log. This bypasses `logging`, whose record would cost half as much
+    as the request itself."""
     _lines().add(time(), "INFO", message, fields, is_urgent=False)
 
 
@@ -88,8 +89,8 @@ class _Lines(logging.Handler):
         written.wait(1)
 
     def _write(self) -> None:
-        """Whole lines, and no more at once than a pipe takes whole, so that the lines of several
-        processes do not mix."""
+        """Write whole lines, and at most PIPE_BUF bytes of them at once. A pipe takes such a write
+        atomically, so the lines of several processes do not mix."""
         lines = bytearray()
         while True:
             if isinstance(item := self._queue.get(), threading.Event):

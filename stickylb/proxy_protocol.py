@@ -28,7 +28,7 @@ class Ends(NamedTuple):
 
     source: tuple[str, int]
     destination: tuple[str, int]
-    tls: bool = False  # whether the client used it
+    tls: bool = False  # whether the client used TLS
 
 
 def header_for(ends: Ends) -> bytes:
@@ -41,7 +41,7 @@ def header_for(ends: Ends) -> bytes:
 
 
 def length(start: bytes) -> int | None:
-    """The length of the header that begins so, or None if it is too soon to tell."""
+    """The length of the header that begins with `start`, or None if it is too soon to tell."""
     if _V2.startswith(start[: len(_V2)]):
         return _V2_FIXED + int.from_bytes(start[14:16]) if len(start) >= _V2_FIXED else None
     if not _V1.startswith(start[: len(_V1)]):

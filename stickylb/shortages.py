@@ -31,7 +31,7 @@ def resource_of(error: BaseException) -> str | None:
     """What has run out, if that is the cause of the error."""
     if isinstance(error, MemoryError):
         return "memory"
-    if isinstance(error, ssl.SSLError):  # whose number is OpenSSL's, and not the system's
+    if isinstance(error, ssl.SSLError):  # its errno is OpenSSL's, not the system's
         return "memory" if getattr(error, "reason", None) == "MALLOC_FAILURE" else None
     if isinstance(error, NoPort):
         return "ports"
@@ -39,7 +39,7 @@ def resource_of(error: BaseException) -> str | None:
 
 
 def note(error: BaseException) -> bool:
-    """If the error is a shortage, count it, log it, and say so."""
+    """If the error is a shortage, count it, log it, and return True."""
     resource = resource_of(error)
     if resource is None:
         return isinstance(error, InControl)
@@ -60,7 +60,8 @@ def require_descriptor() -> None:
 
 
 def has_two_descriptors() -> bool:
-    """As a new client needs: one for its connection, and one for its backend's."""
+    """Whether two descriptors are free, as a new client needs one for itself and one for its
+    backend."""
     try:
         for sock in socket.socketpair():
             sock.close()

@@ -11,7 +11,8 @@ State = Literal["valid", "expiring", "expired", "not yet valid"]
 
 
 def _read_chain(chain: bytes) -> list[x509.Certificate]:
-    """Empty if it cannot be read. OpenSSL takes some that this library does not."""
+    """The certificates, or none if they cannot be read. OpenSSL accepts some that this library
+    refuses."""
     try:
         # The library warns of a serial number of zero, which some public authorities have.
         with warnings.catch_warnings(action="ignore"):
@@ -29,7 +30,7 @@ def read_first(chain: bytes) -> x509.Certificate | None:
 class Validity(NamedTuple):
     begins: datetime
     ends: datetime
-    overdue: datetime  # from when it expires soon
+    overdue: datetime  # the time from which the certificate counts as expiring soon
 
     @classmethod
     def of(cls, chain: bytes) -> Self | None:
@@ -37,7 +38,7 @@ class Validity(NamedTuple):
         if not (certificates := _read_chain(chain)):
             return None
         lives = [(each.not_valid_before_utc, each.not_valid_after_utc) for each in certificates]
-        # ACME clients renew with a third of the life left.
+        # ACME clients renew with a third of the life left, so at a sixth the renewal is overdue.
         overdue = min(ends - min(SOON, (ends - begins) / 6) for begins, ends in lives)
         return cls(max(begins for begins, _ in lives), min(ends for _, ends in lives), overdue)
 
