@@ -8,32 +8,35 @@ _SIZE_LINE = re.compile(
     rb"(?=[0-9A-Fa-f])0*+([0-9A-Fa-f]{0,15}+)[ \t]*+(?:;[^\r\n]*+)?\r?\n"
 ).fullmatch
 _NOT_TRAILERS = HOP_BY_HOP | {b"content-length", b"host"}
-_STEPS_IN_A_TURN = 1500  # three for each chunk, and about a millisecond in all
+# The work that one `read` may do. A chunk takes three steps, and this many take about a
+# millisecond.
+_STEPS_IN_A_TURN = 1500
 _SIZE, _DATA_END, _TRAILERS = range(3)  # what the next line is
 
 
 def frame(data: bytes, trailers: bytes | None) -> bytes:
-    """`data` as a chunk. With `trailers`, even empty ones, the body ends there."""
+    """Frame `data` as a chunk. If there are `trailers`, even empty ones, also end the body."""
     chunk = b"%x\r\n%b\r\n" % (len(data), data) if data else b""
     return chunk if trailers is None else chunk + b"0\r\n%b\r\n" % trailers
 
 
 class ChunkReader:
     def __init__(self, limit: int, bare_lf: bool) -> None:
-        """`limit` bounds each chunk's line, and the trailers. `bare_lf` lets an LF end a line."""
+        """`limit` bounds the length of each chunk's size line, and of all the trailers together.
+        `bare_lf` lets a line end with LF alone."""
         self._limit, self._bare_lf = limit, bare_lf
         self._expecting = _SIZE
-        self._left = 0  # of the present chunk
-        self._line = bytearray()  # as much of one as has come
+        self._left = 0  # bytes of the current chunk that have yet to come
+        self._line = bytearray()  # the start of a line whose end has yet to come
         self._fields = bytearray()
         self.trailers: bytes | None = None  # set when the body has ended
-        self.rest = b""  # what the last `read` left
+        self.rest = b""  # the input that the last `read` did not consume
 
     def read(self, data: bytes) -> bytes:
-        """The body that `data` begins with.
+        """Decode the chunks at the start of `data`, and return the body's bytes.
 
-        If that leaves a `rest` before the body has ended, the caller is to let others have a turn,
-        and then read that. Otherwise a sender of tiny chunks would stall them all.
+        If `rest` is not empty and the body has not ended, the caller must yield to the event loop
+        and then read `rest`. Otherwise a sender of tiny chunks would stall every other connection.
         """
         pieces, at, steps = [], 0, _STEPS_IN_A_TURN
         while at < len(data) and self.trailers is None and (steps := steps - 1):
@@ -75,7 +78,8 @@ class ChunkReader:
             self.trailers = bytes(self._fields)
 
     def _take_trailer(self, line: bytes) -> None:
-        """One that is merely sloppy is left out. One that may be the next message is refused."""
+        """Drop a trailer that is merely sloppy, but refuse a line that could be the start of the
+        next message."""
         name, colon, value = line.partition(b":")
         folded = line.startswith((b" ", b"\t"))
         if b"\r" in line or not (folded or (colon and is_token(name.rstrip(b" \t")))):

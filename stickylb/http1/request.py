@@ -15,7 +15,8 @@ NO_HTTP2 = "HTTP/2 is not supported here; it needs `engine: native` and `http2` 
 AUTHORITY = re.compile(r"(\[[0-9A-Fa-f:.]+\]|[A-Za-z0-9._-]+)(?::(\d*))?")  # a host and a port
 Version = tuple[int, int]
 
-# A method has no small letters, as some backends would take "head" for HEAD and we would not.
+# A method may have no lower-case letters, because some backends would treat "head" as HEAD while we
+# would not.
 _METHOD = rb"[!#$%&'*+.^_`|~0-9A-Z-]"
 _REQUEST_LINE = re.compile(rb"(%b+) +([^\x00-\x20\x7f]+) +HTTP/(\d)\.(\d) *" % _METHOD).fullmatch
 _BEGINS_WITH_METHOD = re.compile(rb"%b+(?: |\Z)" % _METHOD).match
@@ -30,12 +31,14 @@ class Request(Struct, gc=False):
 
     method: str
     target: str  # a path with its query, or *
-    host: str  # empty if it names none
-    head: bytes  # as it came. Parsed headers can take thirty times the room, so none is kept.
+    host: str  # empty if the request names no host
+    # The head as it was received. Parsed headers can take thirty times the memory, so they are not
+    # kept.
+    head: bytes
     keep_alive: bool
-    length: int = 0  # of the body, or CHUNKED
-    modern: bool = True  # its version is 1.1 or later
-    upgrade: bytes = b""  # the protocols that it offers to switch to
+    length: int = 0  # the body's length, or CHUNKED
+    modern: bool = True  # the version is HTTP/1.1 or later
+    upgrade: bytes = b""  # the protocols that the client offers to switch to
 
     def header(self, name: str) -> str | None:
         values = _finder(name)(self.head)
@@ -59,7 +62,7 @@ def _text(value: bytes) -> str:
 
 
 def check_start(start: bytes) -> None:
-    """Of a head that has yet to end, so that what is not HTTP at all is refused at once."""
+    """Check the start of an incomplete head, so that input which is not HTTP is refused at once."""
     line, ended, _ = start.partition(b"\n")
     if ended:
         _request_line(line.removesuffix(b"\r"))
@@ -90,7 +93,8 @@ def _request_line(line: bytes) -> tuple[str, str, Version]:
 def interpret(
     head: bytes, method: str, target: str, version: Version, fields: Sequence[Field]
 ) -> tuple[Request, Sequence[Field]]:
-    """The request, and its headers with the length and the host in their one clean form."""
+    """Validate a head. Return the request, and its headers with Content-Length and Host
+    normalised."""
     if method == "PRI":
         raise Malformed(NO_HTTP2)
     if version[0] != 1:
@@ -109,7 +113,8 @@ def interpret(
         raise Malformed("the request has no Host header")
     host = _text(hosts[0]) if hosts else ""
     if not (target[0] == "/" or (target == "*" and method == "OPTIONS")):
-        host, target = _split_absolute(target)  # it overrules Host (RFC 9112 3.2.2)
+        # The URL's host overrules the Host header (RFC 9112 3.2.2).
+        host, target = _split_absolute(target)
         fields = _setting(fields, b"Host", host.encode("utf-8", "surrogateescape"))
 
     length = syntax.content_length(lengths[0]) if lengths else 0
@@ -122,7 +127,8 @@ def interpret(
     options = syntax.members(b",".join(values.get(b"connection", ())).lower())
     keep_alive = b"close" not in options and (modern or b"keep-alive" in options)
     upgrade = b""
-    if b"upgrade" in options:  # also in HTTP/1.0, which is what nginx speaks to us by default
+    if b"upgrade" in options:
+        # Upgrade is honoured in HTTP/1.0 too, because nginx speaks that version to us by default.
         upgrade = syntax.upgrades(b",".join(values.get(b"upgrade", ())))
     return Request(method, target, host, head, keep_alive, length, modern, upgrade), fields
 
@@ -134,7 +140,8 @@ def _split_absolute(target: str) -> tuple[str, str]:
 
 
 def _setting(fields: Sequence[Field], name: bytes, value: bytes) -> list[Field]:
-    """With this value for the one header of this name, which keeps its place if it has one."""
+    """Return the fields with the header `name` set to `value`. An existing header keeps its
+    place."""
     lower = name.lower()
     if not any(each.lower() == lower for each, _ in fields):
         return [(name, value), *fields]

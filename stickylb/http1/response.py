@@ -1,4 +1,4 @@
-"""A response's head: what a client is to get of it, and how its body is framed."""
+"""A response's head: the part to pass on to the client, and how the body is framed."""
 
 import re
 from collections.abc import Collection
@@ -16,12 +16,12 @@ from stickylb.http1.syntax import (
 )
 
 _STATUS_LINE = re.compile(rb"HTTP/(\d\.\d)[ \t]+([1-9]\d\d)(?:[ \t]+(.*))?").fullmatch
-# Header names and status lines that have been judged are remembered, as the same few recur.
+# Header names and status lines are cached once parsed, because the same few recur.
 _MOST_REMEMBERED = 1024
 _LONGEST_REMEMBERED = 64
 _CR, _LF = b"\r\n"
 _NEVER_OPTIONS = {b"close", b"keep-alive", b"upgrade", b"content-length"}
-# What a header's name calls for.
+# What to do with a header, according to its name.
 _PASS, _LENGTH, _OPTIONS, _CODING, _UPGRADE, _DROP = range(1, 7)
 _FRAMING = {
     b"content-length": _LENGTH,
@@ -34,11 +34,11 @@ _FRAMING = {
 
 class Response(Struct, gc=False):
     status: int
-    head: bytes  # with no hop-by-hop header, and no line end after its last header
-    length: int  # of the body that follows, or CHUNKED, or UNTIL_CLOSE
+    head: bytes  # has no hop-by-hop header, and no line end after the last header
+    length: int  # the body's length, or CHUNKED, or UNTIL_CLOSE
     reusable: bool  # the backend's connection can take another request afterwards
-    upgrade: bytes  # its Upgrade header
-    size: int  # of the head as it came, with its blank line
+    upgrade: bytes  # the value of the Upgrade header
+    size: int  # the size of the head as it was received, including its blank line
 
 
 class ResponseParser:
@@ -47,15 +47,18 @@ class ResponseParser:
         self.limit, self._added = limit, added
         self._dropped = HOP_BY_HOP.union(removed)
         self._match_usual, self._usual_size = _usual(self._dropped).match, limit // 2
-        self._actions: dict[bytes, int] = {}  # by names as they are spelled
+        # By header name, in the letter case that the backend used.
+        self._actions: dict[bytes, int] = {}
         self._status_lines: dict[bytes, tuple[int, bool, bytes]] = {}
 
     def parse(self, data: bytes, to_head: bool, searched: int = 0) -> Response | None:
-        """The response that `data` begins with, or None if its head has yet to end.
+        """The response that `data` begins with, or None if its head is incomplete.
 
-        `to_head` says that it answers a HEAD. The first `searched` bytes hold no head's end.
+        `to_head` says that the request was a HEAD. The first `searched` bytes are known not to
+        contain the end of the head.
         """
-        # One match reads the usual response sooner than going through its lines does.
+        # Fast path: one regular expression parses a typical response faster than a loop over its
+        # lines.
         if not (to_head or searched) and (usual := self._match_usual(data, 0, self._usual_size)):
             before, status, early, after, late = usual.groups(b"")
             head = before + after + self._added
@@ -64,7 +67,7 @@ class ResponseParser:
         return self.parse_lines(data, to_head, searched)
 
     def parse_lines(self, data: bytes, to_head: bool, searched: int = 0) -> Response | None:
-        """The same, for any response."""
+        """Like `parse`, but without the fast path. This handles any response."""
         start = len(data) - len(data.lstrip(b"\r\n")) if data < b" " else 0
         blank = find_blank_line(data, max(start, searched - 2) if searched else start)
         if blank is None:
@@ -104,7 +107,8 @@ class ResponseParser:
             reusable = b"close" not in named and (modern or b"keep-alive" in named)
             kept = _without(kept, named - _NEVER_OPTIONS)
         if to_head or status < 200 or status == 204 or status == 304:  # RFC 9112 6.3
-            # A backend that frames a body where there can be none may well go on to send it.
+            # A backend that declares a body where none is allowed may well send it, so its
+            # connection is not reused.
             misframed = (status < 200 or status == 204) and bool(length > 0 or codings)
             if misframed or codings:
                 kept = _without(kept, {b"content-length"})
@@ -135,10 +139,12 @@ class ResponseParser:
 
 
 def _usual(dropped: Collection[bytes]) -> re.Pattern[bytes]:
-    """A clean head that has a body, and no hop-by-hop header but those that keep it alive.
+    """The pattern for `parse`'s fast path: a well-formed head that has a body, and no hop-by-hop
+    header except the keep-alive ones.
 
-    The groups are what comes before those, the status, a length there, what comes after them, and
-    a length there. They may hold a bare LF or a NUL, which it is quicker to look for afterwards.
+    The groups are the text before the keep-alive headers, the status, a Content-Length in that
+    text, the text after those headers, and a Content-Length in that. The texts may contain a bare
+    LF or a NUL, which it is quicker to look for afterwards.
     """
     names = sorted({*dropped, *_FRAMING})
     initials = re.escape(bytes({initial for x in names for initial in x[:1] + x[:1].upper()}))
@@ -151,7 +157,8 @@ def _usual(dropped: Collection[bytes]) -> re.Pattern[bytes]:
 
 
 def _add_length(line: bytes, known: int, kept: list[bytes]) -> int:
-    """A length may be given several times, if it is the same (RFC 9110 8.6). It is sent once."""
+    """Content-Length may be repeated with the same value (RFC 9110 8.6). It is passed on only
+    once."""
     name, value = syntax.split_field(line)
     length, *others = (syntax.content_length(each.strip(b" \t")) for each in value.split(b","))
     if known not in (UNTIL_CLOSE, length) or any(each != length for each in others):

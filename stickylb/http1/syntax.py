@@ -26,14 +26,17 @@ find_blank_line = re.compile(rb"\n\r?\n").search
 TOKEN = rb"[!#$%&'*+.^_`|~0-9A-Za-z-]++"
 is_token = re.compile(TOKEN).fullmatch
 _find_bare_cr = re.compile(rb"\r[^\n]").search
-_LONGEST_LENGTH = 18  # digits, so that it fits any reader's signed 64 bits
-# After either, a backend would take HTTP/2 from the client, and no rule of ours would apply.
+# The most digits in a Content-Length, so that it fits any parser's signed 64-bit integer.
+_LONGEST_LENGTH = 18
+# After an upgrade to HTTP/2, the client's requests would reach the backend without passing our
+# rules.
 _NEVER_UPGRADED_TO = (b"h2c", b"h2")
 
 
 class Malformed(Exception):
     def __init__(self, reason: str, status: int = 400) -> None:
-        """`reason` is ours, and quotes nothing. `status` is what the sender of a request gets."""
+        """`reason` is our own text, and never quotes the message. `status` is the answer to send if
+        the message is a request."""
         super().__init__(reason)
         self.reason, self.status = reason, status
 
@@ -55,12 +58,12 @@ def split_field(line: bytes) -> Field:
 
 
 def has_long_line(head: bytes, limit: int) -> bool:
-    """Whether one line has more than half of `limit`, not counting a colon and a space."""
+    """Whether any line is longer than half of `limit`, not counting a colon and a space."""
     return max(map(len, head.splitlines())) - len(b": ") > limit // 2
 
 
 def members(value: bytes) -> list[bytes]:
-    """The members of a list that commas part (RFC 9110 5.6.1)."""
+    """The members of a comma-separated list (RFC 9110 5.6.1)."""
     return [member for each in value.split(b",") if (member := each.strip(b" \t"))]
 
 
