@@ -1,7 +1,7 @@
-"""Messages between control and one worker, with descriptors where they need them.
+"""Messages between control and one worker, some of which carry descriptors.
 
-Messages go down a stream. Descriptors go ahead of their message on a datagram socket of their
-own, so that if the receiver has no room for some, it knows which message lacks them.
+Messages go over a stream socket. Descriptors go ahead of their message on a separate datagram
+socket, so that a receiver with no room for some descriptors knows which message lacks them.
 """
 
 import asyncio
@@ -18,7 +18,7 @@ from stickylb.ipc.messages import KINDS, Message
 # The message's length, how many descriptors it has, and the label that their datagrams carry.
 _HEADER = Struct("<IIQ")
 _LABEL = Struct("<Q")
-_IN_ONE_DATAGRAM = 200  # descriptors; Linux takes 253
+_IN_ONE_DATAGRAM = 200  # The most descriptors in a datagram. Linux allows 253.
 _MOST_UNSENT = 16 << 20
 _READ = 256 << 10
 
@@ -36,7 +36,7 @@ def frame(message: Message, descriptors: int = 0, label: int = 0) -> bytes:
 
 
 def _decode(data: bytearray) -> Message | None:
-    """None for a kind of message that only a later release knows."""
+    """Return None for a kind of message that only a later release knows."""
     try:
         return _decoder.decode(data)
     except msgspec.ValidationError:
@@ -61,11 +61,12 @@ def pair() -> tuple[End, End]:
 
 
 class Channel:
-    """It keeps its own buffers, and no transport's, so that they can pass to a restarted control
-    in the middle of a frame."""
+    """One end of the channel. It keeps its own buffers instead of using an asyncio transport, so
+    that control can hand them over at a restart, even in the middle of a frame."""
 
     def __init__(self, end: End, receive: Callable[[Message, list[int]], None]) -> None:
-        """`receive` owns the descriptors that it is given, which may be too few."""
+        """`receive` owns the descriptors that it is given. It gets fewer than were sent if this
+        process had no room for them."""
         self.end, self._receive = end, receive
         self._loop = asyncio.get_running_loop()
         self.unread, self.unsent = bytearray(), bytearray()
@@ -82,7 +83,7 @@ class Channel:
             self.flush()
 
     def send(self, message: Message, descriptors: Sequence[int] = ()) -> bool:
-        """False if the other process is gone, or has stopped reading."""
+        """Queue a message. Return False if the other process is gone, or has stopped reading."""
         if self._closing or len(self.unsent) > _MOST_UNSENT:
             return False
         self.last_label += bool(descriptors)
@@ -119,7 +120,7 @@ class Channel:
             self.abort()
 
     def close(self) -> None:
-        """Once all that was sent has been written."""
+        """Close the channel once every queued message has been written."""
         self._closing = True
         self.flush()
 
@@ -170,6 +171,8 @@ class Channel:
             if data == _LABEL.pack(label):
                 taken += batch
                 datagrams -= 1
-            else:  # the sender could not send the rest of these, and so never sent their message
+            else:
+                # The sender failed partway through these descriptors, so it never sent their
+                # message.
                 close_all(batch)
         return taken

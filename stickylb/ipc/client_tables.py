@@ -1,7 +1,8 @@
-"""What each client has used of its limits, in tables that all workers share.
+"""How much of its limits each client has used, in tables that all workers share.
 
-Each table takes the last 4 MiB of a region of the counters, as 65,536 buckets of eight words. A
-client's salted hash chooses the bucket, and other bits of it stand for the client there.
+Each table takes the last 4 MiB of a region of the counters, as 65,536 buckets of eight words. Some
+bits of a client's salted hash choose the bucket. Other bits are the client's *tag*, which
+identifies it within the bucket.
 """
 
 from mmh3 import mmh3_x64_128_utupledigest as _hash
@@ -10,15 +11,17 @@ from stickylb.ipc.counters import HAS_CLIENTS, ROSTER, SALT, TABLE_WORDS, Rows
 from stickylb.ipc.sharing import fence
 
 _BUCKET = 8
-_START = TABLE_WORDS - _BUCKET  # as a mask, it takes the start of a bucket from a hash
+_START = TABLE_WORDS - _BUCKET  # a mask that turns a hash into the index of a bucket's first word
 _COUNT_BITS = 24
 _COUNT = (1 << _COUNT_BITS) - 1
 
 
 class Connections:
-    """Each worker has its own table, so that what it counted dies with it.
+    """Counts each client's open connections. Each worker has its own table, so a dead worker's
+    counts can be cleared.
 
-    A word is a client's tag over its count. A client whose bucket is full is counted only here.
+    A word has a client's tag in its high bits and the count in its low bits. A client whose bucket
+    is full is counted only privately, where other workers cannot see it.
     """
 
     def __init__(self, rows: Rows) -> None:
@@ -27,7 +30,8 @@ class Connections:
         self._roster, self._others = -1, list[memoryview]()
 
     def add(self, client: bytes, most: int) -> bool:
-        """False, with nothing added, if the client has that many over all workers."""
+        """Count a new connection, unless the client already has `most` over all workers. Return
+        whether it was counted."""
         rows, count = self._rows, self._open.get(client, 0) + 1
         if count > most:
             return False
@@ -69,18 +73,20 @@ class Connections:
 
 
 class Rates:
-    """The generic cell rate algorithm, in one table that every worker writes.
+    """Rate limits by the generic cell rate algorithm, in one table that every worker writes.
 
-    A bucket has four pairs of a tag and the time, in nanoseconds, at which that client has its
-    whole burst again. In a full bucket the earliest gives way, so the heaviest users stay counted.
-    Two workers that admit one client in the same microsecond may count one request for both.
+    A bucket has four entries. Each is a tag and the time, in nanoseconds, at which that client has
+    its whole burst again. In a full bucket the entry with the earliest time is replaced, so the
+    heaviest users stay counted. If two workers admit one client in the same microsecond, the two
+    requests may count as one.
     """
 
     def __init__(self, rows: Rows) -> None:
         self._table, self._salt = rows.control[-TABLE_WORDS:], rows.control[SALT]
 
     def charge(self, client: bytes, rate: tuple[int, float], now: float) -> float:
-        """Zero if a request is within the rate. If not, the seconds until one would be."""
+        """Count a request, and return zero. If it is over the rate, return instead the seconds
+        until one would be allowed."""
         table, time, period = self._table, int(now * 1e9), int(rate[1] * 1e9)
         low, tag = _hash(client, self._salt)
         at = low & _START

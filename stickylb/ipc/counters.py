@@ -1,9 +1,9 @@
-"""The workers' counters, in memory that all of them and control share.
+"""The workers' counters, in memory that the workers and control share.
 
-So they are exact even if a worker dies, and a worker can weigh the load that all put on a backend.
-Control writes the first region, and each worker that of its seat. A region is rows of 64-bit words.
-Each row but the first belongs to a series, which is a backend, a pool, or the whole balancer. The
-end of each region is a table of clients, which client_tables.py lays out.
+Shared counters stay exact if a worker dies, and let each worker see the load that all workers put
+on a backend. Control writes region 0, and each worker writes the region of its seat. A region is
+rows of 64-bit words. Each row but the first belongs to a series, which is a backend, a pool, or the
+whole balancer. The end of each region is a table of clients, which client_tables.py lays out.
 """
 
 from bisect import bisect_left
@@ -24,50 +24,56 @@ REFUSAL_CAUSES = (
     *("queue_full", "queue_timeout", "backend_backlog", "client_connections", "client_rate"),
     *("connections", "shortage", "no_backend", "maintenance"),
 )
-BALANCER = 1  # the series of what belongs to no pool
+BALANCER = 1  # the series for counts that belong to no pool
 TCP = 1  # in place of a status code, for a TCP connection that has reached its backend
 
-# The first row of a region: how many rows have ever been used, the worker's pulse, and a number
-# that rises whenever a row goes to another series. Control's pulse is the time, in microseconds,
-# and it alone writes how many regions there are. Last comes what a worker lacks, if it can serve no
-# new client.
+# The words of a region's first row, in order: how many rows have ever been used; the pulse, which
+# in control's region is the time in microseconds; a number that rises whenever a row goes to
+# another series; the number of regions, which only control writes; and what a worker lacks, if it
+# can serve no new client.
 _USED, _PULSE, _EDITION, _REGIONS, _LACK = range(5)
-# A worker also says there how to wake it, when it last ran in microseconds, and whether it has used
-# its table of clients.
+# A worker's first row also has its process id, by which others wake it; when it last ran, in
+# microseconds; and whether it has used its table of clients.
 PID, RAN, HAS_CLIENTS = range(5, 8)
-# These are in control's region. Any process changes the roster, after it has changed which queue
-# rows or tables of clients there are. The salt is for hashing clients.
+# These words are in the first row of control's region. A process changes the roster after it adds
+# or removes a queue row or a table of clients, so that the workers look for those again. The salt
+# is for hashing clients.
 ROSTER, SALT = range(8, 10)
 # Where each count is in the other rows. The gauges come first.
 _SERIES, IN_FLIGHT, TUNNELS, CONNECTIONS = range(4)
 PLACED = 4  # requests that may begin a session, and have yet to be answered
-HELD = 5  # sessions; only control writes this, and only for `place: least_sessions`
+HELD = 5  # Sessions held. Only control writes this, and only for `place: least_sessions`.
 REFUSED, FAILOVERS, RELAYS, UNKNOWN, UNCONFIRMED, MICROSECONDS = range(6, 12)
 ERRORS = 12
 MOVES = ERRORS + len(ERROR_KINDS)
 SHORTAGES = MOVES + len(MOVE_CAUSES)  # only in the balancer's own row
 BUCKETS = SHORTAGES + len(RESOURCES)
-_CODES = BUCKETS + len(DURATIONS) + 1  # each a status code in 16 bits, over its count.
-# The last slot has code 0, and takes all those that there is no room for.
+# From here on, each word has a status code in its top 16 bits, and that code's count in the rest.
+_CODES = BUCKETS + len(DURATIONS) + 1
+# The last word has code 0, and counts the codes that find no free word.
 _ROW = _CODES + 63
 _COUNT_BITS = 48
 _MOST_ROWS = 60_000  # backends past this go uncounted
-SIZE = 65536 * _ROW * 8  # of a region
-TABLE_WORDS = 1 << 19  # at the end of a region
+SIZE = 65536 * _ROW * 8  # bytes in a region
+TABLE_WORDS = 1 << 19  # the size of the table of clients, at the end of a region
 
-# A series plus QUEUE has a queue row, in which the first words have other meanings.
+# The row of a series plus QUEUE is that series' queue row, whose first words are these.
 QUEUE = 1 << 32
 SLOTS = 1  # a backend's requests that count against max_requests
 QUEUED = 2  # requests that wait for this backend or, in a pool's row, for any
-TURN = 3  # since when the next of those has waited for its turn, in microseconds; zero for none
-IN_POOL = 4  # in a pool's row, all that wait
-RESTS_UNTIL = 5  # in microseconds: until then the backend takes none of those that wait for any
-REFUSALS = ERRORS  # in the balancer's row, by cause. A pool's has the waits, in BUCKETS.
+# When the next of the QUEUED requests began to wait for its turn, in microseconds, or zero.
+TURN = 3
+IN_POOL = 4  # in a pool's row, all the requests that wait
+# Until this time, in microseconds, the backend takes no request that could go to any backend.
+RESTS_UNTIL = 5
+# In the balancer's queue row, a count for each cause. A pool's queue row has the times spent
+# waiting, in BUCKETS.
+REFUSALS = ERRORS
 
 
 class Lack(IntEnum):
     NOTHING = 0
-    ROOM = 1  # under limits.connections
+    ROOM = 1  # room under limits.connections
     DESCRIPTORS = 2
 
 
@@ -77,7 +83,8 @@ class Row:
     def __init__(self, words: memoryview, index: int) -> None:
         self.words, self.index = words, index
         self._slots: dict[int, int] = {}
-        self._code = self._slot = -1  # the last status, which is most often the next one too
+        # Cache the last status and its word, as the next status is usually the same.
+        self._code = self._slot = -1
 
     def count_request(self, code: int, seconds: float | None) -> None:
         words = self.words
@@ -111,7 +118,7 @@ class Row:
 
 
 class Rows:
-    """The side of whoever writes one region."""
+    """One process's access to the counters: it writes its own region, and reads the others."""
 
     def __init__(
         self, memory: mmap, seat: int = 0, map_again: Callable[[], mmap] | None = None
@@ -119,15 +126,17 @@ class Rows:
         self._memory, self._map_again = memory, map_again
         self.words, self.control = (region(memory, each).cast("Q") for each in (seat, 0))
         self._free: list[int] = []
-        self._seat, self._regions = seat, dict[int, memoryview]()  # those that are in use
+        self._seat, self._regions = seat, dict[int, memoryview]()  # the regions in use, by seat
         # For each region: its edition when we last looked, and where each series' row began then.
         self._indexes: dict[int, tuple[int, dict[int, int]]] = {}
         self.follow_seats()
 
     def follow_seats(self) -> bool:
-        """Workers come and go, and the memory grows with their number. False if some are missed."""
+        """Find the regions of new workers, and map the memory again if it has grown. Return False
+        if some regions could not be mapped."""
         if self._map_again and self.control[_REGIONS] * SIZE > len(self._memory):
-            with suppress(OSError):  # then their load is missed until the next attempt
+            # On failure, the new workers' load is missed until the next attempt.
+            with suppress(OSError):
                 self._memory = self._map_again()
         words = memoryview(self._memory).cast("Q")
         seats = range(len(self._memory) // SIZE)
@@ -176,7 +185,9 @@ class Rows:
         return Row(words, index)
 
     def change_roster(self) -> None:
-        self.control[ROSTER] = monotonic_ns()  # several write it, so a count could repeat
+        # The roster is a time and not a count, because two processes could raise a count to the
+        # same value.
+        self.control[ROSTER] = monotonic_ns()
 
     def beat(self, lack: Lack) -> None:
         self.words[_LACK] = lack
@@ -184,7 +195,7 @@ class Rows:
 
     @property
     def control_ran(self) -> float:
-        """When control last ran, on the monotonic clock. Zero if it has never said."""
+        """When control last ran, on the monotonic clock. Zero before its first pulse."""
         return self.control[_PULSE] / 1e6
 
     @control_ran.setter
@@ -240,7 +251,7 @@ def clear(memory: memoryview) -> None:
 
 
 def pulse(memory: memoryview) -> int:
-    """It rises for as long as the worker's event loop turns."""
+    """A region's pulse, which rises for as long as the worker's event loop runs."""
     return memory.cast("Q")[_PULSE]
 
 

@@ -7,7 +7,7 @@ from mmap import mmap
 
 
 class _Numbers:
-    """What a snapshot calls each descriptor that it names. No number is used twice."""
+    """Issues the numbers by which snapshots refer to descriptors. No number is used twice."""
 
     last = 0
 
@@ -27,10 +27,10 @@ def _create() -> int:
 
 
 class Memory:
-    """So many zeroed bytes, which take up room only once they are touched."""
+    """Shared memory of `size` zeroed bytes, which take up room only once they are touched."""
 
     def __init__(self, size: int = 0, inherited: int | None = None) -> None:
-        """With the descriptor of `inherited` memory, it has that one's size and contents."""
+        """`inherited` is the descriptor of existing memory, whose size and contents are kept."""
         self.number = next(descriptor_numbers)
         self.descriptor = _create() if inherited is None else inherited
         weakref.finalize(self, os.close, self.descriptor)
@@ -54,7 +54,7 @@ class Memory:
 
     @property
     def path(self) -> str:
-        """For a library that reads only files. It is good while this object lives."""
+        """A file name, for a library that reads only files. It is valid while this object lives."""
         return f"/dev/fd/{self.descriptor}"
 
     def map(self) -> mmap:

@@ -1,8 +1,8 @@
 """What control and a worker say to each other. docs/internals/workers.md is the contract.
 
-Within a version, fields and kinds of message may be added, and a reader passes over those that it
-does not know. A field that is added to a message to control needs a default, so that a newer
-control can drive a worker of the last release.
+Within a version, fields and kinds of message may be added, and a reader ignores those that it does
+not know. A field that is added to a message to control needs a default, so that a newer control can
+drive a worker of the last release.
 """
 
 import signal
@@ -14,14 +14,14 @@ from stickylb.holds.visits import Seen
 from stickylb.ipc.snapshot import Pool, Setup
 
 CONTRACT = 1
-# Control acts on these. A worker starts with them blocked, and ignores them.
+# Control handles these signals. A worker starts with them blocked, and ignores them.
 SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR2)
 
 # Ways in which a worker can see that a pool is losing sessions:
 # - unlearned: a backend issues the key, and `learn` is off;
 # - unknown: many requests have keys that no balancer knows;
-# - clash: a backend sets a cookie with the name of ours;
-# - nested: it does so with a value like ours, as another stickylb would.
+# - clash: a backend sets a cookie with the same name as ours;
+# - nested: that cookie's value also looks like ours, as it would from another stickylb.
 Trouble = Literal["unlearned", "unknown", "clash", "nested"]
 
 
@@ -34,26 +34,27 @@ class _Message(Struct, frozen=True, tag_field="kind"):
 
 class Snapshot(_Message, frozen=True, tag="snapshot"):
     serial: int
-    setup: Setup | None  # None if it is that of the last snapshot that the worker applied
+    setup: Setup | None  # None if unchanged since the last snapshot that the worker applied
     pools: dict[str, Pool]
     authorities: dict[str, bytes]  # PEM
     has_peers: bool
     # The sockets that this worker accepts on, by their descriptors' numbers, each with the number
     # of its listener.
     sockets: dict[int, int]
-    # The numbers of the descriptors that come with it: those that the worker does not have.
+    # The numbers of the descriptors that come with this snapshot, which are those that the worker
+    # lacks.
     descriptors: tuple[int, ...]
 
 
 class RelayOpened(_Message, frozen=True, tag="relay_opened"):
-    """The answer to an `OpenRelay`. It comes with a socket, unless no peer would take it."""
+    """The answer to an `OpenRelay`. It comes with a socket, unless no peer would relay."""
 
     ticket: int
-    shortage: bool = False  # there is no socket because control ran out of something
+    shortage: bool = False  # there is no socket because control ran out of a resource
 
 
 class ServeRelay(_Message, frozen=True, tag="serve_relay"):
-    """Join the socket that comes with this, which is a peer's, to a backend."""
+    """Relay for a peer: join the peer's socket, which comes with this message, to a backend."""
 
     pool: str
     backend: str
@@ -63,7 +64,7 @@ class Waited(_Message, frozen=True, tag="waited"):
     """The answer to a `Confirm` or a `CatchUp`."""
 
     ticket: int
-    by_all: bool  # if not, some peer lags and was not waited for
+    by_all: bool  # False if some peer lags and was not waited for
 
 
 class Stop(_Message, frozen=True, tag="stop"):
@@ -97,7 +98,7 @@ class Hello(_Message, frozen=True, tag="hello"):
 
 class Applied(_Message, frozen=True, tag="applied"):
     serial: int
-    done: bool  # if not, the worker had no descriptor to spare, and needs the snapshot again
+    done: bool  # False if the worker had no descriptor to spare, and needs the snapshot again
 
 
 class Failed(_Message, frozen=True, tag="failed"):
@@ -127,7 +128,8 @@ class Confirm(_Message, frozen=True, tag="confirm"):
 
 
 class CatchUp(_Message, frozen=True, tag="catch_up"):
-    """Answer once the table has every hold that a peer has now, and the worker has the snapshot."""
+    """Answer once the table has every hold that a peer has now, and the worker has the latest
+    snapshot."""
 
     ticket: int
 
@@ -140,21 +142,23 @@ class Troubled(_Message, frozen=True, tag="troubled"):
 class Failure(Struct, frozen=True, gc=False):
     """A request that a backend did not answer."""
 
-    client: int  # a hash of its held session, if it has one, over 32 bits of one of its address
+    # Identifies the client. The low 32 bits are a hash of its address, and the next 30 are from the
+    # key of its hold, if it has one.
+    client: int
     sent: float  # on the monotonic clock, as the times below are
-    proven: bool  # if not, the client only gave up after a long wait
+    proven: bool  # False if the client merely gave up after a long wait
 
 
 class Activity(Struct, frozen=True, gc=False):
     pool: str
     backend: str
-    heard: float  # it sent something at this time or later
-    answered: float  # when it last began a response, whatever the status
+    heard: float  # the backend sent something at this time or later
+    answered: float  # when the backend last began a response, whatever the status
     failures: tuple[Failure, ...]  # since the last report
 
 
 class Traffic(_Message, frozen=True, tag="traffic"):
-    """What has become of the requests to each backend of which there is news."""
+    """How requests have fared, at each backend that has news since the last report."""
 
     backends: list[Activity]
 

@@ -1,7 +1,8 @@
-"""How workers keep to one limit with no lock, so that none can stop or die while holding one.
+"""How workers enforce one limit with no lock, so that none can stall or die while holding one.
 
-Each adds to its own count, passes a `fence`, and then adds up the others' counts. If the sum is
-over the limit, it takes its addition back. Of two that do so at once, at least one sees the other.
+Each worker raises its own count, passes a `fence`, and then adds the other workers' counts. If the
+sum is over the limit, it lowers its count again. If two workers do this at once, at least one sees
+the other's count.
 """
 
 import os
@@ -13,15 +14,18 @@ from msgspec import Struct
 
 from stickylb.ipc.counters import PID, QUEUE, RAN, ROSTER, Rows
 
-# A process ignores this signal unless it asks for it, so one that goes astray does no harm.
+# SIGURG is ignored by default, so it does no harm if it reaches the wrong process.
 WAKE = signal.SIGURG
-STALLED_AFTER = 0.5  # the requests that wait in a worker which has not run hold up no others
+# A worker that has not run for this many seconds is ignored, so that the requests in its queue hold
+# up no others.
+STALLED_AFTER = 0.5
 
 _lock = Lock()
 
 
 def fence() -> None:
-    """No later read overtakes an earlier write. Python has no atomics, but a lock uses them."""
+    """A memory fence, so that no later read overtakes an earlier write. Python has no atomic
+    operations, but taking a lock executes one."""
     _lock.acquire()
     _lock.release()
 
@@ -40,7 +44,7 @@ class Other(Struct, frozen=True):
         return self.region[PID]
 
     def wake(self) -> None:
-        with suppress(OSError):  # it has just died
+        with suppress(OSError):  # the worker may have just died
             if pid := self.pid:
                 os.kill(pid, WAKE)
 
@@ -54,7 +58,8 @@ class QueueRow:
         self._rows, self._series = rows, QUEUE + series
         self.row = rows.take(self._series)
         self.words = self.row.words
-        self.roster, self.known = -1, list[Other]()  # the others, as of that roster
+        # A cache of the other workers' rows, and the roster at which they were found.
+        self.roster, self.known = -1, list[Other]()
 
     def others(self) -> list[Other]:
         rows = self._rows
