@@ -1,1 +1,1 @@
-"""The traffic. `exchange` follows one request from socket to socket, and `tcp` one connection."""
+"""The request path. `exchange` has the life of a request, and `tcp` that of a TCP connection."""

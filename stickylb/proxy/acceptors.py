@@ -16,15 +16,15 @@ Serve = Callable[[Listener, Routes, Ends | None, Claim | None], asyncio.Protocol
 
 
 def kind(listener: Listener) -> tuple[object, ...]:
-    """All that a connection takes from its listener once, when it is accepted."""
+    """The settings that a connection takes from its listener once, when it is accepted."""
     greeting = bool(listener.certificates), listener.proxies is None, listener.tcp is None
     return listener.name, *greeting, listener.redirect, listener.https_port
 
 
 @dataclass
 class _Binding:
-    """A listener's number of a route is good only among the routes that came with it, and a
-    handshake may outlast both."""
+    """A listener, with the routes from the same snapshot. A listener refers to its route by a
+    number that is valid only among those routes, and a handshake may outlast the snapshot."""
 
     listener: Listener
     routes: Routes
@@ -44,8 +44,9 @@ class Acceptors:
     ) -> None:
         self._admission, self._serve, self._free_descriptors = admission, serve, free_descriptors
         self._limits = limits
-        self._open: dict[int, tuple[Acceptor, _Binding]] = {}  # by the numbers of their sockets
-        self._closed: list[Acceptor] = []  # until their last handshakes end
+        # By the number of each socket's descriptor.
+        self._open: dict[int, tuple[Acceptor, _Binding]] = {}
+        self._closed: list[Acceptor] = []  # kept until their last handshakes end
         self._starting: set[asyncio.Task[None]] = set()
         self._stopped = False
 
@@ -56,7 +57,8 @@ class Acceptors:
         wanted: Mapping[int, int],
         given: Mapping[int, socket.socket],
     ) -> None:
-        """`wanted` has each socket's listener, and `given` has at least the new sockets."""
+        """`wanted` maps each socket's number to its listener's. `given` has at least the sockets
+        that are new."""
         old, self._open, spare = self._open, {}, dict(given)
         for number, index in () if self._stopped else wanted.items():
             listener = listeners[index]
@@ -99,17 +101,19 @@ class Acceptors:
         self._closed = [acceptor, *(each for each in self._closed if each.greeting)]
 
     def stop(self, for_good: bool) -> None:
-        """Unless the sockets are closing `for_good`, other workers take those who are waiting."""
+        """Stop accepting. If the sockets are closing `for_good`, first accept the connections in
+        their listen queues. Otherwise leave those to other workers."""
         self._stopped = True
         while self._open:
             self._close(self._open.popitem()[1][0], for_good)
 
     @property
     def greeting(self) -> int:
-        """The connections that have been accepted, and have a handshake to go through."""
+        """How many connections have been accepted, but have yet to finish their handshake."""
         acceptors = (*(acceptor for acceptor, _ in self._open.values()), *self._closed)
         return sum(len(acceptor.greeting) for acceptor in acceptors)
 
     def _has_room(self) -> bool:
-        """For a connection that has a handshake to go through, which is too dear to refuse it."""
+        """Whether to admit a connection that needs a handshake. The check comes first, as a
+        handshake costs too much to spend on a connection that is then refused."""
         return self._admission.admits(ahead=self.greeting)

@@ -14,7 +14,7 @@ from stickylb.routing.ring import owner_at
 Fields = dict[str, object]
 _DIGEST_LENGTH = 12  # hex digits
 _REPEATED = {"client", "host", "path", "pool", "backend", "session", "request_id"}
-_CLOSE_FRAME = 0x88  # its first byte (RFC 6455 5.2)
+_CLOSE_FRAME = 0x88  # the first byte of a WebSocket Close frame (RFC 6455 5.2)
 
 
 def request(
@@ -29,12 +29,13 @@ def request(
     first_byte: float | None,
     request_id: str,
 ) -> Fields:
-    """Returns the line that it logs. Each text whose length a client chooses is cut."""
+    """Log a request, and return the line's fields. Any text whose length a client chooses is
+    truncated."""
     line = {
         "client": trace["client"],
         "method": asked.method[:64],
         "host": asked.host[:255],
-        "path": asked.path[:1000],  # a query often holds a secret
+        "path": asked.path[:1000],  # the query is left out, as it often holds a secret
         "status": status,
         "bytes": size,
         "seconds": round(seconds, 4),
@@ -56,7 +57,8 @@ def request(
 
 
 def digest(key: str) -> str:
-    """It follows a session from line to line. A key that cannot be guessed stays secret."""
+    """A short hash of a session's key, by which to follow the session through the log. It does not
+    reveal a key that cannot be guessed."""
     return key and sha256(key.encode("utf-8", "surrogateescape")).hexdigest()[:_DIGEST_LENGTH]
 
 
@@ -87,11 +89,13 @@ class TunnelRecord:
         self._ending: tuple[str, str] | None = None
 
     def counting(self, side: str, write: Callable[[bytes], None]) -> Callable[[bytes], None]:
-        """`write`, for what the client or the backend sends."""
+        """Wrap `write` so that it counts the bytes that `side`, the client or the backend,
+        sends."""
 
         def forward(data: bytes) -> None:
             self._sent[side] += len(data)
-            # Whichever side sends the first Close frame, it is the server that ends the connection.
+            # The server closes a WebSocket's connection whichever side asked, so remember which
+            # side sent the first Close frame.
             if self._is_websocket and self._closer in (None, side):
                 self._closer = side if _is_close_frame(data) else None
             write(data)
@@ -99,7 +103,8 @@ class TunnelRecord:
         return forward
 
     def ended(self, by: str, reason: str) -> None:
-        """The first word counts, as all else follows from it."""
+        """Record who ended the tunnel, and why. Only the first call counts, as later events are its
+        consequences."""
         self._ending = self._ending or ((self._closer, "closed") if self._closer else (by, reason))
 
     def write(self) -> None:
@@ -116,8 +121,8 @@ class TunnelRecord:
 
 
 def _is_close_frame(data: bytes) -> bool:
-    """Whether one read is just such a frame. Frames are not parsed, so one that shares a read with
-    others is missed."""
+    """Whether one read is exactly a WebSocket Close frame. Frames are not parsed, so a Close frame
+    that shares a read with others is missed."""
     if len(data) < 2 or data[0] != _CLOSE_FRAME:
         return False
     is_masked, length = divmod(data[1], 128)

@@ -6,8 +6,10 @@ from stickylb import logs
 from stickylb.ipc.counters import CONNECTIONS, REFUSAL_CAUSES, REFUSALS, REFUSED, Row
 from stickylb.ipc.snapshot import Setup
 
-MOST_BEING_REFUSED = 256  # connections that are told why; further ones are just closed
-# Requests that wait may take so many times the connections that they leave free.
+# The most refused connections that may stay open to be told why. Any more are just closed.
+MOST_BEING_REFUSED = 256
+# The requests that wait on one backend, or on one pool, may take this many times as many
+# connections as remain free.
 _FOR_A_BACKEND = 3
 _FOR_A_POOL = 7
 
@@ -16,8 +18,10 @@ class Admission:
     def __init__(self, row: Row, refusals: Row, busiest: Callable[[], dict[str, object]]) -> None:
         """`busiest` names the client that has the most connections, for the log."""
         self._words, self._refusals, self._busiest = row.words, refusals.words, busiest
-        self.being_refused = 0  # of those that are open
-        self.crowded = False  # so few are free that some backend may have more than its share
+        # The open connections that stay only to be told why they are refused.
+        self.being_refused = 0
+        # So few connections are free that some backend may have more than its share.
+        self.crowded = False
 
     def configure(self, setup: Setup) -> None:
         self._most, self._limit = setup.connections, setup.total_connections
@@ -37,9 +41,9 @@ class Admission:
         return ahead < self._free
 
     def admits(self, ahead: int = 0) -> bool:
-        """Whether there is room for one more, behind so many others that have yet to open.
+        """Whether there is room for one more connection, after the `ahead` that have yet to open.
 
-        If not, it is counted as refused.
+        If not, the refusal is counted and logged.
         """
         if self.has_room(ahead):
             return True
@@ -51,15 +55,18 @@ class Admission:
         return False
 
     def may_explain(self) -> bool:
-        """Whether a refused connection may stay to be told why. It is then `being_refused`."""
+        """Whether a refused connection may stay to be told why. If so, it is counted in
+        `being_refused`."""
         allowed = self.being_refused < MOST_BEING_REFUSED
         self.being_refused += allowed
         return allowed
 
     def is_backlog(self, at_backend: int, in_pool: int) -> bool:
-        """Whether so many waiting requests have taken all the connections that they may.
+        """Whether the requests that wait on a backend, or on its pool, have taken their whole share
+        of the connections.
 
-        A backend with few is never refused, as it is not the reason that connections are scarce.
+        A backend with few requests is never refused, as it is not the reason that connections are
+        scarce.
         """
         if at_backend < max(4, self._most // 20):
             return False

@@ -6,7 +6,7 @@ from stickylb.ipc.sharing import QueueRow
 from stickylb.ipc.snapshot import Backend
 from stickylb.proxy.http.backend import IdleConnections
 
-_MOST_FAILURES = 8  # in one report, each of another client
+_MOST_FAILURES = 8  # the most failures in one report, each from a different client
 
 
 class LiveBackend:
@@ -18,14 +18,18 @@ class LiveBackend:
     def __init__(self, pool: str, spec: Backend, row: Row) -> None:
         self.pool, self.name, self.spec, self.row = pool, spec.name, spec, row
         self.idle = IdleConnections()
-        self.slots: QueueRow | None = None  # while it has max_requests
-        self.working_on = 0  # this worker's requests that count against that, or would
-        self.faults_in_a_row = 0  # while it has max_requests: resets and 5xx responses
-        # A tunnel's bytes are noticed some time after they come, so there are two bounds on when it
-        # last sent this worker anything.
-        self.heard = 0.0  # no later than this,
-        self.spoke = 0.0  # and no earlier than this or `answered`
-        self.answered = 0.0  # when it last began a response
+        self.slots: QueueRow | None = None  # the backend's queue row, while it has max_requests
+        # This worker's requests that take one of the backend's slots. They are counted even if it
+        # has no max_requests.
+        self.working_on = 0
+        # Consecutive failed requests and 5xx responses, counted only while the backend has
+        # max_requests.
+        self.faults_in_a_row = 0
+        # A tunnel's bytes are noticed only at its next sweep, so we know just two bounds on when
+        # the backend last sent this worker anything.
+        self.heard = 0.0  # the upper bound
+        self.spoke = 0.0  # the lower bound, unless `answered` is later
+        self.answered = 0.0  # when the backend last began a response, whatever the status
         self._failures: dict[int, Failure] = {}
         self._reported = 0.0, 0.0
 
@@ -42,7 +46,8 @@ class LiveBackend:
             self.idle.disconnect()
 
     def note_failure(self, failure: Failure) -> None:
-        if failure.sent <= self.answered:  # it has answered another since, so it is not failing
+        if failure.sent <= self.answered:
+            # The backend has answered a request since this one was sent, so it is not failing.
             return
         if failure.proven or failure.client not in self._failures:
             self._failures[failure.client] = failure

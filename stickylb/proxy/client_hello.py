@@ -1,13 +1,14 @@
-"""What a client offers by ALPN, which the ssl module does not tell (RFC 8446 4.1.2, RFC 7301)."""
+"""Reading a client's ALPN offers, which the ssl module hides (RFC 8446 4.1.2, RFC 7301)."""
 
 SPOKE_HTTP2 = "a client spoke HTTP/2, which needs the native engine and http2 on its listener"
 MOST_READ = 4096  # bytes, which is room for a hello with a post-quantum key
 _HANDSHAKE, _ALPN = b"\x16", b"\x00\x10"
-_SESSION_ID = 43  # It comes after two headers, a version and 32 random bytes.
+_SESSION_ID = 43  # the session id's offset, after two headers, a version and 32 random bytes
 
 
 def needs_http2(hello: bytes) -> bool:
-    """Whether a client offers HTTP/2 and not HTTP/1.1, as gRPC's do. The bytes may be any."""
+    """Whether a client offers HTTP/2 but not HTTP/1.1, as gRPC clients do. `hello` may be truncated
+    or malformed."""
     offers = _protocols(hello)
     return b"h2" in offers and b"http/1.1" not in offers
 
@@ -16,7 +17,9 @@ def _protocols(hello: bytes) -> list[bytes]:
     if not hello.startswith(_HANDSHAKE):
         return []
     rest = hello[_SESSION_ID:]
-    for width in 1, 2, 1:  # of the lengths of the session's id, the ciphers and the compressions
+    # Skip the session id, the ciphers and the compression methods. Each begins with a length of
+    # this many bytes.
+    for width in 1, 2, 1:
         _, rest = _split(rest, width)
     extensions, protocols = rest[2:], []
     while extensions and not extensions.startswith(_ALPN):
@@ -29,6 +32,7 @@ def _protocols(hello: bytes) -> list[bytes]:
 
 
 def _split(data: bytes, width: int) -> tuple[bytes, bytes]:
-    """A field that begins with its length, and what follows. Both are empty if it is cut short."""
+    """Split off a field that begins with a length of `width` bytes. Return the field and the rest,
+    or two empty strings if it is truncated."""
     end = width + int.from_bytes(data[:width])
     return (data[width:end], data[end:]) if end <= len(data) else (b"", b"")

@@ -1,4 +1,4 @@
-"""Holding each client to limits.client_connections and limits.client_rate, over all workers."""
+"""Enforcing limits.client_connections and limits.client_rate on each client, over all workers."""
 
 from time import monotonic
 
@@ -10,20 +10,22 @@ from stickylb.proxy.admission import Admission
 from stickylb.proxy.refusal import Overload
 from stickylb.routing.clients import Networks, format_ip, masked
 
-# Each worker names so many clients in a period, and each of them once.
+# In each period, a worker logs at most this many refused clients, and each only once for each
+# limit.
 _MOST_NAMED = 10
 _PERIOD = 10.0
 
 
 class Claim:
-    """One connection's part of what its client may have."""
+    """One connection's count against its client's limits.client_connections."""
 
     __slots__ = ("_admission", "_client", "_table", "_to_release", "explains", "granted")
 
     def __init__(self, table: Connections, admission: Admission, client: bytes, most: int) -> None:
         self._table, self._admission, self._client = table, admission, client
         self.granted = table.add(client, most)
-        self.explains = not self.granted and admission.may_explain()  # it stays, to be told why
+        # The connection is refused, but stays open to be told why.
+        self.explains = not self.granted and admission.may_explain()
         self._to_release = True
 
     def release(self) -> None:
@@ -47,7 +49,8 @@ class ClientLimits:
         return address if len(address) == 4 else masked(address, self._prefix)
 
     def claim(self, address: bytes) -> Claim | None:
-        """For a new connection. None if its client has no limit."""
+        """Count a new connection against its client's limit. Return None if the client has no
+        limit."""
         if self._most is None or address in self._trusted:
             return None
         claim = Claim(self._connections, self._admission, self.client_of(address), self._most)
@@ -57,7 +60,7 @@ class ClientLimits:
         return claim
 
     def check_rate(self, address: bytes, policy: Policy, now: float) -> None:
-        """Raises the refusal of a request that is past the policy's rate."""
+        """Raise Overload if a request is over the policy's rate."""
         rate = policy.client_rate
         assert rate is not None
         client = address if len(address) == 4 else self.client_of(address)

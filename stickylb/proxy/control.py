@@ -1,4 +1,5 @@
-"""What a worker tells and asks control, in batches where it can, and how fresh its news is."""
+"""A worker's reports and questions to control, batched where possible, and whether the worker's own
+state may be stale."""
 
 import asyncio
 import socket
@@ -26,15 +27,18 @@ from stickylb.ipc.messages import (
 from stickylb.proxy.waits import Waits
 
 VISITS_WITHIN = 0.01
-CONFIRMED_WITHIN = 0.235  # so that no response is held back for more than 250 ms
-CAUGHT_UP_WITHIN = 2.0  # longer, as to go on without it may cost the client its session
+# The wait for a confirmation, chosen so that no response is delayed by more than 250 ms.
+CONFIRMED_WITHIN = 0.235
+# The wait for a catch-up is longer, because going on without it may cost the client its session.
+CAUGHT_UP_WITHIN = 2.0
 TROUBLES_APART = 10.0  # between reports of one kind in one pool
 FAILURES_APART = 0.05  # between reports of one backend
-MOST_RELAYS = 256  # that are being opened
+MOST_RELAYS = 256  # the most relays that may be opening at once
 STALL = 1.0  # a longer gap between ticks means that this process was not running
-CATCH_UP = 1.0  # for a balancer that was stalled to hear what it missed
-RESTARTED_WITHIN = 10.0  # requests wait so long for a control that has said that it restarts
-MOST_VISITS_KEPT = 200_000  # for a control that is not running; the channel then takes them
+CATCH_UP = 1.0  # after a stall, the seconds to allow for the peers' news to arrive
+RESTARTED_WITHIN = 10.0  # how long requests wait for control after it has announced a restart
+# The most visits to keep while control is stalled. Any more are sent to the channel regardless.
+MOST_VISITS_KEPT = 200_000
 _VISITS_IN_ONE_MESSAGE = 4096
 
 
@@ -57,20 +61,24 @@ class ControlLink:
     def __init__(self, channel: Channel) -> None:
         self._channel = channel
         self._loop = asyncio.get_running_loop()
-        self._visits: dict[str, dict[tuple[int, Seen], int]] = {}  # tokens, by key and event
+        # Backends' tokens, by pool and then by key and event.
+        self._visits: dict[str, dict[tuple[int, Seen], int]] = {}
         self.reconfigure()
         self._tickets = count()
         self._relays: dict[int, tuple[OpenRelay, asyncio.Future[socket.socket]]] = {}
         self.hold_clock = HoldClock()
         self.has_peers = False
-        self.fresh_until = float("inf")  # any later, and peers may have news that we lack
+        # After this time the worker counts as stalled, and the peers may have news that it lacks.
+        self.fresh_until = float("inf")
         self._ticked, self._caught_up = float("inf"), 0.0
-        self.away_until = 0.0  # when control came back from a restart, or is due to at the latest
+        # When control came back from a restart or, during one, the latest time at which it is due.
+        self.away_until = 0.0
         self.confirmation = Waits(CONFIRMED_WITHIN, self._tickets, partial(self._ask, Confirm))
         self.catching_up = Waits(CAUGHT_UP_WITHIN, self._tickets, partial(self._ask, CatchUp))
 
     def reconfigure(self) -> None:
-        """After a reload, what was reported before is news again."""
+        """After a reload, troubles and failures that were already reported may be reported
+        again."""
         self._troubles, self._failures = _Reported(TROUBLES_APART), _Reported(FAILURES_APART)
 
     def pause(self) -> None:
@@ -105,8 +113,9 @@ class ControlLink:
             visits[key, seen] = token
 
     def _flush_if_heard(self) -> None:
-        """No hold is refreshed while control is stalled, so every request makes a visit. Here they
-        take one entry for each session, where in the channel they would overflow."""
+        """Send the visits, unless control is stalled. No hold is refreshed during a stall, so every
+        request makes a visit. Kept here, they take one entry for each session, whereas they would
+        overflow the channel."""
         kept = sum(map(len, self._visits.values()))
         if self.hold_clock.control_is_stalled and 0 < kept < MOST_VISITS_KEPT:
             self._loop.call_later(VISITS_WITHIN, self._flush_if_heard)
@@ -137,12 +146,13 @@ class ControlLink:
             self._channel.send(message)
 
     def report(self, news: Iterable[Activity | None]) -> None:
-        """While control is stalled the news is left unread, and so does not pile up."""
+        """While control is stalled, the backends' news is not collected, so that reports do not
+        pile up in the channel."""
         if not self.hold_clock.control_is_stalled and (backends := list(filter(None, news))):
             self._channel.send(Traffic(backends))
 
     async def open_relay(self, pool: str, backend: str) -> socket.socket:
-        """A socket to a peer that has been asked to join it to the backend."""
+        """Ask control for a socket to a peer, which has been asked to relay it to the backend."""
         question = OpenRelay(next(self._tickets), pool, backend)
         if len(self._relays) >= MOST_RELAYS or not self._channel.send(question):
             raise ConnectionError("too many connections are waiting for a peer")

@@ -19,13 +19,14 @@ CONFIRMED = b"\x01"  # what a peer sends down a relay once it has reached the ba
 
 class Dialler:
     def __init__(self, control: ControlLink, backends: Callable[[], Iterable[LiveBackend]]) -> None:
-        """`backends` gives those of every pool."""
+        """`backends` returns the backends of every pool."""
         self._control, self._backends = control, backends
         self.authorities: Mapping[str, bytes] = {}
         self.reconfigure({})
 
     def reconfigure(self, certificates: Mapping[str, Certificate]) -> None:
-        """After a reload, the system's authorities are read again, and old faults are news."""
+        """After a reload, read the system's certificate authorities again, and let throttled errors
+        be logged afresh."""
         dialling.tls_context.cache_clear()
         self._certificates = certificates
         self._complaints = logs.Throttle(10)
@@ -50,9 +51,11 @@ class Dialler:
         return await self._dial(backend, factory, timeout, http, preamble)
 
     def _free(self, resource: str, wanted: Endpoint) -> bool:
-        """Close the idle connections that take up a resource, and say whether there were any.
+        """Close the idle connections that use the resource which has run out. Return whether there
+        were any.
 
-        Each destination has all the local ports to itself, so for a port only its own are closed.
+        Each destination has the whole range of local ports to itself. So to free a port, only the
+        connections to the `wanted` endpoint are closed.
         """
         freed = False
         for backend in self._backends():
@@ -78,7 +81,8 @@ class Dialler:
                 try:
                     return await relayed_once()
                 except TimeoutError:
-                    # Control opens no relay while it restarts, and that says nothing of a backend.
+                    # Control opens no relay while it restarts, so a timeout during a restart is not
+                    # the backend's fault. Try again.
                     if began >= self._control.away_until:
                         raise
 
@@ -108,7 +112,8 @@ class Dialler:
             try:
                 return await relayed(), True
             except OSError as second:
-                # A peer might have reached the backend, so a shortage must not end in a failover.
+                # A peer might have reached the backend, so report the shortage, and not the direct
+                # error, which would cause a failover.
                 if shortages.resource_of(second) or isinstance(second, shortages.InControl):
                     raise
                 raise error from None
@@ -117,7 +122,8 @@ class Dialler:
         try:
             return await self._control.open_relay(backend.pool, backend.name)
         except ConnectionError:
-            shortages.require_descriptor()  # control may have sent one that we had no room for
+            # Control may have sent a socket that we had no free descriptor for.
+            shortages.require_descriptor()
             raise
 
     def _tls(self, backend: Backend, http: bool) -> ssl.SSLContext | None:

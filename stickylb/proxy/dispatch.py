@@ -1,11 +1,12 @@
 """Getting a request or a TCP connection to a backend: choosing one, dialling it, and failing over.
 
-    dispatch -> _place -> _try -> (_reuse, or _dial -> _connected) ... -> _release
+    dispatch -> _place -> _try -> (_reuse, or _dial -> _connect) ... -> _release
 
 Only dialling awaits, so a request that reuses a connection costs no task, future or timer.
 
-Placing may wait for control. That is when this process has not been running, when a key is unknown,
-or when a pin reaches no backend: in each case the peers may know what we do not.
+Placing a request is delayed when the peers may know something that we do not: after this process
+has stalled, when the request's key is unknown, or when its hold or cookie names no backend that
+keeps sessions.
 """
 
 import asyncio
@@ -29,7 +30,9 @@ from stickylb.proxy.sticky.session import Session
 from stickylb.routing.clients import format_ip
 
 _T = TypeVar("_T")
-MOST_DIALLED = 32  # backends, within three connect timeouts
+# The most backends that one request dials. It also stops once its dials have taken three connect
+# timeouts.
+MOST_DIALLED = 32
 UNREACHABLE = "no backend could be reached"
 
 
@@ -49,15 +52,16 @@ class Dispatch(ABC):
     def __init__(self, control: ControlLink, dialler: Dialler, request: Request | None) -> None:
         self._control, self._dialler, self.request = control, dialler, request
         self._started = monotonic()
-        self.backend: LiveBackend | None = None  # which counts it as in flight
+        self.backend: LiveBackend | None = None  # the backend that counts this request as in flight
         self.session: Session | None = None
         self._task: asyncio.Task[None] | None = None
         self._order: Iterator[str] | None = None
         self._dialled = self._retries = 0
-        self._connecting = self._dial_began = 0.0  # what dials have taken, and one under way
+        # The seconds that finished dials have taken, and when the current dial began.
+        self._connecting = self._dial_began = 0.0
         self._has_caught_up = self._given_up = False
 
-    # What HTTP and TCP each do in their own way.
+    # The steps that HTTP and TCP each implement in their own way.
 
     @abstractmethod
     async def _connect(self, backend: LiveBackend) -> None:
@@ -72,7 +76,8 @@ class Dispatch(ABC):
         return False
 
     def _choose_again(self, backend: LiveBackend) -> LiveBackend:
-        """For a request that could go anywhere, and for which `backend` has been chosen."""
+        """Let a subclass replace `backend`, which was chosen for a request that could go
+        anywhere."""
         return backend
 
     def _note_failure(self, backend: LiveBackend, sent: float, proven: bool) -> None:  # noqa: B027
@@ -140,7 +145,8 @@ class Dispatch(ABC):
             self._dialler.blame(backend, kind, "cannot connect to a backend", reason)
             self._note_failure(backend, began, proven=True)
             self._dialled += 1
-            # One backend that has gone silent can use up all the time by itself.
+            # The first failure always allows a second backend, because one silent backend can use
+            # up all the time by itself.
             in_time = self._dialled == 1 or self._connecting < 3 * self.pool.spec.connect_timeout
             if not (self._dialled < MOST_DIALLED and in_time and self._fail_over()):
                 self._unreachable()
@@ -155,7 +161,7 @@ class Dispatch(ABC):
             self._dial_began = 0.0
 
     def _unreachable(self) -> None:
-        self._release()  # no backend was sent it, so it counts against none
+        self._release()  # no backend received the request, so it is counted against none
         self.fail(Refusal(502, UNREACHABLE))
 
     def _fail_over(self) -> bool:
@@ -181,7 +187,7 @@ class Dispatch(ABC):
     # Ending.
 
     def _trace(self, pool: LivePool | None, now: float) -> access_log.Fields:
-        """Whose it is and how it came to its backend, for the log."""
+        """The log's fields for the client, and for how the backend was chosen."""
         backend, chosen_by = self.backend, ""
         if backend and self._order is not None:
             chosen_by = "failover"
@@ -199,7 +205,7 @@ class Dispatch(ABC):
         }
 
     def _release(self) -> None:
-        """It is no longer in flight at its backend."""
+        """Stop counting the request as in flight at its backend."""
         if self.backend is not None:
             self.backend.row.words[IN_FLIGHT] -= 1
             self.backend = None

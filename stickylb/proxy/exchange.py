@@ -2,16 +2,16 @@
 
     start -> screen -> dispatch -> _send -> body_received ... response_began ... -> _finish
 
-Each step is called by one of the two connections, and runs to its end at once. The framing is
-theirs, the choice of a backend is `Dispatch`'s, the wait for a slot there is `Queued`'s, and the
-evidence against it is `Witness`'s. A response that issues a key waits until the peers have its
-hold.
+Each step is called by the client's connection or the backend's, and runs to its end without
+awaiting. The connections do the framing. `Dispatch` chooses a backend, `Queued` waits for a slot
+there, and `Witness` reports evidence against the backend. A response that issues a key waits until
+the peers have its hold.
 
 What may be tried again:
 - If nothing was sent, any request moves to the next backend on its preference list.
-- An idempotent request whose body is still in hand, and whose connection fails before any byte
-  of a response, is sent again: to the same backend if that connection had been used before, as
-  it may only have been closed for idleness, and otherwise to the next.
+- An idempotent request is sent again if we still have its body, and its connection fails before any
+  byte of a response. It goes to the same backend if the connection was a reused one, which may only
+  have been closed for idleness. Otherwise it goes to the next backend.
 - Such a request also moves to the next backend if its own is found to be frozen.
 - Nothing is tried again after a timeout.
 """
@@ -43,9 +43,13 @@ from stickylb.proxy.tunnel import Side, Tunnels
 from stickylb.proxy.witness import Witness
 
 IDEMPOTENT = frozenset({"GET", "HEAD", "OPTIONS", "TRACE", "PUT", "DELETE"})  # RFC 9110 9.2.2
-MOST_REPLAYED = 65536  # bytes of a body that are kept to be sent again
-MOST_SENT = 3  # backends, so that a request which kills them does not kill them all
-# Were a relay used for ever, a peer that stops would have to cut it under a request.
+# The most bytes of a body that are kept so that the request can be sent again.
+MOST_REPLAYED = 65536
+# The most backends that one request is sent to, so that a request which crashes backends cannot
+# crash them all.
+MOST_SENT = 3
+# Seconds for which a relayed connection is reused. With no limit, a peer that stops would have to
+# cut the connection in the middle of a request.
 RELAY_USED_FOR = 3.0
 HUNG_UP = 499  # the status that is counted when the client left before any response
 _EVENT_STREAM = re.compile(rb"\ncontent-type:[ \t]*text/event-stream(?![^ \t;\r])", re.IGNORECASE)
@@ -76,12 +80,13 @@ class Exchange(Witness):
         client: ClientConnection,
         request: Request,
     ) -> None:
-        Dispatch.__init__(self, control, dialler, request)  # super() is a hundredth of a request
+        # Calling super() would add 1% to the cost of a request.
+        Dispatch.__init__(self, control, dialler, request)
         self._tunnels, self._client = tunnels, client
         self._route, self._policy, self.parser = route, route.policy, route.parser
         self._connection: BackendConnection | None = None
-        self._body = b""  # so far, while it has yet to be sent or may be sent again
-        self._status = 0  # once the response has begun
+        self._body = b""  # the body so far, kept while it has yet to be sent or may be sent again
+        self._status = 0  # the response's status, or zero until the response has begun
         self._failed_after_sending = self._uploaded = self._downloaded = 0
         self._awaiting_continue = self._awaits_upload = False
         self._has_learned = self.may_wait = self._has_slot = self.is_queued = False
@@ -93,9 +98,10 @@ class Exchange(Witness):
     # The request.
 
     def start(self, fields: Sequence[Field], body: bytes) -> None:
-        """`body` is as much of it as has come."""
+        """Serve a request. `body` is as much of its body as came with the head."""
         client, request, route = self._client, self.request, self._route
-        client.serving, client.deadline = self, _NEVER  # each wait for a backend has its own
+        # Each wait for a backend sets its own deadline.
+        client.serving, client.deadline = self, _NEVER
         try:
             forwarded = route.forwarder.forward(request, fields, client.sender)
         except Refusal as refusal:
@@ -134,7 +140,8 @@ class Exchange(Witness):
         return 2 * len(self._head) + len(self._body)
 
     def _choose_again(self, backend: LiveBackend) -> LiveBackend:
-        """A login that belongs to a connection takes several requests, which must follow it."""
+        """Prefer a backend to which this client has a logged-in connection. Such a login takes
+        several requests, which must all use that connection."""
         if (private := self._client.private) is None:
             return backend
         eligible = map(self.pool.backends.__getitem__, self.pool.tiers.eligible)
@@ -144,7 +151,7 @@ class Exchange(Witness):
         private, idle = self._client.private, backend.idle
         if private and (connection := private.take(self._address, backend.spec.series, idle.epoch)):
             self._private = True
-        # An upload may outgrow what we keep, and then cannot be sent again.
+        # An unfinished upload counts as not replayable, because it may outgrow what we keep.
         elif not (connection := idle.take(now, self._replayable and not self._client.uploading)):
             return False
         self._send(connection, now)
@@ -221,7 +228,7 @@ class Exchange(Witness):
         self._backend_spoke()
 
     def must_wait(self, response: Response) -> bool:
-        """Whether to hold a response back, in which case its connection is resumed later."""
+        """Whether to delay a response. If so, the backend's connection is resumed later."""
         if self._client.uploading and self._needs_whole_request(response):
             self._awaits_upload = True
             return True
@@ -234,14 +241,15 @@ class Exchange(Witness):
         if not self.pool.learn(session, backend, self.request, response):
             return False
         if self._control.confirmation.join(self._confirmed):
-            self._client.deadline = _NEVER  # the wait has its own
+            self._client.deadline = _NEVER  # the wait for a confirmation has its own timeout
             return True
         self.pool.row.words[UNCONFIRMED] += 1
         return False
 
     def _needs_whole_request(self, response: Response) -> bool:
-        """A new protocol begins where the request ends. So does the next step of a login, which
-        would be lost with the connections that an early answer closes."""
+        """Whether a response must wait for the upload to end. After a 101, the new protocol begins
+        where the request ends. After a login's 401, an early answer would close the connections
+        that the login's next step needs."""
         if response.status == 101:
             return bool(self.request.upgrade)
         is_challenge = response.status == 401 and self._private and response.reusable
@@ -252,7 +260,8 @@ class Exchange(Witness):
         if self._connection is not None:
             try:
                 self._connection.resume()
-            except Exception:  # no transport is calling, to close on an error
+            except Exception:
+                # No transport is calling us, so none would close the connection on an error.
                 self._client.abort(reset=True)
                 raise
 
@@ -264,7 +273,8 @@ class Exchange(Witness):
         if self.session is not None:
             head = self._pinning(head, tunnel=False)
         self._status, self._downloaded = response.status, len(body)
-        if response.upgrade and self._status == 426:  # which must say to what (RFC 9110 15.5.22)
+        if response.upgrade and self._status == 426:
+            # A 426 must name the protocols to upgrade to (RFC 9110 15.5.22).
             head += b"\r\nConnection: Upgrade\r\nUpgrade: " + response.upgrade
         self._client.respond(self.request, head, response.length, body, trailers)
         return self._stream_began(response) if trailers is None else self._finish()
@@ -274,7 +284,8 @@ class Exchange(Witness):
         self._answered = self._answered or self._heard
         if (backend := self.backend) is not None:
             backend.answered = self._heard
-            if _EVENT_STREAM.search(response.head):  # which may stay open for hours
+            if _EVENT_STREAM.search(response.head):
+                # An event stream may stay open for hours, so it gives up its slot.
                 self._free_slot(backend)
 
     def response_continued(self, body: bytes, trailers: bytes | None) -> None:
@@ -297,7 +308,8 @@ class Exchange(Witness):
         chosen = response.upgrade or self.request.upgrade
         if not self.request.upgrade or syntax.upgrades(chosen) != chosen:
             return self.backend_failed("malformed", "it switched protocols unasked")
-        # A tunnel would never hear of a loss that is already being reported.
+        # If a transport is already closing, its loss goes to the old protocol, and a tunnel would
+        # never hear of it.
         if client.transport.is_closing():
             return client.abort()
         if connection.transport.is_closing() and not connection.ended_while_deferred:
@@ -344,7 +356,8 @@ class Exchange(Witness):
     # Waiting.
 
     def _progressed(self) -> None:
-        """Read no faster than the client does, and time whoever is next."""
+        """Read the backend no faster than the client reads, and set the deadline for whichever of
+        them must act next."""
         client, connection = self._client, self._connection
         if connection is None:
             return
@@ -367,7 +380,7 @@ class Exchange(Witness):
             self.backend.heard = self.backend.spoke = self._heard
 
     def _is_owed(self) -> bool:
-        """Whether it is the client that we wait for, to send more of its body."""
+        """Whether we are waiting for the client to send more of its body."""
         assert self._connection is not None
         return self._client.uploading and not (
             self._connection.congested or self._awaiting_continue
@@ -377,7 +390,8 @@ class Exchange(Witness):
         policy, connection = self._policy, self._connection
         if self.is_queued:
             self._wait_expired(now)
-        elif connection is None:  # it is being dialled again
+        elif connection is None:
+            # The backend is being dialled again, and the dial has its own timeout.
             self._client.deadline = _NEVER
         elif self._is_owed():
             self.fail(Refusal(408, "the request's body stalled"))
@@ -390,8 +404,9 @@ class Exchange(Witness):
             self._client.deadline = min(next_look, self._heard + policy.response_timeout)
 
     def keep_session(self, now: float) -> None:
-        """A backend that is being dialled, or that answers nobody, may never serve the session. So
-        it keeps a hold that it has, and gets none."""
+        """Keep the session's hold alive during a long request. A backend that is being dialled, or
+        that has answered nobody since the request was sent, may never serve the session. So it
+        keeps a hold that it already has, but gets no new one."""
         session, backend = self.session, self.backend
         if session is None or self._age() <= 0.25:
             return
@@ -408,15 +423,19 @@ class Exchange(Witness):
         connection, backend, session = self._connection, self.backend, self.session
         if not (connection and backend and backend.is_frozen(now)) or connection.is_held_up:
             return
-        # A backend has nothing to say during a long upload. Were it frozen, the upload would stall.
+        # A backend may rightly be silent during a long upload. If it were frozen, the upload would
+        # stall.
         if self._uploaded > MOST_REPLAYED and now - self._heard < (backend.spec.frozen_after or 0):
             return
         self._connection = None
-        sockets.reset_on_close(connection.transport)  # or the kernel would go on sending to it
+        # Without a reset, the kernel would go on sending to the frozen backend.
+        sockets.reset_on_close(connection.transport)
         connection.close()
         self._dialler.blame(backend, "timeout", "a backend failed a request", "it is frozen")
         if session is not None and session.pinned == backend.name:
-            session.pinned = None  # it has been released, and so belongs to whichever serves it now
+            # The frozen backend has lost its sessions, so this one now belongs to whichever backend
+            # serves it.
+            session.pinned = None
         if connection.answered or not self._replay():
             self.fail(Refusal(*_FAILURES["timeout"]))
         return
@@ -452,7 +471,8 @@ class Exchange(Witness):
         return super()._unreachable()
 
     def fail(self, refusal: Refusal) -> None:
-        """Answer for ourselves or, if a response has begun, make it look cut short."""
+        """Send our own response or, if the backend's response has begun, cut it short so that the
+        client can tell."""
         begun = self._status
         self._status = begun or refusal.status
         if isinstance(refusal, Overload):
@@ -490,7 +510,8 @@ class Exchange(Witness):
     def _log(
         self, now: float, answered: float, refusal: Refusal | None = None
     ) -> access_log.Fields:
-        """`answered` is when the response's head came, or zero. Returns the line."""
+        """Log the request, and return the line's fields. `answered` is when the response's head
+        came, or zero."""
         return access_log.request(
             self.request,
             self._trace(self._route.pool, now),

@@ -1,7 +1,8 @@
 """Giving up on the requests and tunnels of a backend that is frozen.
 
-Control knows only that its probes time out, as they also do at a backend that is merely busy. So a
-worker adds what it alone can see: while any of its connections hears from the backend, all stay.
+Control knows only that the backend's probes time out, which also happens when it is merely busy. So
+a worker adds what it alone can see: while any of its connections hears from the backend, all of
+them stay.
 """
 
 from collections.abc import Iterable

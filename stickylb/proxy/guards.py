@@ -10,7 +10,8 @@ from stickylb.routing.clients import Networks
 
 _T = TypeVar("_T")
 _Segments = tuple[str, ...]
-# The hosts in the index of routes that a request's host matches, or None if it could be any.
+# The hosts in the index of routes that a request's host matches. None if the host is malformed, and
+# so could be read as any.
 _Patterns = Sequence[str] | None
 
 
@@ -51,7 +52,9 @@ class _Index(Generic[_T]):
 
 class Applying(NamedTuple):
     allows: list[Allow]
-    rates: list[Policy]  # of the routes that the request misses only by its spelling, one a scope
+    # The policies of the routes that the request misses only by its spelling, one for each rate
+    # scope.
+    rates: list[Policy]
 
 
 class Guards:
@@ -68,7 +71,8 @@ class Guards:
         self._usual: dict[tuple[str, str], Applying] = {}  # by route and host
 
     def applying(self, route: Route, host: str, path: str) -> Applying:
-        # Most paths are plain, and lack every guard's last segment. They all fare alike.
+        # Most paths are plain, and contain no guard's last segment. The same guards apply to all
+        # such paths, so the result is cached.
         is_usual = readings.is_plain(path) and self._last_segments.isdisjoint(
             path.lower().split("/")
         )
@@ -90,9 +94,11 @@ class Guards:
         allows = [each for each in over(None, patterns, asked, in_order) if each.name not in exempt]
         of_pool = over(route.pool, patterns, sent, in_order)
         allows += (each for each in of_pool if each.depth > exemptions.depth or not in_order)
-        if prefix and sent and sent[: len(prefix)] == prefix:  # which a backend may strip again
+        if prefix and sent and sent[: len(prefix)] == prefix:
+            # The stripped path may begin with the prefix again, which the backend may strip too.
             allows += over(route.pool, patterns, sent[len(prefix) :], in_order)
-        # Among the routes that match it as it is spelled, the first has rightly won.
+        # Skip the routes that match the path as it is spelled, because routing has already chosen
+        # among those.
         spelled = f"{path}/" if in_order and patterns is not None else ""
         rates = self._rates.over(route.pool, patterns, asked, in_order)
         missed = {

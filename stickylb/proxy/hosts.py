@@ -2,13 +2,15 @@
 
 from stickylb.http1.request import AUTHORITY
 
-# What follows from a host is remembered, for so many that are no longer than this with their ports.
+# The bounds of the caches that are keyed by host: how many hosts they keep, and the longest, with
+# its port.
 MOST_REMEMBERED = 8192
 LONGEST = 260
 
 
 def patterns(authority: str) -> list[str] | None:
-    """None if it is not the name of a host."""
+    """The empty host, the name, and each suffix of it that begins with a dot. None if `authority`
+    is not a valid host."""
     if not (match := AUTHORITY.fullmatch(authority)) or match[1].endswith(".."):
         return None
     host = match[1].lower().removesuffix(".")

@@ -8,15 +8,19 @@ W = TypeVar("W")
 
 
 class Line(Generic[W]):
-    """A client's requests keep their order, and after each the client goes to the back.
+    """A fair queue. Each client's requests keep their order, and after each is served the client
+    goes to the back.
 
-    So a request waits for at most one of each other client's, however many those have sent.
+    So a client's next request waits for at most one request of each other client, however many
+    those have sent.
     """
 
     def __init__(self) -> None:
-        # The next client comes first. Each has its requests, and when its wait for a turn began.
+        # The clients in order of turn. Each has its requests, and when it began to wait for its
+        # turn.
         self._clients: OrderedDict[bytes, tuple[OrderedDict[W, None], float]] = OrderedDict()
-        self._by_count: list[dict[bytes, None]] = []  # the clients that have one request, two, ...
+        # The clients with one request, those with two, and so on.
+        self._by_count: list[dict[bytes, None]] = []
         self._length = 0
 
     def __len__(self) -> int:
@@ -27,7 +31,7 @@ class Line(Generic[W]):
 
     @property
     def turn(self) -> float:
-        """Since when the next client has waited for its turn. Zero if the line is empty."""
+        """When the next client began to wait for its turn. Zero if the line is empty."""
         return next(iter(self._clients.values()))[1] if self._clients else 0.0
 
     def add(self, client: bytes, request: W, now: float) -> None:
@@ -45,13 +49,14 @@ class Line(Generic[W]):
         self._recount(client, len(requests) + 1, len(requests))
 
     def take_turn(self, now: float) -> W:
-        """The next request, which the caller is to remove."""
+        """Move the next client to the back, and return its first request, which the caller must
+        remove."""
         client, (requests, _) = self._clients.popitem(last=False)
         self._clients[client] = requests, now
         return next(iter(requests))
 
     def last_of_the_greediest(self) -> W:
-        """The latest request of the client that has the most."""
+        """The latest request of the client that has the most requests."""
         return next(reversed(self._clients[next(reversed(self._by_count[-1]))][0]))
 
     def _recount(self, client: bytes, was: int, count: int) -> None:

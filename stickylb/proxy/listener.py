@@ -15,9 +15,9 @@ from stickylb.proxy_protocol import Ends
 from stickylb.routing.clients import Networks, parse_ip
 
 BACKLOG = 4096
-_AT_ONCE = 16  # connections accepted before others get a turn
-_REST = 0.1  # when there is no descriptor to accept with
-_LOOKS_APART = 0.01  # between looks for a free descriptor, while clients keep coming
+_AT_ONCE = 16  # connections to accept before other work gets a turn
+_REST = 0.1  # seconds to pause accepting after a shortage, such as of descriptors
+_LOOKS_APART = 0.01  # seconds between checks for a free descriptor, while clients keep coming
 
 
 class Acceptor:
@@ -32,7 +32,8 @@ class Acceptor:
     ) -> None:
         """`serve` makes a connection's protocol, given what its PROXY header said.
 
-        A handshake takes up a connection too, so its client's `claim` is made before it.
+        A connection counts against its client's limit during the handshake too, so `claim` is
+        called before the handshake.
         """
         self._free_descriptors, self._claim = free_descriptors, claim
         self._socket, self._serve, self._has_room = sock, serve, has_room
@@ -61,16 +62,18 @@ class Acceptor:
     async def start(self) -> None:
         if not self._listener.certificates and self._listener.proxies is None:
             try:
-                # The event loop's own way is much the faster.
+                # With no handshake to do, let the event loop accept, which is much faster.
                 self._server = await self._loop.create_server(
                     lambda: self._serve(self._listener, None, None),
                     sock=self._socket.dup(),
                     backlog=BACKLOG,
                 )
-            except OSError as error:  # there is no descriptor to spare, or it has been stopped
+            except OSError as error:
+                # There is no descriptor to spare, or the acceptor has been stopped.
                 if shortages.note(error):
                     self._restarting = self._loop.create_task(self._start_later())
-        if self._server is not None and self._socket.fileno() < 0:  # it was stopped meanwhile
+        if self._server is not None and self._socket.fileno() < 0:
+            # The acceptor was stopped meanwhile.
             self._server.close()
         self._listen()
 
@@ -79,7 +82,8 @@ class Acceptor:
         await self.start()
 
     def stop(self) -> None:
-        """Accept those who are already waiting, whom closing would reset, and then no more."""
+        """Stop accepting. Closing the socket would reset the connections in its listen queue, so
+        those are accepted first."""
         if self._server is not None:
             self._server.close()
         self._loop.remove_reader(self._socket.fileno())
@@ -87,7 +91,7 @@ class Acceptor:
         self._socket.close()
 
     def release(self) -> socket.socket:
-        """Accept no more, and give the socket up, with those who are waiting, to a successor."""
+        """Stop accepting, and return the socket with its listen queue intact, for a successor."""
         if self._server is not None:
             self._server.close()
         self._loop.remove_reader(self._socket.fileno())
@@ -102,10 +106,11 @@ class Acceptor:
             self._loop.add_reader(self._socket.fileno(), self._client_came)
 
     def _client_came(self) -> None:
-        """Without a descriptor, the event loop closes a new connection and tells nobody.
+        """Check for a free descriptor, because without one the event loop closes a new connection
+        and reports nothing.
 
-        So we look for a free one when a client comes. Those who come during the pause that follows
-        share the look at its end, and so a flood of them costs no more than a few.
+        After a check there is a pause. The clients that come during the pause share one check at
+        its end, so a flood of them costs no more than a few.
         """
         self._loop.remove_reader(self._socket.fileno())
         self._loop.call_later(_LOOKS_APART, self._end_pause, self._has_descriptor())
@@ -154,7 +159,8 @@ class Acceptor:
         except ValueError as error:
             sock.close()
             self._complaints.log("warning", "refused a connection", sender=peer, reason=str(error))
-        except (OSError, MemoryError) as error:  # also a health check that connects and closes
+        except (OSError, MemoryError) as error:
+            # This includes a health check that connects and closes.
             sock.close()
             if not shortages.note(error) and isinstance(error, OSError):
                 logs.log("debug", "no handshake", sender=peer, reason=dialling.describe(error))
@@ -176,9 +182,10 @@ class Acceptor:
         return None
 
     async def _look_at_hello(self, sock: socket.socket) -> float:
-        """A client that has only HTTP/2 leaves after the handshake, without a word of why.
+        """Log a warning if the client offers only HTTP/2, because it will leave after the handshake
+        without saying why.
 
-        Gives the time that is left for the handshake.
+        Return the seconds that are left for the handshake.
         """
         deadline = self._loop.time() + self._listener.handshake_timeout
         async with asyncio.timeout_at(deadline):
@@ -194,7 +201,8 @@ class Acceptor:
         return {
             "ssl": self._tls,
             "ssl_handshake_timeout": self._listener.handshake_timeout,
-            # A slow reader may still be due bytes. The connection's own deadline ends a stall.
+            # This is long because a slow reader may still have bytes to take. The connection's own
+            # deadline ends a stall.
             "ssl_shutdown_timeout": self._listener.closing_timeout,
         }
 

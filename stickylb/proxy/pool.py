@@ -1,4 +1,5 @@
-"""A pool as one worker knows it: where a request goes first, and what its response pins."""
+"""A pool as one worker knows it: which backend a request tries first, and how the response ties its
+session to a backend."""
 
 import sys
 from random import getrandbits
@@ -21,7 +22,8 @@ from stickylb.routing.layout import address_key, text_key
 from stickylb.routing.ring import Ring
 from stickylb.routing.tiers import Tiers
 
-# Unknown keys abound when, within one period, this many differ and they are this share of all.
+# The `unknown` warning is due when, within one period, this many different keys are unknown, and
+# this share of the requests with a key have an unknown one.
 _PERIOD = 60.0
 _MANY_UNKNOWN = 10
 _SHARE_UNKNOWN = 0.2
@@ -31,7 +33,7 @@ Placement = tuple[int, str | None, Session | None]
 
 
 class LivePool:
-    """It is ready for use after its first `update`."""
+    """A pool's live state, which is ready for use after the first `update`."""
 
     def __init__(
         self, name: str, spec: Pool, rows: Rows, control: ControlLink, secure_hosts: SecureHosts
@@ -43,15 +45,16 @@ class LivePool:
         self._keys, self.issues = keys.reader(spec.key), keys.issues(spec.key)
         self._ours = OwnCookie(spec.cookie, secure_hosts, self._warn)
         self._period_ends = 0.0
-        self._keyed = self._unknown = 0  # requests in this period
+        # This period's requests with a key, and those whose key is unknown.
+        self._keyed = self._unknown = 0
         self._unknown_keys: set[int] = set()
 
     def update(self, spec: Pool, points: Ring, table: HoldReader | None) -> list[LiveBackend]:
-        """Returns the backends that are gone."""
+        """Apply a snapshot's settings, and return the backends that are gone."""
         was, self.spec = self.spec, spec
         old, self.backends = self.backends, {}
         for each in spec.backends:
-            name = sys.intern(each.name)  # as it is in the ring and the tiers
+            name = sys.intern(each.name)  # the ring and the tiers intern their names too
             if name in old and old[name].spec.series == each.series:
                 self.backends[name] = old.pop(name)
                 self.backends[name].update(each)
@@ -78,7 +81,8 @@ class LivePool:
         return self._disconnected(list(old.values()))
 
     def retire(self, row: Row) -> list[LiveBackend]:
-        """Returns its backends. What is still on its way to one is counted in `row`."""
+        """Return the pool's backends, which are all gone. Requests that have yet to reach a backend
+        are counted in `row`."""
         gone, self.backends = list(self.backends.values()), {}
         self._rows.give_back(self.row)
         self.row, self._least = row, None
@@ -96,7 +100,8 @@ class LivePool:
     # The request.
 
     def place(self, request: Request | None, address: bytes, https: bool, now: float) -> Placement:
-        """Without a request it is a TCP connection, which has no key but its address."""
+        """Choose the first backend to try. `request` is None for a TCP connection, whose only key
+        is its address."""
         spec, holding = self.spec, self.holding
         texts = self._keys(request) if self._keys and request else None
         if texts:
@@ -110,21 +115,26 @@ class LivePool:
             session = holding.find_learned(sent, now) if sent else None
         if self.cookie is not None and request:
             learned, session = session, self.cookie.find(request, https, self._pinned)
-            if learned and learned.pinned and not session.pinned:  # before our cookie was in use
+            if learned and learned.pinned and not session.pinned:
+                # The client has a key that was learned before our cookie was in use.
                 return position, learned.pinned, session
         elif session is not None:
             self._keyed += 1
-        # A TCP client can bring back neither a cookie nor a key, so only `by: none` frees it.
+        # A TCP client can bring back neither a cookie nor a key, so it is placed freely only with
+        # `by: none`. Otherwise it goes by its address.
         elif spec.placement and not texts and (request or not spec.pins):
             session = Session()
             session.unbound = True
         elif holding is not None:
             session = holding.find(key.session, now)
-            # A hold from before `learn` was turned on still counts, but no such hold is made.
+            # A hold on the key's hash, from before `learn` was turned on, still counts. Without one
+            # the key is unknown, and no such hold is made.
             if spec.placement and request and session.pin is None:
                 session = self._unknown_session(request, address, now)
         elif request is None or request.upgrade or self.issues:
-            session = Session(key.session)  # a tunnel may be open when `hold` is turned on
+            # A tunnel needs a session even with no holds, because `hold` may be turned on while it
+            # is open. A key that backends can issue needs one for the `unlearned` warning.
+            session = Session(key.session)
         if session is None:
             return position, self.tiers.first(position), None
         if texts and session.text is None:
@@ -134,7 +144,8 @@ class LivePool:
         return position, session.pinned or self.tiers.first(position), session
 
     def key_text(self, request: Request | None, address: bytes, session: Session | None) -> str:
-        """What identifies the session, for the log. Empty if a backend has yet to issue that."""
+        """The text that identifies the session, for the log. Empty if a backend has yet to issue
+        the key."""
         if session is not None and (known := session.issued_key or session.text):
             return known
         if self._keys and request and (texts := self._keys(request)):
@@ -144,7 +155,8 @@ class LivePool:
         return address_key(address, self.spec.ipv4_prefix, self.spec.ipv6_prefix, "stickylb").text
 
     def _unknown_session(self, request: Request, address: bytes, now: float) -> Session:
-        """It may have begun before `learn`, and be pinned by its address's hold or our cookie."""
+        """The session of a request whose key has no hold. It may have begun before `learn` was
+        turned on, and so be pinned by our cookie or by a hold on its address."""
         assert self.holding is not None
         cookies = map(token_in, self._ours.values(request.headers("Cookie"))[1])
         key = address_key(address, self.spec.ipv4_prefix, self.spec.ipv6_prefix, self.spec.layout)
@@ -165,7 +177,7 @@ class LivePool:
         return position, name, session
 
     def count_unknown(self, position: int, now: float) -> None:
-        """A request has a key that no balancer knows."""
+        """Count a request whose key no balancer knows, and warn if there are many."""
         self.row.words[UNKNOWN] += 1
         if now >= self._period_ends:
             self._period_ends, self._keyed, self._unknown = now + _PERIOD, 0, 0
@@ -183,7 +195,8 @@ class LivePool:
     def learn(
         self, session: Session, backend: LiveBackend, request: Request, response: Response
     ) -> bool:
-        """Says whether the response must wait until the hold for a key in it is confirmed."""
+        """Learn any key that the response issues. Return whether the response must wait until the
+        key's hold is confirmed."""
         issued = self.issues.read(request, response) if self.issues else None
         if issued is None or not (issued.keys or issued.ended or session.unknown):
             return False
@@ -195,7 +208,7 @@ class LivePool:
         return False
 
     def served(self, session: Session, backend: LiveBackend, tunnel: bool) -> None:
-        """Hold the session where it was served, if that is due."""
+        """Hold the session on the backend that served it, if a hold is due."""
         session.end_placement()
         if self.holding is not None and session.key:
             self.holding.served(session, backend.spec, tunnel)
@@ -209,9 +222,9 @@ class LivePool:
         head: bytes,
         tunnel: bool,
     ) -> bytes:
-        """A response's head, with our cookie if that is due.
+        """Return a response's head, with our cookie added if it is due.
 
-        `client` is its address, and whether it used HTTPS.
+        `client` is the client's address, and whether it used HTTPS.
         """
         if self.cookie is None:
             return head

@@ -1,6 +1,7 @@
 """The step between choosing a backend and dialling it: a request may have to wait for a slot.
 
-It is refused instead if waiting requests would take the connections that other backends need.
+The request is refused instead if waiting requests would take the connections that other backends
+need.
 """
 
 from abc import abstractmethod
@@ -15,21 +16,22 @@ from stickylb.proxy.http.orphan import Orphan
 from stickylb.proxy.queueing import Ticket
 from stickylb.proxy.refusal import Overload
 
-_LOOKS_APART = 0.5  # for a hang-up that is hidden behind a body which we are not reading
+# Seconds between checks for a hang-up, which may be hidden behind a body that we are not reading.
+_LOOKS_APART = 0.5
 
 
 class Queued(Dispatch):
-    """A subclass sets `_client`, and makes the rest zero."""
+    """A subclass must set `_client`, and set the other attributes to zero or False."""
 
     __slots__ = ("_client", "_has_slot", "is_queued", "waited")
     _client: ClientConnection
-    _has_slot: bool  # it counts in its backend's `working_on`
+    _has_slot: bool  # the request counts in its backend's `working_on`
     is_queued: bool
     waited: float
 
     @abstractmethod
     def _size(self) -> int:
-        """The bytes that it holds."""
+        """The memory that the request takes, in bytes."""
 
     def _try(self, backend: LiveBackend, now: float) -> None:
         if self._client.clients.admission.crowded and self._is_backlog(backend):
@@ -38,7 +40,7 @@ class Queued(Dispatch):
             backend, slots
         ):
             return self._wait(backend, now)
-        # As in Dispatch, but a call would cost every request.
+        # This repeats Dispatch._try, to save a call on every request.
         self.backend, self._has_slot = backend, True
         backend.working_on += 1
         backend.row.words[IN_FLIGHT] += 1
@@ -55,7 +57,8 @@ class Queued(Dispatch):
         return clients.admission.is_backlog(at_backend, in_pool if clients.pools > 1 else 0)
 
     def _is_free(self) -> bool:
-        """Whether any backend will do. A login that belongs to a connection must stay with it."""
+        """Whether the request may go to any backend. A client with a login that belongs to a
+        connection must stay with that connection."""
         unbound = self.session is not None and self.session.unbound
         return unbound and self.pool.spec.placement != "ip" and self._client.private is None
 
@@ -64,7 +67,8 @@ class Queued(Dispatch):
         since = now - self.waited
         client = self._client.clients.limits.client_of(self._address)
         self._client.deadline = min(since + queue.timeout, now + _LOOKS_APART)
-        # After a failover it keeps to its preference list, which has the failed backend behind it.
+        # After a failover, the request waits only for the next backend on its preference list, so
+        # that it cannot return to the one that failed.
         if self._order is None and self._is_free() and queue.serves_any(backend):
             in_order = map(
                 pool.backends.__getitem__, pool.tiers.order(self._position, backend.name)
@@ -84,7 +88,7 @@ class Queued(Dispatch):
         else:
             self._client.deadline = min(timeout, now + _LOOKS_APART)
 
-    # What the queue says.
+    # Calls from the queue.
 
     def admit(self, backend: LiveBackend, now: float) -> None:
         if self._client.has_hung_up():
@@ -111,7 +115,8 @@ class Queued(Dispatch):
             return bool(pool.backends)
         if pool.backends.get(awaited.name) is not awaited:
             return False
-        if self._order is not None:  # its own backend has failed it already
+        if self._order is not None:
+            # The request has failed over, so placing it again would pick the backend that failed.
             return awaited.spec.keeps_sessions
         if self.session is not None and self.session.unbound:
             return awaited.name in pool.tiers.first_tier(self._position)

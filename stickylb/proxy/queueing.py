@@ -1,8 +1,9 @@
 """A pool's queue: where requests wait for a slot at a backend that has max_requests.
 
-Each such backend has a line, for the requests that must go there. The pool has one more, for those
-that could go anywhere. A free slot goes to whichever request, in either line and in any worker, has
-waited longest for its turn. A worker that finds a slot to be another's wakes that worker.
+Each such backend has a line, for the requests that must go there. The pool has one more line, for
+those that could go anywhere. A free slot goes to whichever request, in either line and in any
+worker, has waited longest for its turn. If that request is in another worker, this worker wakes
+that one.
 """
 
 import asyncio
@@ -18,26 +19,28 @@ from stickylb.proxy.backend import LiveBackend
 from stickylb.proxy.line import Line
 from stickylb.proxy.refusal import Overload, Refusal
 
-MOST_BYTES = 128 << 20  # of heads and bodies, in one worker's part of one pool's queue
+# The most bytes of heads and bodies in one worker's part of one pool's queue.
+MOST_BYTES = 128 << 20
 _FIRST_REST, _LONGEST_REST = 0.2, 5.0
 
 
 class Waiter(Protocol):
     # The queue sets these.
     is_queued: bool
-    waited: float  # seconds, in all the lines that it has left
+    waited: float  # the total seconds spent in the lines that it has left
 
     def admit(self, backend: LiveBackend, now: float) -> None:
-        """It has a slot, and must count in `working_on` or give it up before it returns."""
+        """The waiter has been given a slot. Before this returns, it must either count in the
+        backend's `working_on`, or give the slot up."""
 
     def reconsider(self, awaited: LiveBackend | None, now: float) -> None:
-        """The pool has changed, so it may belong elsewhere."""
+        """The pool has changed, so the waiter may now belong at another backend."""
 
     def fail(self, refusal: Refusal) -> None: ...
 
 
 class Ticket(NamedTuple):
-    backend: LiveBackend | None  # None if any will do
+    backend: LiveBackend | None  # None if any backend will do
     client: bytes
     since: float
     size: int  # in bytes
@@ -48,9 +51,11 @@ class Queue:
         self._rows, self._shared = rows, QueueRow(rows, series)
         self._control = rows.control
         self.tickets: dict[Waiter, Ticket] = {}
-        self._lines: dict[LiveBackend | None, Line[Waiter]] = {}  # those that are not empty
+        # Only the lines that are not empty.
+        self._lines: dict[LiveBackend | None, Line[Waiter]] = {}
         self._for_any: dict[LiveBackend, None] = {}  # the backends that serve the pool's own line
-        self._freed: dict[LiveBackend, None] = {}  # until the event loop's next turn
+        # The backends with a freed slot, which is filled on the event loop's next turn.
+        self._freed: dict[LiveBackend, None] = {}
         self._bytes = 0
         self._last_wait = 0.0
 
@@ -69,7 +74,8 @@ class Queue:
                 backend.publish_slots()
 
     def forget(self, backend: LiveBackend) -> None:
-        """It has no cap any more. Whoever waits for it goes on at the next `review`."""
+        """Stop limiting a backend's requests. Those that wait for it proceed at the next
+        `review`."""
         if backend.slots is not None:
             backend.slots.give_back()
             backend.slots = None
@@ -90,7 +96,8 @@ class Queue:
     def takes_at_once(self, backend: LiveBackend, slots: QueueRow) -> bool:
         """Take a slot, if one is free and nobody waits in the pool.
 
-        Every request to such a backend comes here, so a lone worker makes no further call.
+        Every request to a backend with max_requests comes here, so the checks are written inline,
+        and a lone worker makes no further call.
         """
         if self.tickets:
             return False
@@ -115,7 +122,8 @@ class Queue:
     def enter(
         self, waiter: Waiter, ticket: Ticket, choices: Iterable[LiveBackend], now: float
     ) -> None:
-        """It may be admitted, to one of its `choices`, or refused before this returns."""
+        """Queue a request. Before this returns, it may be admitted to one of its `choices`, or
+        refused."""
         if (line := self._lines.get(ticket.backend)) is None:
             line = self._lines[ticket.backend] = Line()
         line.add(ticket.client, waiter, now)
@@ -123,7 +131,9 @@ class Queue:
         self._bytes += ticket.size
         self._publish(ticket.backend)
         fence()
-        if len(line) > 1:  # those ahead of it have found every slot taken, but for these
+        if len(line) > 1:
+            # The requests ahead of this one found every slot taken, so only slots that were just
+            # freed can be available.
             choices = list(self._freed)
         for backend in choices:
             self._fill_slots(backend, now)
@@ -132,7 +142,7 @@ class Queue:
         self._shed(now)
 
     def grow(self, waiter: Waiter, size: int) -> None:
-        """More of its body has come."""
+        """Count `size` more bytes of a waiting request's body."""
         ticket = self.tickets[waiter]
         self.tickets[waiter] = ticket._replace(size=ticket.size + size)
         self._bytes += size
@@ -173,13 +183,15 @@ class Queue:
     # Handing out slots.
 
     def free_slot(self, backend: LiveBackend) -> None:
-        """It is filled a moment later, as the request that had it is in the middle of ending."""
+        """Free a slot. It is filled on the event loop's next turn, because the request that had it
+        is still ending."""
         backend.working_on -= 1
         if (slots := backend.slots) is None:
             return
         slots.words[SLOTS] = backend.working_on
         if not self.tickets:
-            for other in self._shared.known:  # one that we have yet to meet looks for itself
+            # A worker that we do not know of yet will find the slot at its own next sweep.
+            for other in self._shared.known:
                 if other.words[IN_POOL]:
                     break
             else:
@@ -194,7 +206,8 @@ class Queue:
             self._fill_slots(backend, now)
 
     def look(self) -> None:
-        """For slots and room that other workers have freed or taken, and for those of the dead."""
+        """Fill any free slots, and refuse any excess requests. This catches up with what other
+        workers have freed or taken, and with the slots of workers that have died."""
         if not self.tickets:
             return
         now = monotonic()
@@ -225,7 +238,8 @@ class Queue:
     def _ahead_of(
         self, line: Line[Waiter] | None, backend: LiveBackend, takes_any: bool, now: float
     ) -> Other | None:
-        """The worker whose turn at a backend it is, unless that is this one or none."""
+        """The other worker whose turn it is at a backend. None if it is this worker's turn, or
+        nobody waits."""
         if backend.slots is None:
             return None
         rivals = [*backend.slots.others(), *(self._shared.others() if takes_any else ())]
@@ -255,6 +269,8 @@ class Queue:
         return False
 
     # A backend that fails quickly frees its slots first, and so would take the pool's whole line.
+    # After two faults in a row, it takes none of that line for a time, which doubles with each
+    # fault.
 
     def served(self, backend: LiveBackend, is_fault: bool, now: float) -> None:
         if backend.slots is not None:
@@ -272,14 +288,17 @@ class Queue:
     # Refusing.
 
     def refuse_all(self) -> None:
-        """The worker is about to stop. They have not been sent, so their clients may try again."""
+        """Refuse every waiting request, as the worker is about to stop. None has been sent, so
+        their clients may try again."""
         for waiter in list(self.tickets):
             waiter.fail(self.refusal("queue_timeout"))
 
     def _shed(self, now: float) -> None:
-        """The worker with the most waiting refuses, and there the greediest in the longest line.
+        """Refuse requests until the queue is within its limits.
 
-        So neither one client nor one backend can keep the others out of the queue.
+        The worker with the most waiting requests refuses one. It picks its longest line, and there
+        the client with the most requests. So neither one client nor one backend can keep the others
+        out of the queue.
         """
         while own := len(self.tickets):
             if own <= self._size and self._bytes <= MOST_BYTES:

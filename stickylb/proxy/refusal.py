@@ -5,14 +5,14 @@ from math import ceil
 
 class Refusal(Exception):
     def __init__(self, status: int, reason: str, location: str | None = None) -> None:
-        """`reason` is ours, never a client's or a backend's."""
+        """`reason` is our own text, and never a client's or a backend's."""
         super().__init__(reason)
         self.status, self.reason, self.location = status, reason, location
 
 
 class Forbidden(Refusal):
     def __init__(self, guard: str) -> None:
-        """`guard` names the route whose `allow` it is. It is for the log, not for the client."""
+        """`guard` names the route whose `allow` refused the client. It is only for the log."""
         super().__init__(403, "this client's address is not allowed here")
         self.guard = guard
 
@@ -34,6 +34,6 @@ class Overload(Refusal):
     """A refusal of a good request, which may be sent again later."""
 
     def __init__(self, cause: str, retry_after: float = 1) -> None:
-        """`cause` is the word by which it is counted."""
+        """`cause` is the label under which the refusal is counted."""
         super().__init__(*_FOR_NOW[cause])
         self.cause, self.retry_after = cause, max(1, ceil(retry_after))

@@ -1,4 +1,4 @@
-"""Carrying a peer's connection to a backend that it cannot reach itself."""
+"""Relaying a peer's connection to a backend that the peer cannot reach itself."""
 
 import asyncio
 import socket
@@ -10,7 +10,8 @@ from stickylb.proxy.control import ControlLink
 from stickylb.proxy.dialler import CONFIRMED
 from stickylb.proxy.tunnel import RELAY, Side, Tunnels
 
-_DOUBTFUL_CONNECT = 0.25  # seconds that a peer is kept waiting on a path that seems broken
+# The connect timeout, in seconds, when this balancer's own path to the backend seems broken too.
+_DOUBTFUL_CONNECT = 0.25
 
 
 class Relays:
@@ -22,7 +23,8 @@ class Relays:
         """Confirm to the peer once the backend is connected, or else just close."""
         if not self._admission.admits():
             return peer.close()
-        # After a brief outage every balancer doubts its own path, though the backend is back.
+        # Try even if our own path seems broken, but briefly. After a short outage every balancer
+        # doubts its own path, though the backend is back.
         if backend.spec.relayed:
             connect_timeout = min(connect_timeout, _DOUBTFUL_CONNECT)
         self._admission.opened()

@@ -1,4 +1,5 @@
-"""Routes: finding a request's in the index that control has compiled, and what it brings."""
+"""Routes: finding a request's route in the index that control has compiled, and the live state of
+each route."""
 
 from collections.abc import Mapping
 from functools import cache, partial
@@ -37,12 +38,12 @@ class Route:
         self.spec, self.forwarder, self.parser, self.guards = spec, forwarder, parser, guards
         self.policy = policy = setup.policies[spec.policy]
         self.pool: LivePool | None = None
-        self.row = row  # counts what has no pool
+        self.row = row  # counts the requests that have no pool
         self.idle_timeout = setup.idle_timeout
         self.page = setup.page_of(policy)
-        # How long a backend may be silent before we look whether anything is wrong.
+        # How long a backend may be silent before we first check for a timeout or a vanished host.
         self.first_look = min(policy.response_timeout, policy.acknowledgement_timeout)
-        # Whether its requests need these two steps at all.
+        # Whether the route's requests need screening and rewriting at all.
         self.screens = bool(policy.client_rate or guards or policy.maintenance or spec.prefix)
         computes = policy.request_headers.computed or policy.response_headers.computed
         self.rewrites = bool(computes or spec.prefix or policy.request_id)
@@ -58,7 +59,7 @@ class Routes:
 
     def __init__(self, setup: Setup, trusted: Networks, row: Row) -> None:
         guards = Guards(setup) if setup.guards or setup.rate_guards else None
-        # Each of these remembers what it has seen, so routes share them where they can.
+        # Forwarders and parsers cache what they have seen, so routes share them where they can.
         forwarder = cache(partial(Forwarder, trusted=trusted))
         parser = cache(partial(_parser, setup.head_limit))
         self.numbered = []
@@ -80,7 +81,8 @@ class Routes:
             route.pool = pools.get(route.spec.pool)
 
     def find(self, authority: str, target: str) -> Route:
-        """Paths match as they were sent, by whole segments. There is a route that takes any."""
+        """Find a request's route. Paths match as they were sent, by whole segments. Some route
+        always matches."""
         best, tables = self._by_host.get(authority) or self._look_up_host(authority)
         path, end, left = target.partition("?")[0], 0, self._depth
         while tables and left and end >= 0:

@@ -16,7 +16,7 @@ _ACME_CHALLENGE = re.compile(r"/\.well-known/acme-challenge/(?![^?]*(\.\.|%|\\))
 def screen(
     route: Route, client: ClientConnection, request: Request, forwarded: Forwarded, now: float
 ) -> None:
-    """Raises the Refusal."""
+    """Raise a Refusal if any check fails."""
     policy, address, path = route.policy, forwarded.address, request.path
     if policy.client_rate:
         client.clients.limits.check_rate(address, policy, now)
@@ -32,7 +32,8 @@ def screen(
                 client.clients.limits.check_rate(address, other, now)
     if policy.maintenance:
         raise Overload("maintenance", MAINTENANCE_RETRY)
-    # A browser would resolve the page's relative links outside the prefix.
+    # Redirect to add the slash, or a browser would resolve the page's relative links outside the
+    # prefix.
     if path == route.spec.prefix and _opens_a_page(request):
         _, mark, query = request.target.partition("?")
         prefix = whole_prefix(route.spec.prefix, request, client.sender)
@@ -40,7 +41,7 @@ def screen(
 
 
 def _require_https(request: Request, https_port: int | None) -> None:
-    """Raises the redirect, unless the request is a certificate authority's challenge."""
+    """Raise a redirect to HTTPS, unless the request is a certificate authority's ACME challenge."""
     if _ACME_CHALLENGE.match(request.target):
         return
     match = AUTHORITY.fullmatch(request.host)
@@ -53,6 +54,7 @@ def _require_https(request: Request, https_port: int | None) -> None:
 
 
 def _opens_a_page(request: Request) -> bool:
-    """Browsers send the first header when they navigate, and the second only to secure sites."""
+    """Whether a browser is navigating to a page. Sec-Fetch-Mode is sent only to secure sites, so
+    Upgrade-Insecure-Requests counts too."""
     navigates = request.header("Upgrade-Insecure-Requests") is not None
     return request.method == "GET" and (navigates or request.header("Sec-Fetch-Mode") == "navigate")

@@ -1,4 +1,4 @@
-"""One worker's share of the traffic: it turns snapshots into live parts, and keeps their time.
+"""One worker's server: it builds the live objects from each snapshot, and checks their deadlines.
 
 Timeouts are deadlines, which one periodic sweep checks. No other part refers back to this one.
 """
@@ -40,11 +40,14 @@ from stickylb.routing.clients import Networks, format_ip
 from stickylb.routing.ring import Ring, from_buffer
 
 SWEEP = 0.1
-SWEEPS_PER_REPORT = 2  # of traffic, to control
-SWEEPS_PER_CHORE = 4  # sessions and idle backend connections need less care than deadlines
+SWEEPS_PER_REPORT = 2  # sweeps between reports of traffic to control
+# Sessions, frozen backends and idle backend connections are checked less often than deadlines.
+SWEEPS_PER_CHORE = 4
 # At a stop, a client that was heard from this recently may have a request on the way.
 STOPPING_IDLE = 0.5
-LAST_CALL = 0.25  # before a stop cuts what is left, requests that still wait are told why
+# Queued requests are refused this long before a stop cuts what is left, so that their clients are
+# told why.
+LAST_CALL = 0.25
 # A worker that is full only for a moment must not have its balancer taken out of service.
 UNREADY_AFTER = 1.0
 
@@ -69,8 +72,8 @@ class Server:
         self._secure_hosts = SecureHosts()
         self._pools: dict[str, LivePool] = {}
         self._acceptors = Acceptors(self._admission, self._limits, self._serve, self._close_idle)
-        self._kinds: set[tuple[object, ...]] = set()  # of the listeners
-        self._retired: list[LiveBackend] = []  # until their last requests end
+        self._kinds: set[tuple[object, ...]] = set()  # the `kind` of each listener
+        self._retired: list[LiveBackend] = []  # removed backends, until their last requests end
         self._sweeps, self._last_able = 0, monotonic()
         logging.getLogger("asyncio").addFilter(tls.is_worth_logging)
         self._loop.add_signal_handler(sharing.WAKE, self._look_at_queues)
@@ -80,7 +83,7 @@ class Server:
     def apply(
         self, snapshot: Snapshot, memories: Mapping[int, mmap], sockets: Mapping[int, socket.socket]
     ) -> None:
-        """`sockets` has those that came with the snapshot."""
+        """Apply a snapshot. `sockets` has the listening sockets that came with it."""
         if snapshot.setup is not None:
             self._configure(snapshot.setup)
         self._acceptors.configure(self._setup.listeners, self._routes, snapshot.sockets, sockets)
@@ -143,7 +146,8 @@ class Server:
     ) -> asyncio.Protocol:
         if listener.tcp is None:
             client = ClientConnection(self._clients, listener, ends, claim)
-            client.moving |= kind(listener) not in self._kinds  # it changed during a handshake
+            # The listener changed during a handshake.
+            client.moving |= kind(listener) not in self._kinds
             return client
         route = routes.numbered[listener.tcp]
         parts = self._control, self._dialler, self._tunnels, self._admission, self._limits
@@ -183,7 +187,9 @@ class Server:
         for client in [client for client in self._clients.open if client.deadline <= now]:
             try:
                 client.expire(now)
-            except Exception:  # it would be due again at each sweep, and stop all that follows
+            except Exception:
+                # Otherwise the client would fail again at each sweep, and skip the rest of the
+                # sweep each time.
                 logging.getLogger("stickylb").exception("closing a connection on an internal error")
                 client.abort(reset=True)
         self._tunnels.sweep(now, SWEEP)
@@ -207,7 +213,8 @@ class Server:
         self._rows.beat(lack if now - self._last_able >= UNREADY_AFTER else Lack.NOTHING)
 
     def _lack(self) -> Lack:
-        """What a new client would be refused for. Idle backend connections would give way to it."""
+        """Find what this worker lacks to serve a new client. Idle backend connections count as free
+        descriptors, as they would be closed to make room."""
         if not self._admission.has_room(ahead=self._acceptors.greeting):
             return Lack.ROOM
         if shortages.has_two_descriptors() or any(each.idle for each in self._backends()):
@@ -235,16 +242,17 @@ class Server:
         return not (self._admission.open or self._acceptors.greeting)
 
     async def retire(self) -> None:
-        """Return once every connection has ended by itself.
+        """Stop accepting, and return once every connection has ended by itself.
 
-        To close an idle one would fail a request that is on its way. So each is asked to close
-        with its next response, or else ends at `timeouts.idle`, as it always would.
+        Closing an idle connection could fail a request that is on its way. So each client is asked
+        to close with its next response, or else its connection ends at `timeouts.idle` as usual.
         """
         self._acceptors.stop(for_good=False)
         self._clients.retiring = True
         for client in self._clients.open:
             client.moving = True
-        await asyncio.sleep(SWEEP)  # for those that were accepted in this turn of the loop
+        # Let the connections that were accepted in this turn of the loop be counted.
+        await asyncio.sleep(SWEEP)
         while not self._is_empty:
             await asyncio.sleep(SWEEP)
         self._control.flush()

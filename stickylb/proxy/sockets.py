@@ -1,4 +1,4 @@
-"""What a transport does not tell of its socket, or let us ask of it."""
+"""Socket state and options that asyncio's transports do not expose."""
 
 import asyncio
 import fcntl
@@ -10,22 +10,24 @@ import termios
 from contextlib import suppress
 
 _SALVAGE = 65536
-_PEER_CLOSED = getattr(select, "POLLRDHUP", select.POLLHUP)  # only Linux has the first
+_PEER_CLOSED = getattr(select, "POLLRDHUP", select.POLLHUP)  # only Linux has POLLRDHUP
 
 
 def reset_on_close(transport: asyncio.BaseTransport, reset: bool = True) -> None:
-    """Where a close ends a body, only a reset shows that it was cut.
+    """Set whether closing the socket resets the connection, even if the process is killed.
 
-    This holds even if the process is killed. A reset discards what has yet to be sent.
+    If a close marks the end of a body, only a reset shows that the body was cut. A reset discards
+    what has yet to be sent.
     """
-    with suppress(OSError, AttributeError):  # it has just closed
+    with suppress(OSError, AttributeError):  # the socket has just closed
         transport.get_extra_info("socket").setsockopt(
             socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", reset, 0)
         )
 
 
 def abort(transport: asyncio.WriteTransport) -> None:
-    """A TLS transport goes on to write after it has called us, and logs an error if it cannot."""
+    """Abort a transport. Under TLS this waits for the loop's next turn, because the transport may
+    write after it has called us, and logs an error if it cannot."""
     if transport.get_extra_info("sslcontext") is None:
         transport.abort()
     else:
@@ -43,7 +45,7 @@ def unsent(transport: asyncio.Transport) -> int:
 
 def has_hung_up(transport: asyncio.BaseTransport) -> bool:
     """Whether the other end has closed, though we have yet to read all that it sent."""
-    with suppress(OSError, AttributeError, ValueError):  # it has just closed
+    with suppress(OSError, AttributeError, ValueError):  # the socket has just closed
         watch = select.poll()
         watch.register(transport.get_extra_info("socket").fileno(), _PEER_CLOSED)
         return bool(watch.poll(0))
@@ -51,7 +53,7 @@ def has_hung_up(transport: asyncio.BaseTransport) -> bool:
 
 
 def salvage(transport: asyncio.BaseTransport) -> bytes:
-    """What the kernel still has of a connection that a failed write is ending."""
+    """Read what the kernel has received on a connection that a failed write is ending."""
     with suppress(OSError, AttributeError):
         if transport.get_extra_info("sslcontext") is None:
             return os.read(transport.get_extra_info("socket").fileno(), _SALVAGE)
@@ -59,7 +61,7 @@ def salvage(transport: asyncio.BaseTransport) -> bytes:
 
 
 def keep_unread(transport: asyncio.BaseTransport) -> None:
-    """While it is paused, a TLS transport reads ahead, and if it meets the end of the stream it
-    drops all that it read. So let it stop as soon as it holds anything."""
+    """Stop a paused TLS transport from reading ahead, because if it met the end of the stream it
+    would drop all that it had read."""
     if limit := getattr(transport, "set_read_buffer_limits", None):
         limit(high=1, low=0)

@@ -20,8 +20,8 @@ from stickylb.routing.clients import parse_ip
 
 
 class TcpConnection(Dispatch, asyncio.Protocol):
-    """A client that leaves while its backend is dialled is still joined to it, as it may have
-    left a message: that is how some protocols are used."""
+    """A client that closes while its backend is being dialled is still joined to the backend,
+    because some protocols send a message and close at once."""
 
     def __init__(
         self,
@@ -35,7 +35,8 @@ class TcpConnection(Dispatch, asyncio.Protocol):
         claim: Claim | None,
         proxied: bool,
     ) -> None:
-        """`ends` is what a PROXY header said, if the connection is `proxied` for some client."""
+        """`proxied` says that the listener takes a PROXY header, and `ends` is what the header
+        said. A proxy's own health check has no `ends`."""
         super().__init__(control, dialler, None)
         self._tunnels, self._admission, self._route = tunnels, admission, route
         self._claimed, self._near, self._https = ends, Side(), False
@@ -44,7 +45,8 @@ class TcpConnection(Dispatch, asyncio.Protocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         peer, local = transport.get_extra_info("peername"), transport.get_extra_info("sockname")
-        if not (peer and local):  # it has been reset already, as a health check's often is
+        if not (peer and local):
+            # The connection has been reset already, as a health check's often is.
             self._release_claim()
             return transport.close()
         self._ends = self._claimed or Ends(peer[:2], local[:2])
@@ -55,7 +57,7 @@ class TcpConnection(Dispatch, asyncio.Protocol):
         is_greedy = claim is not None and not claim.granted
         admitted = not is_greedy and self._admission.admits()
         self._admission.opened()
-        if not admitted:  # which has been counted
+        if not admitted:  # the refusal has been counted already
             return self._close(Overload("client_connections" if is_greedy else "connections"))
         try:
             if self._route.policy.client_rate:
@@ -75,7 +77,9 @@ class TcpConnection(Dispatch, asyncio.Protocol):
         dial = self._dialler.dial(backend, Side, timeout, http=False, preamble=preamble)
         far, _ = await self._timed(dial)
         self._task = None
-        if self._is_health_check:  # whose hold would never end, nor let a drain finish
+        if self._is_health_check:
+            # A health check gets no hold, because the hold would never expire, and so no drain
+            # could finish.
             self.session = None
         if self.session is not None:
             self.pool.served(self.session, backend, tunnel=True)
@@ -84,7 +88,7 @@ class TcpConnection(Dispatch, asyncio.Protocol):
         if line := self._account(TCP):
             tunnel.record = TunnelRecord(line)
         tunnel.begin()
-        self._admission.closed()  # the tunnel counts in its place
+        self._admission.closed()  # the tunnel now counts as the open connection
 
     def fail(self, refusal: Refusal) -> None:
         if isinstance(refusal, Overload):
@@ -96,7 +100,7 @@ class TcpConnection(Dispatch, asyncio.Protocol):
             self._claim.release()
 
     def _close(self, refusal: Refusal) -> None:
-        """There is no way to tell the client why."""
+        """Count and log a refusal, and close. Plain TCP has no way to tell the client why."""
         self._give_up()
         self._release_claim()
         self._account(refusal.status, reason=refusal.reason)
@@ -104,7 +108,7 @@ class TcpConnection(Dispatch, asyncio.Protocol):
         self._near.transport.abort()
 
     def _account(self, code: int, **fields: str) -> Fields | None:
-        """Returns what it has logged."""
+        """Count the connection, and log it if the access log is on. Return the line's fields."""
         pool, line = self._route.pool, None
         (self.backend or pool or self._route).row.count_request(code, None)
         if self._route.policy.access_log:

@@ -10,7 +10,7 @@ from stickylb.ipc.snapshot import Certificate
 from stickylb.proxy import tickets
 
 
-@lru_cache(maxsize=16)  # so that the sockets of one listener share one
+@lru_cache(maxsize=16)  # so that the sockets of one listener share a context
 def server_context(
     certificates: tuple[Certificate, ...], http: bool, ticket_secret: bytes = b""
 ) -> ssl.SSLContext:
@@ -29,8 +29,8 @@ def server_context(
     if len(contexts) > 1:
         contexts[0].sni_callback = choose
     if ticket_secret:
-        # OpenSSL uses the first context's keys, whichever one SNI chooses. They depend on the
-        # certificates, so that no session outlives the one that it began with.
+        # OpenSSL uses the first context's keys, whichever context SNI chooses. The keys depend on
+        # the certificates, so that no TLS session outlives the certificate that it began with.
         tickets.set_keys(contexts[0], b"".join((ticket_secret, *(c.chain for c in certificates))))
     return contexts[0]
 
@@ -45,9 +45,12 @@ def report_unraisable(event: "sys.UnraisableHookArgs") -> None:
 
 
 def is_worth_logging(record: logging.LogRecord) -> bool:
-    """A filter for asyncio's logger. One turn of the loop may read a side many times before it
-    reports the loss of the other. Under TLS it warns of each write in between, and calls it fatal
-    when it cannot answer on a connection whose loss it is about to report."""
+    """A filter for asyncio's logger, which drops two harmless messages about TLS connections.
+
+    One turn of the loop may read one side of a tunnel many times before it reports the loss of the
+    other side, and it warns of each write in between. It also logs a fatal error when it cannot
+    write to a connection whose loss it is about to report.
+    """
     error = record.exc_info[1] if record.exc_info else None
     if isinstance(error, RuntimeError) and str(error).endswith("the handler is closed"):
         return not str(record.msg).startswith("Fatal error on SSL protocol")

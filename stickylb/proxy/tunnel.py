@@ -1,10 +1,10 @@
 """Two connections joined byte for byte: after an upgrade, from a TCP listener, or for a relay.
 
-Nothing is parsed. Each side reads no faster than the other is written, and a half-close is
+Nothing is parsed. Each side is read no faster than the other takes the bytes, and a half-close is
 passed on.
 
-A *raw* tunnel carries a protocol that may end only with a close. So unless both sides have ended,
-it ends with a reset, even at this process's death.
+A *raw* tunnel carries a protocol in which a close may be the only mark of the end. So unless both
+sides have finished sending, it ends with a reset, even if this process dies.
 """
 
 import asyncio
@@ -23,11 +23,15 @@ from stickylb.proxy.client_limits import Claim
 from stickylb.proxy.pool import LivePool
 from stickylb.proxy.sticky.session import Session
 
-# Tunnels are swept in turns, as there may be very many that are idle: each at least this often,
+# There may be very many idle tunnels, so each sweep checks only some. Every tunnel is checked at
+# least this often.
 SWEPT_WITHIN = 2.0
-SWEPT_AT_LEAST = 200  # and at least this many in one sweep
-_POLL = 0.02  # how often to look whether a side that is to be reset has taken all that it is due
-RELAY = ""  # in place of a route's name. The peer's own timeout is to end a relay, so ours is long.
+SWEPT_AT_LEAST = 200  # the fewest tunnels that one sweep checks
+# Seconds between checks of whether a side that is to be reset has taken all that was sent to it.
+_POLL = 0.02
+# In place of a route's name, for a relay. It gets the longest timeout, so that the peer's own
+# timeout is the one that ends it.
+RELAY = ""
 
 
 def _discard(data: bytes) -> None:
@@ -35,7 +39,7 @@ def _discard(data: bytes) -> None:
 
 
 class Side(asyncio.Protocol):
-    """One connection of a tunnel. Until that begins, it keeps one read and reads no more."""
+    """One connection of a tunnel. Before the tunnel begins, it keeps one read and then pauses."""
 
     __slots__ = (
         "behind", "early", "ended", "failed", "far", "forward", "heard", "lost", "resets",
@@ -51,11 +55,14 @@ class Side(asyncio.Protocol):
         self.heard = False  # it has sent or taken something since the last sweep
         self.behind = False  # it is not taking what we write
         self.resets = False  # its socket is set to reset when it is closed
-        self.ended = self.lost = self.failed = False  # it has sent all; it is gone; by an error
+        # `ended`: it has sent all that it will. `lost`: its connection is gone. `failed`: an error
+        # was the cause.
+        self.ended = self.lost = self.failed = False
 
     @classmethod
     def taking(cls, transport: asyncio.Transport, early: bytes, behind: bool) -> Self:
-        """A connection that has spoken HTTP so far. `early` is for the other side."""
+        """Take over a connection that has spoken HTTP so far. `early` is data for the other
+        side."""
         side = cls()
         side.connection_made(transport)
         side.early, side.behind = early, behind
@@ -100,18 +107,19 @@ class Side(asyncio.Protocol):
         if self.tunnel is not None:
             self.tunnel.side_lost(self)
         else:
-            self.forward = _discard  # which refers to us no longer
+            self.forward = _discard  # drop the bound method, which makes a reference cycle
 
     def close(self) -> None:
-        """In good order, once what has been written is sent."""
+        """Close in good order, once what has been written is sent."""
         if not self.transport.is_closing():
             if self.resets:
                 sockets.reset_on_close(self.transport, False)
-            self.transport.resume_reading()  # TLS awaits a goodbye
+            self.transport.resume_reading()  # TLS must read the other end's close_notify
             self.transport.close()
 
     def close_after_its_end(self) -> None:
-        """Were we to close while it still sends, the reset would lose what it has yet to read."""
+        """Close once this side has finished sending. A close while it still sends would cause a
+        reset, and lose what it has yet to read."""
         if self.ended or not self.transport.can_write_eof():
             self.close()
         elif not self.transport.is_closing():
@@ -119,7 +127,8 @@ class Side(asyncio.Protocol):
             self.transport.resume_reading()
 
     def reset_once_sent(self, looked: bool = False) -> None:
-        """The first look is put off, as the loop holds back what is written in one turn."""
+        """Reset the connection once everything is sent. The first check is delayed, because the
+        event loop holds back what is written in one turn."""
         if self.lost:
             return
         if looked and not sockets.unsent(self.transport):
@@ -144,7 +153,8 @@ class Tunnel:
         route: str,
         raw: bool,
     ) -> None:
-        """`far` leads to `target`, which counts the tunnel as its own only after `attribute`."""
+        """`far` leads to the backend `target`, which counts the tunnel only after `attribute` is
+        called."""
         self.target: LiveBackend | None = target
         self._tunnels, self._sides, self._raw = tunnels, (near, far), raw
         self.route, self.timeout = route, tunnels.timeouts.get(route) or tunnels.timeouts[RELAY]
@@ -160,7 +170,7 @@ class Tunnel:
     def attribute(
         self, pool: LivePool, backend: LiveBackend, session: Session | None, claim: Claim | None
     ) -> None:
-        """Count this tunnel as one of a backend's, and one of a client's."""
+        """Count this tunnel in a backend's load, and against a client's limit."""
         self.pool, self.backend, self.session, self.claim = pool, backend, session, claim
         backend.row.words[TUNNELS] += 1
 
@@ -172,7 +182,8 @@ class Tunnel:
             if self.record is not None:
                 side.forward = self.record.counting(self._name(side), side.forward)
         for side in self._sides:
-            # Under TLS the socket is out of reach by the end, but a missing goodbye shows a cut.
+            # A TLS side is not set to reset, because its socket is out of reach by the time that
+            # would be undone. A missing close_notify shows a cut instead.
             side.resets = self._raw and not side.lost and side.transport.can_write_eof()
             if side.resets:
                 sockets.reset_on_close(side.transport)
@@ -202,7 +213,8 @@ class Tunnel:
             self.pool.keep_alive(self.session, self.backend, now)
 
     def _patience(self) -> float:
-        """A raw client that has ended may await a slow answer. Any other has probably gone."""
+        """How long the tunnel may be idle. After a half-close, a raw client may be waiting for a
+        slow answer. Any other client has probably gone, so `timeouts.idle` applies."""
         near, far = self._sides
         is_leaving = (near.ended or far.ended) and not self._raw
         return min(self._tunnels.idle_timeout, self.timeout) if is_leaving else self.timeout
@@ -243,7 +255,7 @@ class Tunnel:
             self._tunnels.remove(self)
 
     def _finish(self) -> None:
-        """All that either side will send has been passed on."""
+        """Close in good order, as all that either side will send has been passed on."""
         for side in self._stop_forwarding():
             side.close_after_its_end()
 
@@ -253,13 +265,14 @@ class Tunnel:
             side.reset_once_sent() if self._raw else side.close()
 
     def give_up(self) -> bool:
-        """Its backend is frozen. False if it stays for now, as the client has more to read."""
+        """End the tunnel because its backend is frozen. Return False if the tunnel stays for now,
+        as the client has more to read."""
         near, far = self._sides
         if near.behind:
             return False
         self._ended("balancer", "frozen")
         self._cut_short()
-        sockets.reset_on_close(far.transport)  # it would never take what is still unsent
+        sockets.reset_on_close(far.transport)  # the backend would never take what is still unsent
         far.transport.abort()
         return True
 
@@ -288,16 +301,17 @@ class Tunnel:
 
 
 class Tunnels:
-    """All of a worker's."""
+    """All of a worker's tunnels."""
 
     def __init__(self, admission: Admission) -> None:
         self._admission = admission
         self.open: set[Tunnel] = set()
-        self._unswept: list[Tunnel] = []  # in this round
+        self._unswept: list[Tunnel] = []  # the tunnels still to be checked in this round
         self.stopping = False
 
     def configure(self, setup: Setup) -> None:
-        """Open tunnels take their routes' new timeouts, or keep their own if those have gone."""
+        """Each open tunnel takes its route's new timeout, or keeps its own if the route has
+        gone."""
         policies = setup.policies
         self.timeouts = {r.name: policies[r.policy].tunnel_timeout for r in reversed(setup.routes)}
         self.timeouts[RELAY] = max(each.tunnel_timeout for each in policies)
@@ -322,7 +336,7 @@ class Tunnels:
         self._admission.closed()
 
     def sweep(self, now: float, period: float) -> None:
-        """Look at as many as is due, if this is called once a `period`."""
+        """Check this sweep's share of the tunnels, given that sweeps are `period` seconds apart."""
         unswept = self._unswept = self._unswept or list(self.open)
         turn = max(SWEPT_AT_LEAST, ceil(len(self.open) * period / self._within))
         for tunnel in unswept[-turn:]:

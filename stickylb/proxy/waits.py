@@ -1,18 +1,21 @@
-"""Requests that wait for control to have a round trip with the peers. None waits for long."""
+"""Requests that wait while control makes a round trip to the peers. Every wait is bounded."""
 
 import asyncio
 from collections.abc import Callable, Iterator
 from time import monotonic
 
-Waiter = Callable[[bool], None]  # told whether every peer took part
+Waiter = Callable[[bool], None]  # called with whether every peer took part
 MOST_WAITING = 2048
 _GATHER_FOR = 0.002
-_BUSY_AFTER_RESTART = 2.0  # control then has a backlog of visits, and workers to start
+# Extra seconds to allow after a restart, when control has a backlog of visits, and workers to
+# start.
+_BUSY_AFTER_RESTART = 2.0
 
 
 class Waits:
-    """All that begin in one turn of the loop share one ticket. While an earlier ticket is out they
-    gather for a little longer, as a ticket costs control far more than a hold does."""
+    """All the waits that begin in one turn of the event loop share one ticket. While an earlier
+    ticket is unanswered, they gather for a little longer, as a ticket costs control far more than a
+    hold does."""
 
     def __init__(self, bound: float, tickets: Iterator[int], ask: Callable[[int], bool]) -> None:
         """`ask` sends control a ticket, and says whether it could."""
@@ -21,12 +24,17 @@ class Waits:
         self._gathering: list[Waiter] | None = None
         self._asked: dict[int, tuple[list[Waiter], asyncio.TimerHandle]] = {}
         self._waiting = 0
-        self._overdue: int | None = None  # nobody waits again until control has answered this
-        self._latest: int | None = None  # or this, in case control has lost the other
-        self.patient_until = 0.0  # while control restarts, no answer is overdue
+        # An overdue ticket. No request waits again until control has answered it.
+        self._overdue: int | None = None
+        # The latest ticket. Its answer also clears `_overdue`, in case control has lost that
+        # ticket.
+        self._latest: int | None = None
+        # No answer is overdue before this time, because control is restarting.
+        self.patient_until = 0.0
 
     def join(self, waiter: Waiter) -> bool:
-        """False if control is overloaded, and the caller is to go on without waiting."""
+        """Wait for the next round trip. Return False if control is overloaded, and the caller must
+        go on without waiting."""
         if self._gathering is None:
             self._gathering = []
             self._loop.call_later(_GATHER_FOR if self._asked else 0, self._send)
@@ -53,7 +61,7 @@ class Waits:
             self._release(waiters, False)
 
     def ask_again(self) -> None:
-        """Control has restarted."""
+        """Send the unanswered tickets again, as control has restarted."""
         self.patient_until, self._overdue = monotonic() + _BUSY_AFTER_RESTART, None
         for ticket, (waiters, timer) in self._asked.items():
             timer.cancel()

@@ -1,4 +1,4 @@
-"""What a request that got no answer says of its backend."""
+"""Reporting an unanswered request as evidence against its backend."""
 
 from time import monotonic
 
@@ -19,7 +19,9 @@ class Witness(Queued):
     _sent: float
 
     def _note_failure(self, backend: LiveBackend, sent: float, proven: bool) -> None:
-        """A request that has failed elsewhere may be at fault itself, and so may a relay."""
+        """Report a failure as evidence against a backend. It is no evidence if the request has
+        already failed elsewhere, or went through a relay, as the request or the relay may be at
+        fault."""
         if proven:
             self.pool.queue.served(backend, True, monotonic())
         if self._order is None and not backend.spec.relayed:
@@ -30,7 +32,8 @@ class Witness(Queued):
     def _client_gave_up(
         self, connection: BackendConnection, silent_since: float, timeout: float, now: float
     ) -> None:
-        """The backend has the whole request, and has yet to say anything."""
+        """Handle a hang-up that comes when the backend has the whole request, but has yet to say
+        anything."""
         backend = self.backend
         assert backend is not None
         if now - silent_since >= LONG_WAIT:

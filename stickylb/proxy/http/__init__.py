@@ -1,1 +1,1 @@
-"""HTTP/1 on connections: a client's, a backend's, and what changes in a head between them."""
+"""HTTP/1 connections to clients and to backends, and the rewriting of heads between them."""

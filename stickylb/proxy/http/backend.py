@@ -11,15 +11,15 @@ from stickylb.proxy import sockets
 
 MOST_IDLE = 256
 IDLE_FOR = 15.0
-# Servers close idle connections after two seconds or more. A request that cannot be sent twice
-# must not race with that.
+# Servers close idle connections after two seconds or more. A request that cannot be sent twice must
+# not race with that, so it takes only a connection that has been idle for less than this.
 SURELY_OPEN_FOR = 1.0
-MOST_PRIVATE = 8  # for one client connection
-_MOST_INFORMATIONAL = 100  # 1xx responses to one request
+MOST_PRIVATE = 8  # the most logged-in backend connections that are kept for one client connection
+_MOST_INFORMATIONAL = 100  # the most 1xx responses to one request
 
 
 class Asking(Protocol):
-    """Whatever has sent the present request, and so hears of its response."""
+    """The sender of the current request, which receives the events of its response."""
 
     parser: ResponseParser
     asks_for_head: bool
@@ -57,21 +57,26 @@ class BackendConnection(asyncio.Protocol):
     transport: asyncio.Transport
 
     def __init__(self, epoch: int) -> None:
-        self.epoch = epoch  # its backend's, when it was dialled
-        self.shared_until = float("inf")  # after this, it is kept for no other client
+        self.epoch = epoch  # the backend's epoch when this connection was dialled
+        # After this time, the connection is not kept for other clients to reuse.
+        self.shared_until = float("inf")
         self.asking: Asking | None = None
         self.idle_since = 0.0  # zero until it has served a request
         self.answered = False  # a byte of this response has come
         self.congested = False  # the backend is not taking what we write
-        self._waiting_in: list[BackendConnection] | None = None  # while it is idle
-        self._partial = b""  # of a head
-        self._left: int | None = None  # of the body; None until the head is in
+        # The list that holds it while it is idle.
+        self._waiting_in: list[BackendConnection] | None = None
+        self._partial = b""  # the start of an incomplete head
+        # The body's bytes to come, or CHUNKED or UNTIL_CLOSE. None until the head is in.
+        self._left: int | None = None
         self._chunks: ChunkReader | None = None
         self._informational = 0
         self._reusable = False
         self._download_paused = self._not_reading = False
-        self._deferred: bytes | None = None  # what has come, and must not go on until `resume`
-        self._end: list[Exception | None] = []  # how the connection ended meanwhile, if it did
+        # Data that has come, but must not be passed on until `resume`.
+        self._deferred: bytes | None = None
+        # How the connection ended while data was deferred, if it did.
+        self._end: list[Exception | None] = []
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = transport  # type: ignore[assignment]
@@ -80,11 +85,12 @@ class BackendConnection(asyncio.Protocol):
     def data_received(self, data: bytes) -> None:
         asking = self.asking
         if asking is None:
-            return self.close()  # nobody asked, so it must not reach whoever asks next
+            # Data that nobody asked for must not be taken for the next request's response.
+            return self.close()
         self.answered = True
         if self._deferred is not None:
             self._deferred += data
-            return self._pace()  # not before, as most responses are one read
+            return self._pace()  # reading is paused only now, as most responses come in one read
         try:
             if self._left is None:
                 return self._read_head(asking, data)
@@ -143,7 +149,7 @@ class BackendConnection(asyncio.Protocol):
         return body, self._chunks.trailers
 
     def pause_download(self, paused: bool) -> None:
-        """Whether to stop reading, as the client is not taking the response."""
+        """Stop or resume reading, according to whether the client is taking the response."""
         if paused != self._download_paused:
             self._download_paused = paused
             self._pace()
@@ -160,7 +166,7 @@ class BackendConnection(asyncio.Protocol):
 
     @property
     def is_held_up(self) -> bool:
-        """Whether it is we who keep the response from going on."""
+        """Whether we, and not the backend, are holding the response up."""
         return self._download_paused or self._deferred is not None
 
     @property
@@ -168,7 +174,7 @@ class BackendConnection(asyncio.Protocol):
         return bool(self._end)
 
     def resume(self) -> None:
-        """Go on with what was deferred."""
+        """Process the data that was deferred."""
         data, self._deferred = self._deferred or b"", None
         self._pace()
         self.data_received(data)
@@ -176,7 +182,8 @@ class BackendConnection(asyncio.Protocol):
             self._ended(self._end.pop())
 
     def rest_in(self, idle: "list[BackendConnection]", now: float) -> None:
-        """The whole request has gone out, and the whole response has come."""
+        """Join the `idle` list if the connection is reusable, and otherwise close. Call this once
+        the whole request has gone out, and the whole response has come."""
         if not self._reusable or self.congested:
             return self.close()
         if self._download_paused:
@@ -217,7 +224,7 @@ class BackendConnection(asyncio.Protocol):
             self.close()
         elif self._deferred is not None:
             self._end = self._end or [error]
-            self.congested = True  # so that it is not kept
+            self.congested = True  # so that the connection is not kept for reuse
         elif self._left == UNTIL_CLOSE and error is None:
             asking.response_continued(b"", b"")
         else:
@@ -226,12 +233,12 @@ class BackendConnection(asyncio.Protocol):
 
 
 class IdleConnections:
-    """One backend's, which any client's request may take."""
+    """One backend's idle connections, which any client's request may take."""
 
     __slots__ = ("_idle", "_most", "epoch")
 
     def __init__(self) -> None:
-        self.epoch = 0  # a connection from an earlier one is not used again
+        self.epoch = 0  # a connection that was dialled in an earlier epoch is not reused
         self._idle: list[BackendConnection] = []  # the most recently used last
         self._most = MOST_IDLE
 
@@ -257,7 +264,8 @@ class IdleConnections:
                 each.close()
 
     def close(self, reset: bool) -> bool:
-        """Says whether any was idle. Only a reset frees a port at once, with no TIME_WAIT."""
+        """Close the idle connections, and return whether there were any. Only a `reset` frees a
+        port at once, with no TIME_WAIT."""
         idle = self._idle[:]
         for each in idle:
             sockets.reset_on_close(each.transport, reset)
@@ -270,7 +278,7 @@ class IdleConnections:
         self.sweep(float("inf"))
 
     def retire(self) -> None:
-        """Also keep none that is dialled from now on."""
+        """Disconnect, and also keep no connection that is dialled from now on."""
         self._most = 0
         self.disconnect()
 
@@ -278,8 +286,9 @@ class IdleConnections:
 class PrivateConnections:
     """The backend connections that have been logged in over one client connection.
 
-    A backend takes all that comes on such a connection for that user's. A proxy in front may carry
-    several clients on one connection, so each is kept for the client's address too.
+    A backend treats every request on such a connection as that user's. A proxy in front may carry
+    several clients on one connection, so each backend connection is also tied to the client's
+    address.
     """
 
     def __init__(self) -> None:

@@ -1,8 +1,9 @@
 """One client's connection: requests come in, one at a time, and responses go out.
 
-It is aiohttp's server protocol, without aiohttp's loop. That would build a Request and a Response
-for each, drop bytes that are not UTF-8, invent headers, and parse all that a client pipelines at
-once. So we hand aiohttp's parser one head at a time, and pass bodies on ourselves.
+This is aiohttp's server protocol, without aiohttp's request loop. That loop would build a Request
+and a Response for each request, drop bytes that are not UTF-8, add headers, and parse all of a
+client's pipelined requests at once. So we hand aiohttp's parser one head at a time, and pass bodies
+on ourselves.
 """
 
 import asyncio
@@ -32,17 +33,19 @@ from stickylb.proxy.refusal import Overload, Refusal
 from stickylb.proxy_protocol import Ends
 from stickylb.routing.clients import Networks, format_ip
 
-# Closing a socket that has unread bytes resets it, and the client may lose our answer. So we
-# read on, until the client closes or falls quiet (RFC 9112 9.6).
+# Closing a socket that has unread bytes resets it, and the client may lose our answer. So we keep
+# reading until the client closes or falls quiet (RFC 9112 9.6).
 LINGER_QUIET = 2.0
 LINGER_LONGEST = 30.0
 MOST_AHEAD = 16_384  # bytes of pipelined requests, past which no more is read
-_ACCEPT_WITHIN = 1.0  # A refused client has so long to say whether it accepts the error page.
-_POLL = 0.25  # how often to look whether a client that is behind has read anything
+# How long to wait for a refused client's request, whose Accept header says whether to send the
+# error page.
+_ACCEPT_WITHIN = 1.0
+_POLL = 0.25  # seconds between checks of whether a slow reader has taken anything
 
 
 class Serving(Protocol):
-    """Whatever serves the present request, and so hears what the client does meanwhile."""
+    """The handler of the current request, which receives the client's events meanwhile."""
 
     def body_received(self, data: bytes) -> None: ...
     def client_caught_up(self) -> None: ...
@@ -62,7 +65,7 @@ class Clients:
     def __init__(self, admission: Admission, limits: ClientLimits, row: Row, serve: Serve) -> None:
         """`serve` is given each request, with its headers and the start of its body."""
         self.admission, self.limits, self.row, self.serve = admission, limits, row, serve
-        self.pools = 0  # how many share these connections
+        self.pools = 0  # how many pools share these connections
         self.server = web.Server(None)  # type: ignore[arg-type]  # it calls no handler
         self.heads, self.complaints = HeadParser(), logs.Throttle()
         self.open: set[ClientConnection] = set()
@@ -72,7 +75,7 @@ class Clients:
         self.head_limit, self.trusted, self.policy = setup.head_limit, trusted, setup.policies[0]
         self.page = setup.page_of(self.policy)
         self.head_timeout, self.idle_timeout = setup.head_timeout, setup.idle_timeout
-        # A head of this size is within every limit, as a header takes three bytes or more.
+        # A head of up to this size is within every limit, as a header takes three bytes or more.
         self.surely_small = min(setup.head_limit // 2, 3 * request.MOST_HEADERS)
         for client in self.open:
             client.sender.trusted = client.sender.address in trusted
@@ -91,7 +94,8 @@ class ClientConnection(web.RequestHandler):
     def __init__(
         self, clients: Clients, listener: Listener, ends: Ends | None, claim: Claim | None
     ) -> None:
-        """`ends` is what a PROXY header said, and `claim` was made before a handshake, if any."""
+        """`ends` is what a PROXY header said, if there was one. `claim` is the claim that was made
+        before the handshake, if there was one."""
         super().__init__(clients.server, loop=asyncio.get_running_loop())
         self.clients, self.listener, self._ends, self._claim = clients, listener, ends, claim
         self.serving: Serving | None = None
@@ -154,7 +158,7 @@ class ClientConnection(web.RequestHandler):
             self._pace()
 
     def _pass_body_on(self) -> None:
-        if self.serving is None:  # the request has failed since this was due
+        if self.serving is None:  # the request has failed since this call was scheduled
             return None
         try:
             body = self._take_body()
@@ -179,7 +183,8 @@ class ClientConnection(web.RequestHandler):
         except Malformed as error:
             if self._being_refused:
                 return self.reject(Overload("connections"))
-            if error.reason == NO_HTTP2:  # such a client cannot show an answer in HTTP/1
+            if error.reason == NO_HTTP2:
+                # An HTTP/2 client cannot show an HTTP/1 answer, so the cause must be in the log.
                 self.clients.complaints.log("warning", SPOKE_HTTP2)
             return self.reject(Refusal(error.status, error.reason))
         if self._being_refused:
@@ -199,7 +204,7 @@ class ClientConnection(web.RequestHandler):
             raise Malformed(TOO_LARGE, 431)
         if data and not (self._searched or self._being_refused):
             self.deadline = monotonic() + self.clients.head_timeout
-        # The first line is looked at when it begins, and again when it ends.
+        # The request line is checked when it begins to arrive, and again when it is complete.
         if data and (not self._searched or data.find(b"\n") >= self._searched):
             request.check_start(data)
         self._unread, self._searched = data, max(len(data) - 2, 1) if data else 0
@@ -207,7 +212,8 @@ class ClientConnection(web.RequestHandler):
 
     def _begin_body(self, length: int) -> bytes:
         limit = self.clients.head_limit
-        # A proxy in front that reads a bare LF otherwise would see the body end elsewhere.
+        # Chunk lines may not end with a bare LF, because a proxy in front that treats one
+        # differently would see the body end elsewhere.
         self._chunks = chunks.ChunkReader(limit, bare_lf=False) if length == CHUNKED else None
         self._body_left, self.uploading = length, True
         return self._take_body()
@@ -226,7 +232,7 @@ class ClientConnection(web.RequestHandler):
         return body
 
     def pause_upload(self, paused: bool) -> None:
-        """Whether to stop reading a body, as the backend is not taking it."""
+        """Stop or resume reading the body, according to whether the backend is taking it."""
         self._upload_paused = paused
         self._pace()
 
@@ -247,8 +253,8 @@ class ClientConnection(web.RequestHandler):
         """Begin a response, in framing that the client can read. See `send` for the rest."""
         keep = asked.keep_alive and not self.uploading and not self.clients.stopping
         if keep and self.moving:
-            # A close would lose the requests that are pipelined, or a login that is tied to this
-            # connection, which begins with a 401.
+            # The client should reconnect, but not yet if a close would lose pipelined requests, or
+            # a login that is tied to this connection. Such a login begins with a 401.
             keep = bool(self._unread or self.private) or head[9:12] == b"401"
         self._chunking = length < 0 and asked.modern
         if self._chunking:
@@ -256,7 +262,9 @@ class ClientConnection(web.RequestHandler):
             body = chunks.frame(body, trailers)
         elif length < 0:
             self.until_close, keep = True, False
-            sockets.reset_on_close(self.transport)  # even at our own death, until it is all sent
+            # Until the body is all sent, any close must be a reset, even if this process dies.
+            # Otherwise a cut body would look complete.
+            sockets.reset_on_close(self.transport)
         elif keep and not asked.modern:
             head += b"\r\nConnection: keep-alive"
         self._keep_alive = keep
@@ -269,7 +277,9 @@ class ClientConnection(web.RequestHandler):
     def finished(self, now: float) -> None:
         """The whole response has been written."""
         if self.until_close:
-            # Under TLS the socket is out of reach by the end, but a missing goodbye shows a cut.
+            # `connection_lost` turns the reset off once everything is sent. Under TLS the socket is
+            # out of reach by then, so the reset is turned off now, and a missing close_notify shows
+            # a cut instead.
             self._whole_once_sent = self.transport.can_write_eof()
             sockets.reset_on_close(self.transport, self._whole_once_sent)
         if not self._keep_alive:
@@ -318,20 +328,23 @@ class ClientConnection(web.RequestHandler):
             self.hang_up()
 
     def _check_reading(self, now: float) -> None:
-        """A slow reader is welcome. One that has taken nothing for `idle` is not."""
+        """Allow a slow reader, but reset one that has taken nothing for `timeouts.idle`."""
         backlog = sockets.unsent(self.transport)
         if backlog != self._backlog:
             self._backlog, self._backlog_since = backlog, now
             self.await_reading()
         elif self._closing and not backlog:
-            self.abort()  # TLS awaits a goodbye. It hides a buffer, so one look is not enough.
+            # TLS is only waiting for the client's close_notify. TLS has a hidden buffer, so the
+            # backlog must be empty at two checks in a row.
+            self.abort()
         elif now - self._backlog_since >= self.clients.idle_timeout:
             self.abort(reset=True)
         else:
             self.await_reading()
 
     def has_hung_up(self) -> bool:
-        """While we are reading, a hang-up shows itself."""
+        """Whether the client has hung up while we are not reading. While we are reading,
+        `eof_received` reports a hang-up."""
         return self._not_reading and sockets.has_hung_up(self.transport)
 
     @property
@@ -342,7 +355,7 @@ class ClientConnection(web.RequestHandler):
     # Ending.
 
     def reject(self, refusal: Refusal, asked: Request | None = None) -> None:
-        """Refuse what never got a route."""
+        """Count, log and answer a refusal that comes before any route is chosen."""
         self.clients.row.count_request(refusal.status, None)
         policy, sender = self.clients.policy, self.sender
         rewrite = Rewrite(policy, "", None, sender, sender.address, sender.https)
@@ -360,7 +373,8 @@ class ClientConnection(web.RequestHandler):
         self._linger()
 
     def cut(self) -> None:
-        """End a response early. One that only a close would end needs a reset to show it."""
+        """End a response early. If a close would mark the end of its body, only a reset shows that
+        it was cut."""
         if self.until_close:
             self.abort(reset=True)
         else:
@@ -389,7 +403,8 @@ class ClientConnection(web.RequestHandler):
         sockets.abort(self.transport)
 
     def eof_received(self) -> None:
-        """A client that closes its side has hung up, and its backend is freed."""
+        """A client that closes its sending side counts as having hung up, so that its backend is
+        freed."""
         if self.serving is not None and self.until_close:
             self.abort(reset=True)
         elif self.serving is not None:

@@ -1,7 +1,7 @@
 """A request's head, as a backend gets it.
 
-The target and the end-to-end headers cross as they came. Hop-by-hop headers stop here (RFC 9110
-7.6.1). Who the client is, only a trusted proxy may say.
+The target and the end-to-end headers are passed on as they came. Hop-by-hop headers stop here
+(RFC 9110 7.6.1). Only a trusted proxy may say who the client is.
 """
 
 import re
@@ -23,16 +23,18 @@ from stickylb.routing.clients import (
     parse_ip,
 )
 
-_DROPPED = HOP_BY_HOP | {b"trailer"}  # a request's trailers are dropped, so their announcement is
+# A request's trailers are dropped, so the Trailer header that announces them is dropped too.
+_DROPPED = HOP_BY_HOP | {b"trailer"}
 _OURS = _FOR, _PROTO, _HOST = b"x-forwarded-for", b"x-forwarded-proto", b"x-forwarded-host"
 _BODY_FRAMING = b"content-length", b"transfer-encoding"
 _NEVER_OPTIONS = {b"host", b"content-length", b"close", *HOP_BY_HOP}
-# With one of these, a URL that a backend builds from the Host would name another host or path.
+# With one of these characters, a URL that a backend builds from the Host would name another host or
+# path.
 _NOT_IN_HOST = re.compile(r"[\x00-\x20\x7f/?#@\\]").search
-# These schemes log a connection in, and not a request (RFC 4559 6).
+# NTLM, Negotiate and Kerberos authenticate a whole connection, and not one request (RFC 4559 6).
 _LOGS_CONNECTION_IN = re.compile(rb"(?i)ntlm|negotiate|kerberos").match
 _DASHED = re.sub(rb"[^a-z0-9]", b"-", bytes(range(256)))  # a table for `translate`
-_LEFT_OUT = b"%.0b"  # takes a value, and writes none of it
+_LEFT_OUT = b"%.0b"  # a format that consumes a value and writes nothing
 _MOST_PLANS = 256
 _LARGEST_PLAN = 2048  # bytes of names
 _USUAL_CLIENT_HEADERS = {b"x-real-ip": "X-Real-IP", _FOR: "X-Forwarded-For"}
@@ -51,13 +53,13 @@ class Sender:
     )  # fmt: skip
 
     def __init__(self, ip: str, https: bool, local: str, port: int, trusted: Networks) -> None:
-        self.port = port  # that the client connected to
+        self.port = port  # the port that the client connected to
         self.address = parse_ip(ip) or bytes(4)
         self.text = format_ip(self.address).encode()
         self.https, self.scheme = https, b"https" if https else b"http"
         self.trusted = self.address in trusted
         self.local = local  # our own HOST:PORT, for an HTTP/1.0 request that names none
-        self.host: str | None = None  # of its latest request
+        self.host: str | None = None  # the Host of its latest request
         self.host_bytes = b""
 
     def ask_for(self, host: str) -> None:
@@ -67,19 +69,20 @@ class Sender:
 
 
 class Forwarded(Struct, gc=False):
-    head: bytes  # for the backend
+    head: bytes  # the head for the backend
     address: bytes  # the client's
-    https: bool  # whether the client used it
+    https: bool  # whether the client used HTTPS
     logs_connection_in: bool
 
 
 class _Plan(Struct, gc=False):
-    """What a sequence of header names calls for. A kind of client sends the same few."""
+    """How to forward a request that has a given sequence of header names. Plans are cached, because
+    each kind of client sends the same few sequences."""
 
-    # The head. It takes the request line, each header's value, the three X-Forwarded- values that
-    # are ours to give, and the headers of our own framing.
+    # A format for the head. Its arguments are the request line, each header's value, our three
+    # X-Forwarded- values, and our own framing headers.
     template: bytes
-    # Where these headers are:
+    # The positions of these headers among the request's:
     options: list[int]  # Connection
     credentials: list[int]  # Authorization
     chain: list[int]  # a trusted X-Forwarded-For
@@ -92,7 +95,7 @@ class Forwarder:
         self._claims, self._edits, self._trusted = claims, edits, trusted
         self._chain_names_client = claims.client == _FOR
         self._removed = set(map(_plain, self._edits.remove))
-        # For senders that are not trusted, and for those that are.
+        # The cached plans: first for untrusted senders, then for trusted ones.
         self._plans: tuple[dict[tuple[bytes, ...], _Plan], ...] = {}, {}
 
     def forward(self, request: Request, fields: Sequence[Field], sender: Sender) -> Forwarded:
@@ -187,7 +190,8 @@ class Forwarder:
 
 
 def _plain(name: bytes) -> bytes:
-    """CGI, WSGI and PHP read all punctuation alike, so one spelling would pass for another."""
+    """Replace a name's punctuation with dashes. CGI, WSGI and PHP treat all punctuation alike, so
+    one spelling of a header could pass for another."""
     return name.translate(_DASHED)
 
 

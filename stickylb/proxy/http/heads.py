@@ -1,8 +1,8 @@
 """From a request's head to a `Request`. aiohttp's message type goes no further than this file.
 
-aiohttp parses each head. It is stricter than HAProxy and nginx, so what it refuses gets a second
-reading by `stickylb.http1`, which has the last word. tests/proxy/test_assumptions.py checks what we
-assume of it.
+aiohttp parses each head. It is stricter than HAProxy and nginx, so a head that it refuses is parsed
+again by `stickylb.http1`, which decides. tests/proxy/test_assumptions.py checks what we assume of
+aiohttp.
 """
 
 import asyncio
@@ -24,26 +24,30 @@ _is_plain_length = re.compile(r"[1-9]\d{0,17}").fullmatch
 
 
 class HeadParser:
-    """One serves all of a worker's connections, as it is given only whole heads.
+    """One parser serves all of a worker's connections, which is safe because it is given only whole
+    heads.
 
-    A parser for each would keep that connection's last headers, and be cold in the CPU's caches.
+    A parser for each connection would keep that connection's last headers in memory, and be cold in
+    the CPU's caches.
     """
 
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
-        self._protocol = BaseProtocol(self._loop)  # for the bodies that it is never given
-        self._ready: HttpRequestParser | None = None  # one that is between two requests
+        # The parser needs a protocol for bodies, though it is never given one.
+        self._protocol = BaseProtocol(self._loop)
+        # A parser that is between requests, and so can be reused.
+        self._ready: HttpRequestParser | None = None
 
     def parse(self, head: bytes) -> tuple[Request, Sequence[Field]]:
         """Raises Malformed."""
         parser, self._ready = self._ready or self._new_parser(), None
         try:
             ((message, body),) = parser.feed_data(head)[0]
-        except Exception:  # not only its own errors: yarl raises IndexError for some targets
+        except Exception:  # not only aiohttp's own errors: yarl raises IndexError for some targets
             return request.interpret(head, *request.split_head(head))
         method, target, headers = message.method, message.path, message.headers
-        # aiohttp also takes RTSP for HTTP, a line with no version for HTTP/0.9, and
-        # Proxy-Connection for Connection.
+        # aiohttp also accepts RTSP as HTTP, reads a line with no version as HTTP/0.9, and treats
+        # Proxy-Connection as Connection. Our own parser handles those heads.
         is_http = head.startswith(b" HTTP/", len(method) + 1 + len(target))
         if not is_http or (message.should_close and _PROXY_CONNECTION in headers):
             return request.interpret(head, *request.split_head(head))

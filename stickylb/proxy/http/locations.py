@@ -1,4 +1,5 @@
-"""Putting a stripped prefix back on the Location of a backend that does not know of it."""
+"""Putting a stripped prefix back on a Location header, for a backend that does not know of the
+prefix."""
 
 import re
 
@@ -26,7 +27,8 @@ def restored(
     if authority is None:
         if path.startswith("/"):
             return _under(prefix, path) + rest
-        # A relative path is resolved against the client's URL, which needs its slash for that.
+        # A relative path is resolved against the client's URL. If that URL is the prefix with no
+        # final slash, the prefix would be lost.
         return f"{prefix}/{location}" if path and is_at_prefix else location
     path = _under(prefix, path or "/")
     if _site(authority) == _site(public):

@@ -8,9 +8,11 @@ from stickylb.proxy.http.backend import BackendConnection
 
 
 class Orphan(asyncio.Protocol):
-    """Many servers go on with such a request, so it keeps its slot until they answer or close.
+    """Keeps the request's slot until the backend answers or closes, because many servers go on
+    working on such a request.
 
-    They are told by the end of our side, and those that can cancel a request then close at once.
+    We close our sending side to tell the backend. One that can cancel a request then closes at
+    once.
     """
 
     def __init__(
@@ -22,7 +24,8 @@ class Orphan(asyncio.Protocol):
         if self._transport.can_write_eof():
             self._transport.write_eof()
         else:
-            self._transport.close()  # TLS sends its goodbye, and awaits the other side's
+            # TLS cannot half-close, but it sends close_notify and waits for the backend's.
+            self._transport.close()
 
     def _end(self) -> None:
         sockets.abort(self._transport)

@@ -11,14 +11,15 @@ from stickylb.ipc.snapshot import HeaderEdits
 from stickylb.proxy.refusal import Overload, Refusal
 
 _WITH_A_PAGE = (502, 503, 504)
-# Programs send */*, so only the name counts, unless its weight is zero (RFC 9110 12.4.2).
+# Programs send */*, so only an explicit text/html counts, and not if its weight is zero
+# (RFC 9110 12.4.2).
 _ACCEPTS_HTML = re.compile(
     r"(?:^|,)[ \t]*text/html[ \t]*+(?![^,;])(?![^,]{0,99};[ \t]*q=0(?:\.0*+)?+(?![\d.]))", re.I
 ).search
 
 
 def page_for(refusal: Refusal, request: Request, page: bytes | None) -> bytes | None:
-    """`page`, if it is to stand for this refusal."""
+    """Return `page` if this refusal calls for the error page and the client accepts HTML."""
     is_due = page and refusal.status in _WITH_A_PAGE
     return page if is_due and any(map(_ACCEPTS_HTML, request.headers("Accept"))) else None
 
@@ -43,7 +44,9 @@ def render(
         headers.append((b"Location", refusal.location.encode("utf-8", "surrogateescape")))
     headers = [each for each in headers if each[0].lower() not in edits.remove]
     headers += [*edits.add, *computed]
-    if page:  # A route's own Cache-Control was meant for what its backends send.
+    if page:
+        # The error page must not be cached. A route's own Cache-Control is meant for its backends'
+        # responses.
         headers = [each for each in headers if each[0].lower() != b"cache-control"]
         headers.append((b"Cache-Control", b"no-store"))
     first = f"HTTP/1.1 {refusal.status} {HTTPStatus(refusal.status).phrase}".encode()

@@ -1,6 +1,7 @@
-"""What changes with each request in the heads that cross: computed headers, and a stripped prefix.
+"""The edits to heads that differ for each request: computed headers, and a stripped prefix.
 
-A route that has neither makes no `Rewrite`, and so pays nothing.
+A route that has neither, and gives no request id, makes no `Rewrite` for the requests that it
+forwards.
 """
 
 import re
@@ -13,7 +14,8 @@ from stickylb.proxy.http import locations
 from stickylb.proxy.http.forwarding import Sender
 from stickylb.routing.clients import format_ip
 
-# A trusted proxy may have passed these on from its client, so each is used only if it is sound.
+# A trusted proxy may have passed these values on from its client, so each is used only if it is
+# well formed.
 _is_request_id = re.compile(r"[!-~]{1,200}").fullmatch
 _is_prefix = re.compile(r"(?:/(?:(?![/\\?#,])[!-~])+)*").fullmatch
 _is_host = re.compile(r"[\w.:\[\]-]{1,260}", re.ASCII).fullmatch
@@ -23,7 +25,8 @@ _HOST = re.compile(rb"\r\n(?i:host):[ \t]*([^\r]*)")
 
 
 def whole_prefix(prefix: str, request: Request | None, sender: Sender) -> str:
-    """With that of a trusted proxy in front, which may have stripped one too."""
+    """The whole prefix that the client used: any that a trusted proxy in front has stripped, and
+    then the route's."""
     outer = _claimed("X-Forwarded-Prefix", request, sender).removesuffix("/")
     return outer + prefix if _is_prefix(outer) else prefix
 
@@ -46,7 +49,8 @@ class Rewrite:
         address: bytes,
         https: bool,
     ) -> None:
-        """There is no `request` for what was too malformed to be one."""
+        """`request` is None if the request was refused before it could be forwarded, as when it is
+        malformed."""
         self._policy, self._prefix, self._request, self._sender = policy, prefix, request, sender
         self._address, self._https = address, https
         self.request_id = ""
@@ -71,7 +75,8 @@ class Rewrite:
         return b"\r\n".join((head, *map(b": ".join, self.response_fields(backend))))
 
     def response_fields(self, backend: str) -> list[Field]:
-        """Without those that have no value, as `backend` has none if no backend was chosen."""
+        """The computed response headers. One with no value is left out, as the backend's name is if
+        no backend was chosen."""
         computed = self._policy.response_headers.computed
         return [(name, value) for name, of in computed if (value := self._value(of, backend))]
 
@@ -117,7 +122,8 @@ class Rewrite:
         return theirs if _is_host(theirs) else own or ""
 
     def _forwarded(self) -> str:
-        """One element, for the client (RFC 7239 4). A value with a colon is quoted."""
+        """A Forwarded header with one element, for the client (RFC 7239 4). A value that may have a
+        colon is quoted."""
         ip, host = format_ip(self._address), self._host()
         node = f'"[{ip}]"' if ":" in ip else ip
         named = f';host="{host}"' if _is_host(host) else ""

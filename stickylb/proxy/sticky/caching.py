@@ -3,7 +3,8 @@
 import re
 
 _CACHE_CONTROL = re.compile(rb"\r\n(?i:cache-control):([^\r]*)")
-# These overrule Cache-Control at a CDN (RFC 9213, and its forerunner), and in nginx.
+# These headers overrule Cache-Control at a CDN (RFC 9213, and the older Surrogate-Control), and in
+# nginx.
 _FOR_CDNS = re.compile(
     rb"\r\n(?i:[^:\r]*cdn-cache-control|surrogate-control|x-accel-expires):[^\r]*"
 )
@@ -23,7 +24,7 @@ def _forbids_sharing(directives: list[bytes]) -> bool:
 
 
 def is_worth_sharing(head: bytes) -> bool:
-    """Whether a shared cache would keep this response, and so has something to lose."""
+    """Whether a shared cache would keep this response, so that making it private has a cost."""
     directives = _directives(head)
     invites = any(map(_INVITES_CACHING.match, directives)) or bool(_DATED.search(head))
     return invites and not _forbids_sharing(directives)

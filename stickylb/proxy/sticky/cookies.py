@@ -16,10 +16,11 @@ from stickylb.proxy.sticky.session import Session
 from stickylb.proxy.sticky.set_cookie import SetCookies, path_matches
 from stickylb.proxy.sticky.withholding import SecureHosts
 
-MANGLED = -1  # in place of a token
+MANGLED = -1  # in place of a token, for a value that is not one
 _TOKEN = re.compile(r'("?)([0-9a-f]{16})\1[ \t]*')
 _COOKIE_HEADER = re.compile(rb"(\r\n(?i:cookie):)([^\r]*)")
-_RENEWALS = 4  # per max_age, where a renewal takes a response from shared caches
+# Renewals in each max_age, for responses that a renewal would keep out of shared caches.
+_RENEWALS = 4
 _MOST_RENEWALS_REMEMBERED = 16_384
 
 
@@ -36,22 +37,24 @@ class OwnCookie:
         names = f"{re.escape(cookie.name)}|{re.escape(cookie.second_name)}"
         self._find = re.compile(rf"(?:^|[;,])[ \t]*({names})=([^;,]*)").findall
         self._set_by_backend = SetCookies(cookie.name)
-        self._renewed: dict[tuple[bytes, int], float] = {}  # by address and token
+        # When the next renewal is due, by address and token.
+        self._renewed: dict[tuple[bytes, int], float] = {}
 
     # The request.
 
     def values(self, headers: Iterable[str]) -> tuple[str, list[str]]:
-        """From the Cookie headers: the name that ours has for this client, and the values under
-        it. A browser may have several, for different paths or domains."""
+        """From the Cookie headers, the name that our cookie has for this client, and the values
+        under that name. A browser may have several, for different paths or domains."""
         found = [pair for header in headers for pair in self._find(header)]
         if second := [value for name, value in found if name == self._second_name]:
             return self._second_name, second
         return self._name, [value for _, value in found]
 
     def find(self, request: Request, https: bool, pinned: Mapping[int, str]) -> Session:
-        """The request's session, which is unbound if it is surely a newcomer's.
+        """The request's session, which is unbound only if the client is certainly new.
 
-        All others go by their address, so that a page's parallel requests land together.
+        Any other request with no usable cookie goes by its address, so that a page's parallel
+        requests reach the same backend.
         """
         headers = request.headers("Cookie")
         name, values = self.values(headers)
@@ -60,7 +63,8 @@ class OwnCookie:
         session = Session(0, pin, None if pin is None else pinned.get(pin))
         session.has_second_cookie = name == self._second_name
         if pin == MANGLED and self._spec.may_be_an_apps and values[0].strip('" '):
-            # An app's cookie may go with a request that ours would be left out of.
+            # The value may be the app's own cookie, so ours takes the second name. A browser may
+            # send the app's cookie with a request that it leaves ours out of.
             name = self._second_name
         elif pin is not None:
             session.cookie = name
@@ -74,7 +78,8 @@ class OwnCookie:
         return session
 
     def without_second(self, head: bytes) -> bytes:
-        """A request's head as the backend gets it. Another stickylb would take ours for its own."""
+        """Remove our cookie's second name from a request's head, because another stickylb behind
+        this one would take the cookie for its own."""
         prefix = f"{self._second_name}=".encode()
 
         def kept(header: re.Match[bytes]) -> bytes:
@@ -111,7 +116,8 @@ class OwnCookie:
         return session.pin if due else None
 
     def _clashes(self, session: Session, head: bytes) -> bool:
-        """It is no clash that an app sends back every cookie that it gets, or deletes them all."""
+        """Whether the backend sets a cookie with our name. It is no clash if an app merely echoes
+        every cookie that it gets, or deletes them all."""
         for cookie in self._set_by_backend.of(head):
             token = token_in(cookie.value)
             if not (cookie.deletes or (session.pinned and token == session.pin)):
@@ -120,7 +126,8 @@ class OwnCookie:
         return False
 
     def _needs_renewing(self, head: bytes, client: tuple[bytes, int]) -> bool:
-        """The cookie does not say how old it is, so it is renewed wherever that costs nothing."""
+        """A request does not say how old its cookie is. So every response renews the cookie, except
+        that one which a shared cache would keep does so only occasionally."""
         max_age, now = self._spec.max_age, monotonic()
         if not max_age:
             return False

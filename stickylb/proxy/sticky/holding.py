@@ -1,4 +1,4 @@
-"""A worker's side of a pool's holds: finding a request's, and telling control what it saw."""
+"""A worker's side of a pool's holds: finding a request's hold, and reporting visits to control."""
 
 from collections.abc import Mapping
 from time import monotonic
@@ -12,7 +12,8 @@ from stickylb.proxy.sticky import keys
 from stickylb.proxy.sticky.session import Session
 from stickylb.routing.layout import learned_key
 
-_LOOK_AGAIN = 1.0  # at most, for a session that has asked for a hold and not yet seen it
+# The longest wait before checking again for a hold that was asked for but has not yet appeared.
+_LOOK_AGAIN = 1.0
 
 
 class Holding:
@@ -24,7 +25,7 @@ class Holding:
         table: HoldReader,
         control: ControlLink,
     ) -> None:
-        """`pinned` has the backends that holds still reach, by their tokens."""
+        """`pinned` has the backends that keep sessions, by their tokens."""
         self._pool, self._pinned, self._table, self._control = pool, pinned, table, control
         self._hold, self.learned_keys = spec.hold, keys.reader(spec.learned_key)
         self._clock = control.hold_clock
@@ -54,10 +55,12 @@ class Holding:
             self._report(session, backend, Seen.TUNNEL if tunnel else Seen.REQUEST)
 
     def keep_alive(self, session: Session, backend: Backend, now: float) -> None:
-        """An open tunnel or a long request counts as activity."""
+        """Keep the session's hold alive, as an open tunnel or a long request counts as activity."""
         if now < session.refresh_at or not (self._hold and session.key):
             return
-        if session.issued:  # on a tunnel or a stream that is still open, and so not to a crawler
+        if session.issued:
+            # The key was issued on a tunnel or a stream that is still open. That client is no
+            # crawler, so it counts as having come back.
             session.issued = False
             self._tell(session.key, backend, Seen.REQUESTS)
         hold = self._table.get(session.key, now)
@@ -68,7 +71,7 @@ class Holding:
 
     def _report(self, session: Session, backend: Backend, seen: Seen) -> None:
         if self._hold and session.key:
-            # A second report of one request must not pass for a client that came back.
+            # A second report of one request must not be mistaken for a client that came back.
             again = session.reported and seen is Seen.REQUEST
             session.reported = True
             self._tell(session.key, backend, Seen.ACTIVE if again else seen)
@@ -77,16 +80,20 @@ class Holding:
         self._control.visit(self._pool, key, backend.token, seen)
 
     def learn(self, session: Session, backend: Backend, status: int, issued: keys.Issued) -> bool:
-        """Report what a response says of keys. Says whether it must wait for a hold to be made."""
+        """Report the keys that a response issues or ends. Return whether the response must wait for
+        a hold to be made."""
         sent, old = session.text, session.key
         if issued.ended and old:
             self._tell(old, backend, Seen.ENDED)
             session.key = 0
-        # Many servers repeat the key in every response, also in one that says it is unknown.
+        # Many servers repeat the key in every response, even in an error that says it is unknown.
+        # So a repeated key is learned only from a status below 400.
         unheld = status < 400 and (session.pinned is None or session.unknown)
         new = [text for text in issued.keys if text != sent or unheld]
         if unheld and sent and session.pinned == backend.name and not (new or issued.ended):
-            new = [sent]  # from before `learn` was turned on
+            # The session began before `learn` was turned on, and its own backend has accepted the
+            # key.
+            new = [sent]
         if not new:
             return False
         if old and sent not in issued.keys:

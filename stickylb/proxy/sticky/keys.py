@@ -12,19 +12,22 @@ from stickylb.proxy.sticky.set_cookie import SetCookies, path_matches
 from stickylb.routing.sources import MOST_COOKIES, CookieSource, key_in_path
 
 _MOST_SCOPES = 1024
-_USUAL_SCOPE = {hash(("", "/"))}  # until this worker has seen the cookie issued
+# Until this worker has seen the cookie issued, assume that it has no Domain, and Path=/.
+_USUAL_SCOPE = {hash(("", "/"))}
 KeyReader = Callable[[Request], list[str]]
 
 
 def reader(source: KeySource | None) -> KeyReader | None:
-    """What finds a request's keys. There are several only if several cookies have one name."""
+    """A function that finds a request's keys. A request has several only if several of its cookies
+    have the same name."""
     if source is None:
         return None
     name = source.name
     if source.kind == "header":
         return lambda request: _present(request.header(name))
     if source.kind == "query" and source.verbatim:
-        # As nginx reads $arg_NAME: the first that has an equals sign, even if it is empty.
+        # As nginx reads $arg_NAME: the first parameter of this name that has an equals sign, even
+        # if its value is empty.
         find = re.compile(rf"[^?#]*+\?(?:[^&#]*+&)*?{re.escape(name)}=([^&#]*)", re.I | re.A).match
         return lambda request: _present(found[1] if (found := find(request.target)) else None)
     if source.kind == "query":
@@ -63,12 +66,16 @@ class HeaderIssues:
 
 
 class CookieIssues:
-    """Apps delete stray cookies of the same name, as after a change of path or domain. So a
-    deletion ends a session only if it is for a scope in which we have seen the cookie issued."""
+    """Reads the cookie that a backend issues or deletes.
+
+    Apps delete stray cookies of the same name, as after a change of path or domain. So a deletion
+    ends a session only if we have seen the cookie issued for that scope.
+    """
 
     def __init__(self, name: str) -> None:
         self._cookies = SetCookies(name)
-        self._scopes: set[int] = set()  # hashes, as a client chooses the length of a path
+        # Only hashes are kept, as a client chooses the length of a path.
+        self._scopes: set[int] = set()
 
     def read(self, request: Request, response: Response) -> Issued:
         cookies = self._cookies.of(response.head)
@@ -82,7 +89,8 @@ class CookieIssues:
 
 
 def issues(source: KeySource | None) -> HeaderIssues | CookieIssues | None:
-    """What reads a response, for the kinds of key that a backend can issue."""
+    """The reader of the keys that responses issue. None if no backend can issue this kind of
+    key."""
     if source is not None and source.kind == "header":
         return HeaderIssues(source.name, source.ends_on_delete)
     return CookieIssues(source.name) if source is not None and source.kind == "cookie" else None

@@ -1,4 +1,4 @@
-"""Choosing the least loaded backend for a request that nothing binds."""
+"""Choosing the least loaded backend for a request that is tied to none."""
 
 from collections.abc import Sequence
 from itertools import accumulate
@@ -12,7 +12,7 @@ LOADS = {
     "least_requests": (counters.IN_FLIGHT, counters.TUNNELS),
     "least_sessions": (counters.HELD, counters.PLACED),
 }
-MOST_COMPARED = 32  # in a larger pool, so many are drawn by weight and compared
+MOST_COMPARED = 32  # in a larger pool, only a sample of this many is compared, drawn by weight
 
 
 class LeastLoaded:

@@ -9,7 +9,8 @@ from stickylb.routing.sources import unquoted
 
 _MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
 _DATE_DELIMITERS = re.compile(r"[\t -/;-@\[-`{-~]+")
-# Each word of a date is the first of these that it begins with, and that has yet to be found.
+# Each word of a date fills the first of these parts that it matches, among those that are still
+# missing.
 _DATE_PARTS = {
     "time": re.compile(r"\d\d?:\d\d?:\d\d?(?!\d)", re.ASCII),
     "day": re.compile(r"\d\d?(?!\d)", re.ASCII),
@@ -21,17 +22,17 @@ _DATE_PARTS = {
 class SetCookie(NamedTuple):
     value: str
     domain: str  # empty if the cookie is for the request's host alone
-    path: str  # empty if the cookie takes the request's
+    path: str  # empty if the cookie takes its path from the request
     deletes: bool
 
     def scope(self, request: Request) -> tuple[str, str]:
-        """With its name, this is what makes it one cookie and not another (RFC 6265 5.3)."""
+        """The cookie's domain and path, which together with its name identify it (RFC 6265 5.3)."""
         directory = request.path.rpartition("/")[0]
         return self.domain, self.path or directory or "/"
 
 
 class SetCookies:
-    """Those of one name."""
+    """Finds the Set-Cookie headers for one cookie name."""
 
     def __init__(self, name: str) -> None:
         pattern = rb"\r\n(?i:set-cookie):[ \t]*%b[ \t]*=([^\r]*)" % re.escape(name.encode())
@@ -46,7 +47,7 @@ def _parse(text: str) -> SetCookie:
     pairs = (attribute.partition("=") for attribute in rest)
     attributes = {name.strip(" \t").lower(): given.strip(" \t") for name, _, given in pairs}
     path, max_age = attributes.get("path", ""), attributes.get("max-age", "")
-    if re.fullmatch(r"-?[0-9]+", max_age):  # it overrules Expires
+    if re.fullmatch(r"-?[0-9]+", max_age):  # Max-Age overrules Expires
         expired = max_age[0] == "-" or not max_age.strip("0")
     else:
         expired = "expires" in attributes and _is_past(attributes["expires"])
@@ -55,7 +56,8 @@ def _parse(text: str) -> SetCookie:
 
 
 def _is_past(date: str) -> bool:
-    """A browser ignores a date that it cannot read (RFC 6265 5.1.1)."""
+    """Whether an Expires date has passed. A browser ignores a date that it cannot read
+    (RFC 6265 5.1.1)."""
     found: dict[str, str] = {}
     for word in _DATE_DELIMITERS.split(date):
         for part, pattern in _DATE_PARTS.items():

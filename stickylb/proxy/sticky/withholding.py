@@ -1,7 +1,7 @@
 """Whether a client that has our cookie would have left it out of a request.
 
-Such a request looks like a newcomer's. To answer it with a new cookie would move the client for
-good, so it gets none.
+Such a request looks like a new client's. Answering it with a new cookie would move the client to
+another backend for good, so it gets none.
 """
 
 import re
@@ -21,7 +21,7 @@ def host_of(request: Request) -> str:
 
 
 def _host(url: str) -> str:
-    """In lower case, and with no brackets, port or final dot. Empty if it is not a URL."""
+    """A URL's host in lower case, with no brackets, port or final dot. Empty if it is not a URL."""
     address = match[1].rpartition("@")[2] if (match := _AUTHORITY.match(url)) else ""
     if "[" in address:
         host, closed, _ = address.partition("[")[2].partition("]")
@@ -30,7 +30,7 @@ def _host(url: str) -> str:
 
 
 def comes_from_a_page(request: Request) -> bool:
-    """Rather than from a typed address, a bookmark or a program."""
+    """Whether a page made the request, rather than a typed address, a bookmark or a program."""
     said = request.header("Sec-Fetch-Site")
     if said is not None and said.lower() != "none":
         return True
@@ -45,8 +45,9 @@ def by_same_site(same_site: str, request: Request) -> bool:
     if same_site == "none":
         return False
     if same_site == "strict":
-        # A link on an HTTPS page to one in clear says nothing of where it was. It shows only as a
-        # browser that opens a page, and has the site's other cookies but not ours.
+        # A link from an HTTPS page to a plain HTTP one sends no header that says where it came
+        # from. The only sign is a browser that opens a page with the site's other cookies, but
+        # without ours.
         untold = not _has(request, "Sec-Fetch-Site") and not comes_from_a_page(request)
         returning = _has(request, "Cookie") and _has(request, "Upgrade-Insecure-Requests")
         return (untold and returning) or _is_cross_site(request)
@@ -59,7 +60,8 @@ def by_same_site(same_site: str, request: Request) -> bool:
 
 
 def _is_cross_site(request: Request) -> bool:
-    """Browsers say so only over HTTPS and to localhost. Elsewhere we go by where they came from."""
+    """Browsers send Sec-Fetch-Site only over HTTPS and to localhost. Elsewhere we judge by Origin
+    or Referer."""
     if (said := request.header("Sec-Fetch-Site")) is not None:
         return said.lower() == "cross-site"
     origin = request.header("Origin") or request.header("Referer")
@@ -72,12 +74,14 @@ def _is_cross_site(request: Request) -> bool:
 
 
 def _site(host: str) -> str:
-    """The last two labels. That takes two sites under co.uk for one, but never one for two."""
+    """The host's last two labels. This mistakes two sites under co.uk for one, but never one site
+    for two."""
     return host if parse_ip(host) else ".".join(host.split(".")[-2:])
 
 
 class SecureHosts:
-    """The hosts whose clients may have got a cookie over HTTPS, which they do not send in clear."""
+    """The hosts whose clients may have a Secure cookie of ours, which they do not send over plain
+    HTTP."""
 
     def __init__(self) -> None:
         self.certified: Collection[str] = ()  # the names in our certificates
