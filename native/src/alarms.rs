@@ -1,8 +1,9 @@
 //! Time, and timeouts. A timeout is a deadline in a table that one periodic sweep checks, so a
 //! request costs no timer.
 //!
-//! An alarm may ring before its deadline, as all do when a snapshot comes. Whoever hears it looks
-//! at the time and at what has changed, and sets it again.
+//! An alarm may ring before its deadline, as all do when the worker begins to stop, or when a
+//! snapshot could affect open connections. The woken task checks the time and what has changed, and
+//! sets its alarm again.
 
 use std::cell::RefCell;
 use std::future::poll_fn;
@@ -37,7 +38,7 @@ struct Table {
 
 thread_local!(static TABLE: RefCell<Table> = RefCell::default());
 
-/// It wakes the task that made it.
+/// A deadline that wakes the task which made it.
 pub struct Alarm(usize, Waker);
 
 impl Alarm {
@@ -58,7 +59,7 @@ impl Alarm {
         &self.1
     }
 
-    /// A ring that has yet to be heard is not lost.
+    /// Sets the deadline, unless the alarm has rung and `has_rung` has yet to report that.
     pub fn set(&self, deadline: f64) {
         TABLE.with_borrow_mut(|table| {
             if table.deadlines[self.0] != RUNG {
@@ -67,7 +68,7 @@ impl Alarm {
         });
     }
 
-    /// True once for each ring, after which it is not set.
+    /// True once for each ring. The alarm then has no deadline until it is set again.
     pub fn has_rung(&self) -> bool {
         TABLE.with_borrow_mut(|table| {
             let has_rung = table.deadlines[self.0] == RUNG;

@@ -15,7 +15,7 @@ use crate::shortages::{self, Shortage, resource_of};
 pub fn adopt(socket: impl Into<Socket>) -> io::Result<TcpStream> {
     let socket = socket.into();
     socket.set_nonblocking(true)?;
-    let _ = socket.set_tcp_nodelay(true); // which a unix socket refuses
+    let _ = socket.set_tcp_nodelay(true); // a unix socket refuses this option
     TcpStream::from_std(socket.into())
 }
 
@@ -23,7 +23,8 @@ pub async fn within<T>(seconds: f64, work: impl Future<Output = io::Result<T>>) 
     tokio::time::timeout(duration(seconds), work).await?
 }
 
-/// If a shortage kept us from trying one address, that is the error, however the others fail.
+/// Connects to the first address that answers. If a shortage kept us from trying one address, that
+/// is the error, however the others fail.
 pub async fn connect(endpoint: &Endpoint, timeout: f64) -> io::Result<TcpStream> {
     if let Some(problem) = &endpoint.problem {
         return Err(io::Error::other(problem.clone()));
@@ -65,10 +66,11 @@ async fn connect_to(address: SockAddr) -> io::Result<TcpStream> {
     Ok(stream)
 }
 
-/// The error of a TCP connection, or `NoPort` in its place if that is what it means.
+/// Replaces a TCP connection's error with `NoPort`, if it means that no local port is free.
 ///
 /// The same error comes when this host has no address to send from, as when it lacks IPv6.
-/// Connecting a UDP socket needs that address too, but takes no TCP port and sends nothing.
+/// Connecting a UDP socket tells the two apart, because it needs that address too, but takes no TCP
+/// port and sends nothing.
 fn diagnose(error: io::Error, address: SocketAddr) -> io::Error {
     if !matches!(error.raw_os_error(), Some(libc::EADDRNOTAVAIL | libc::EADDRINUSE | libc::EAGAIN))
     {

@@ -1,5 +1,6 @@
-//! A stand-in for stickylb's worker process. docs/internals/workers.md is its contract, and each
-//! file here has the job of the file of the same name in the Python package.
+//! A stand-in for stickylb's worker process. docs/internals/workers.md is its contract. Most files
+//! here have the same job as the file of the same name in the Python package, and
+//! docs/internals/architecture.md lists the exceptions.
 //!
 //! One thread does everything but write the log, so state is shared by `Rc` and `Cell`. No borrow
 //! of a `RefCell` is held over an await.

@@ -19,7 +19,7 @@ use crate::text::append;
 
 const MOST_QUEUED: usize = 4 << 20;
 const PIPE_BUF: usize = 4096;
-/// After each write, so that the next lines share one.
+/// A pause after each write, so that the next lines share a write.
 const GATHER_FOR: Duration = Duration::from_millis(5);
 
 #[derive(Clone, Copy, Deserialize, PartialEq, PartialOrd)]
@@ -59,7 +59,7 @@ pub fn log(level: Level, message: &str) -> Line {
     Line::new(level, message, level >= SETTINGS.get().0)
 }
 
-/// The level of the log has no say in these.
+/// A line of the access log, which is written whatever the log level.
 pub fn access(message: &str) -> Line {
     Line::new(Level::Info, message, true)
 }
@@ -81,7 +81,7 @@ impl Line {
         Self { text, format, is_wanted }
     }
 
-    #[inline(always)] // so that the copy of a constant name is no call
+    #[inline(always)] // inlined so that copying a constant name needs no call
     fn name(&mut self, name: &str) -> &mut Vec<u8> {
         match self.format {
             Format::Json => append(&mut self.text, &[b", \"", name.as_bytes(), b"\": "]),
@@ -114,7 +114,8 @@ impl Line {
         self
     }
 
-    /// To four places, of which the last three are left out where they are zeros.
+    /// Adds a duration, to four decimal places. Trailing zeros are left out, but one place always
+    /// stays.
     pub fn seconds(&mut self, name: &str, value: f64) -> &mut Self {
         let count = (value * 1e4 + 0.5) as u64;
         self.number(name, count / 10_000).text.push(b'.');
@@ -190,7 +191,7 @@ fn push_quoted(to: &mut Vec<u8>, value: &[u8]) {
 /// Logs each message at most once a period, for events that others can cause at will.
 pub struct Throttle {
     period: f64,
-    /// For each message, until when it is not logged, and how often it has been left out.
+    /// For each message, when it may next be logged, and how often it has been left out.
     seen: RefCell<HashMap<String, (f64, u64)>>,
 }
 
@@ -219,7 +220,7 @@ impl Throttle {
 struct Queue {
     lines: Vec<u8>,
     has_writer: bool,
-    /// It has written everything, and waits to be told of more.
+    /// The writer has written everything, and waits to be told of more.
     writer_is_idle: bool,
 }
 
@@ -231,14 +232,15 @@ fn queue() -> MutexGuard<'static, Queue> {
     QUEUE.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// Not before it is needed, as a process with one thread pays less for each system call.
+/// Starts the writing thread. This is put off until the first line, as a process with one thread
+/// pays less for each system call.
 fn start_writer() -> bool {
     let thread = std::thread::Builder::new().name("log".into()).stack_size(64 << 10);
     thread.spawn(write_for_ever).is_ok()
 }
 
 fn write_for_ever() {
-    // A file takes any amount whole.
+    // A write to a regular file is atomic at any size, but a write to a pipe only up to PIPE_BUF.
     let is_file = rustix::fs::fstat(std::io::stderr())
         .is_ok_and(|status| FileType::from_raw_mode(status.st_mode).is_file());
     let (mut lines, most) = (Vec::new(), if is_file { usize::MAX } else { PIPE_BUF });
@@ -257,7 +259,8 @@ fn write_for_ever() {
     }
 }
 
-/// Whole lines, and no more at once than is taken whole, so that those of several processes do not mix.
+/// Writes whole lines, and at most `most` bytes at a time, so that the lines of several processes
+/// do not mix.
 fn write(mut lines: &[u8], most: usize) {
     while !lines.is_empty() {
         let most = &lines[..lines.len().min(most)];
@@ -268,7 +271,7 @@ fn write(mut lines: &[u8], most: usize) {
     }
 }
 
-/// Waits for a second at most.
+/// Waits until the queued lines are written, for a second at most.
 pub fn flush() {
     drop(CHANGED.wait_timeout_while(queue(), Duration::from_secs(1), |q| !q.writer_is_idle));
 }

@@ -8,7 +8,7 @@ const V1: &[u8] = b"PROXY ";
 const V1_LONGEST: usize = 107;
 const V2: &[u8] = b"\r\n\r\n\0\r\nQUIT\n";
 const V2_FIXED: usize = 16;
-// The version and the command.
+// The byte that has the version and the command.
 const LOCAL: u8 = 0x20;
 const PROXY: u8 = 0x21;
 const TYPE_SSL: u8 = 0x20;
@@ -20,7 +20,7 @@ const MALFORMED: &str = "the PROXY header is malformed";
 pub struct Ends {
     pub source: SocketAddr,
     pub destination: SocketAddr,
-    /// Whether the client used it.
+    /// Whether the client used TLS.
     pub tls: bool,
 }
 
@@ -38,7 +38,7 @@ pub fn header_for(ends: Ends) -> Vec<u8> {
     [V2, &[PROXY, family, 0, ips.len() as u8 + 4], &ips, ports.as_flattened()].concat()
 }
 
-/// The length of the header that begins so, or None if it is too soon to tell.
+/// The length of the header that begins with `start`, or None if it is too soon to tell.
 pub fn length(start: &[u8]) -> Result<Option<usize>, &'static str> {
     let may_be = |signature: &[u8]| start.iter().zip(signature).all(|(one, other)| one == other);
     if may_be(V2) {
@@ -54,7 +54,8 @@ pub fn length(start: &[u8]) -> Result<Option<usize>, &'static str> {
     }
 }
 
-/// None if the sender speaks for itself, as its health checks do.
+/// Parses a header. Returns None if the sender speaks for itself and not for a client, as in a
+/// health check.
 pub fn parse(header: &[u8]) -> Result<Option<Ends>, &'static str> {
     match header.strip_prefix(V2) {
         Some([command, protocol, _, _, body @ ..]) => parse_v2(*command, *protocol, body),

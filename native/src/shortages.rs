@@ -9,7 +9,8 @@ use crate::dialling::describe;
 use crate::ipc::counters::{Row, SHORTAGES};
 use crate::logs::{Level, Throttle};
 
-/// An allocation that fails ends the process, so nothing new begins unless this much is free.
+/// An allocation that fails ends the process, so no new connection is made unless this much memory
+/// is free.
 const MEMORY_TO_SPARE: usize = 1 << 20;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -19,12 +20,12 @@ pub enum Resource {
     Memory,
 }
 
-/// The shortages that no error number tells of.
+/// The shortages that have no error number of their own.
 #[derive(Debug)]
 pub enum Shortage {
     /// No local port is free for this destination.
     NoPort(std::net::SocketAddr),
-    /// Control has met it, and has already counted it.
+    /// Control has run out of a resource, and has already counted the shortage.
     InControl,
 }
 
@@ -60,12 +61,12 @@ pub fn resource_of(error: &io::Error) -> Option<Resource> {
     }
 }
 
-/// Also one of control's.
+/// Whether the error is a shortage, either in this process or in control.
 pub fn is_shortage(error: &io::Error) -> bool {
     resource_of(error).is_some() || named(error).is_some()
 }
 
-/// If the error is a shortage, count it, log it, and say so.
+/// If the error is a shortage, counts and logs it. Returns whether it is one.
 pub fn note(error: &io::Error) -> bool {
     if let Some(resource) = resource_of(error) {
         COUNTS.with(|counts| counts.get().map(|row| row.add(SHORTAGES + resource as usize, 1)));
@@ -84,7 +85,7 @@ pub fn note_lost_descriptors() {
     note(&io::Error::from_raw_os_error(libc::EMFILE));
 }
 
-/// This is for libraries that would fail without a word.
+/// Fails if no descriptor is free. This is for libraries that would otherwise fail silently.
 pub fn require_descriptor() -> io::Result<()> {
     UnixDatagram::unbound().map(drop)
 }
@@ -96,7 +97,8 @@ pub fn require_memory() -> io::Result<()> {
     reserved.map_err(|_| io::Error::from_raw_os_error(libc::ENOMEM))
 }
 
-/// As a new client needs: one for its connection, and one for its backend's.
+/// Whether the two descriptors that a new client needs are free: one for its connection, and one
+/// for its backend's.
 pub fn has_two_descriptors() -> bool {
     !UnixStream::pair().is_err_and(|error| resource_of(&error) == Some(Resource::Descriptors))
 }

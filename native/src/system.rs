@@ -10,11 +10,12 @@ pub fn inherit(number: u16) -> io::Result<OwnedFd> {
     if unsafe { libc::fcntl(number.into(), libc::F_GETFD) } < 0 {
         return Err(io::Error::last_os_error());
     }
-    // SAFETY: it is open, and nothing else in this process knows of it.
+    // SAFETY: the descriptor is open, and nothing else in this process knows of it.
     Ok(unsafe { OwnedFd::from_raw_fd(number.into()) })
 }
 
-/// A terminal or a service manager signals the whole group. The order of events is control's.
+/// A terminal or a service manager signals the whole process group, but only control may decide
+/// when a worker stops.
 pub fn ignore_signals_for_control() {
     for signal in [libc::SIGINT, libc::SIGTERM, libc::SIGHUP, libc::SIGUSR2] {
         // SAFETY: SIG_IGN runs no code of ours.
@@ -22,8 +23,8 @@ pub fn ignore_signals_for_control() {
     }
 }
 
-/// Asks for short turns on the processor. From Linux 6.12, that gets this thread a core sooner when
-/// it wakes and control has it. It gets no greater share.
+/// Asks the scheduler for short time slices. From Linux 6.12, this thread then gets a core sooner
+/// when it wakes while control is using that core. Its share of the CPU does not grow.
 pub fn ask_for_short_turns() {
     const KEEP_POLICY: u64 = 0x08;
     const TURN_NANOSECONDS: u64 = 100_000;
@@ -38,7 +39,7 @@ pub fn ask_for_short_turns() {
         sched_deadline: 0,
         sched_period: 0,
     };
-    // SAFETY: the kernel reads `size` bytes of it. If it refuses, nothing changes.
+    // SAFETY: the kernel reads `size` bytes of `wanted`. If it refuses, nothing changes.
     unsafe { libc::syscall(libc::SYS_sched_setattr, 0, &raw const wanted, 0) };
 }
 
@@ -50,9 +51,11 @@ pub fn unsent(socket: BorrowedFd) -> usize {
     count as usize
 }
 
-/// Whether the other host has acknowledged nothing for so long, though it was asked again.
+/// Whether the other host has acknowledged nothing for `seconds`, despite retransmissions or
+/// probes.
 ///
-/// TCP_USER_TIMEOUT would also give up on a host that answers that it has no room yet.
+/// TCP_USER_TIMEOUT is not used, because it would also give up on a host that answers with a zero
+/// window.
 pub fn has_vanished(socket: BorrowedFd, seconds: f64) -> bool {
     let mut words = [0u32; 15]; // the start of struct tcp_info
     let (into, mut size) = (words.as_mut_ptr().cast(), size_of_val(&words) as libc::socklen_t);

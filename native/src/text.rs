@@ -9,9 +9,9 @@ pub trait Text {
     /// What stands before the first `mark`, or all of it.
     fn before(&self, mark: u8) -> &[u8];
     fn parts(&self, mark: u8) -> impl DoubleEndedIterator<Item = &[u8]> + Clone;
-    /// Whether it is this word, in whatever letter case.
+    /// Whether the text is this word, in any letter case.
     fn is(&self, word: &str) -> bool;
-    /// What follows this word, if it begins so in whatever letter case.
+    /// The rest of the text, if it begins with this word in any letter case.
     fn after_word(&self, word: &str) -> Option<&[u8]>;
     fn includes(&self, word: &str) -> bool;
     fn is_number(&self) -> bool;
@@ -65,7 +65,7 @@ impl Text for [u8] {
     }
 }
 
-#[inline(always)] // so that the copy of a short constant is no call
+#[inline(always)] // inlined so that copying a short constant needs no call
 pub fn append(to: &mut Vec<u8>, pieces: &[&[u8]]) {
     for piece in pieces {
         to.extend_from_slice(piece);

@@ -19,12 +19,14 @@ use crate::proxy::{ControlLink, Memories, Server};
 use crate::routing::ring::Ring;
 use crate::{RELEASE, alarms, dialling, shortages, system};
 
-/// Of tasks, between two looks for new events. Each look breaks up a run of writes.
+/// How many tasks are polled between two checks for new events. Each check breaks up a run of
+/// writes.
 const POLLS_IN_A_TURN: u32 = 255;
 
 pub fn run(seat: usize, [stream, side, counters]: [u16; 3]) -> io::Result<Infallible> {
     system::ignore_signals_for_control();
-    // Control may have started it from a descriptor, whose number would then be its name.
+    // Control may have started this program from a descriptor, whose number would then be the
+    // process's name.
     rustix::thread::set_name(c"stickylb-native")?;
     let (stream, side) = (system::inherit(stream)?, system::inherit(side)?);
     let rows = Rows::map(system::inherit(counters)?, seat)?;
@@ -55,7 +57,7 @@ pub fn run(seat: usize, [stream, side, counters]: [u16; 3]) -> io::Result<Infall
         let ended = spawn_local(worker.listen(receiver)).await;
         logs::flush();
         ended.map_err(io::Error::other)??;
-        std::process::exit(0) // control is gone, so nobody is left to route by
+        std::process::exit(0) // control is gone, so no further snapshot will come
     })
 }
 
@@ -99,7 +101,7 @@ impl Worker {
         }
     }
 
-    /// It changes nothing if no descriptor was free to receive a part of it with.
+    /// Applies a snapshot. Nothing changes if some of its descriptors were lost for lack of room.
     fn apply(&mut self, snapshot: Snapshot, descriptors: Vec<OwnedFd>) -> io::Result<()> {
         if descriptors.len() < snapshot.descriptors.len() {
             return Err(io::Error::from_raw_os_error(libc::EMFILE));

@@ -1,13 +1,14 @@
 //! The clock by which holds expire. It stands still while control does not run.
 //!
-//! Only control can refresh a hold. Were holds to expire while it is frozen or restarting, users
-//! who are active would lose their backends.
+//! Only control can refresh a hold. If holds expired while control is frozen or restarting, active
+//! users would lose their backends.
 
 use std::cell::Cell;
 
-/// A longer gap between control's beats means that it was not running.
+/// A longer gap between control's pulses means that it was not running.
 const STALL: f64 = 0.6;
-/// For control to read the visits that it has missed.
+/// Seconds that the clock stays stopped after a stall, for control to read the visits that it has
+/// missed.
 const CATCH_UP: f64 = 2.0;
 
 #[derive(Default)]
@@ -22,7 +23,7 @@ impl HoldClock {
         self.stopped_at.get().map_or(now, |stopped_at| stopped_at.min(now))
     }
 
-    /// `control_ran` is the time of control's last beat, or zero if there has been none.
+    /// `control_ran` is the time of control's last pulse, or zero if there has been none.
     pub fn observe(&self, now: f64, control_ran: f64) {
         self.control_is_stalled.set(control_ran > 0.0 && now - control_ran > STALL);
         if self.control_is_stalled.get() {

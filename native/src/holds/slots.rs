@@ -1,4 +1,4 @@
-//! How holds lie in shared memory, and how they are read without a lock.
+//! The layout of holds in shared memory, and how they are read without a lock.
 //!
 //! A reader that meets a slot while it is being written, or after it has gone to another key, finds
 //! a wrong checksum and looks again. docs/internals/workers.md has the layout.
@@ -13,7 +13,7 @@ const PRIME: u128 = (1 << 61) - 1;
 const SMALL_LEVELS: [u64; 2] = [32, 1024];
 /// The CRC-32 of any bytes that end with their own CRC-32, low byte first.
 const INTACT: u32 = 0x2144_df1c;
-/// Of one slot, in case the writer has stopped in the middle of it.
+/// The most attempts to read one slot, in case the writer has stopped in the middle of it.
 const MOST_READS: usize = 10_000;
 const RETURNED: u8 = 1;
 const ENDED: u8 = 3;

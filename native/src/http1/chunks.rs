@@ -5,11 +5,12 @@ use std::io::Write;
 use super::syntax::{self, Length, Malformed, is_token};
 use crate::text::{Text, append};
 
-/// Three for each chunk. Without a bound, a sender of tiny chunks would stall all others.
+/// The work that one `read` may do. A chunk takes three steps. Without a bound, a sender of tiny
+/// chunks would stall every other connection.
 const STEPS_IN_A_TURN: usize = 1500;
 
-/// What goes before and after so many bytes to make them a chunk. With `trailers`, even empty
-/// ones, the body ends there.
+/// The bytes that go before and after `size` bytes of data to frame them as a chunk. If there are
+/// `trailers`, even empty ones, the framing also ends the body.
 pub fn framing(size: usize, trailers: Option<&[u8]>) -> (Vec<u8>, Vec<u8>) {
     let (mut before, mut after) = (Vec::new(), Vec::new());
     if size > 0 {
@@ -30,7 +31,8 @@ pub enum BodyReader {
 }
 
 impl BodyReader {
-    /// `limit` bounds each chunk's line, and the trailers. `bare_lf` lets an LF end a line.
+    /// `limit` bounds the length of each chunk's size line, and of all the trailers together.
+    /// `bare_lf` lets a line end with LF alone.
     pub fn new(length: Length, limit: usize, bare_lf: bool) -> Self {
         match length {
             Length::Known(size) => Self::Left(size),
@@ -41,9 +43,9 @@ impl BodyReader {
         }
     }
 
-    /// Moves the body that `data` begins with to its front. Returns the size of that, and how much
-    /// of `data` it came from. If that leaves some before the body has ended, the caller is to
-    /// let others have a turn, and then read on.
+    /// Decodes the body at the start of `data` in place. Returns the size of the decoded bytes,
+    /// which are now at the front, and how much of `data` was consumed. If some input is left and
+    /// the body has not ended, the caller must yield to other tasks and then read the rest.
     pub fn read(&mut self, data: &mut [u8]) -> Result<(usize, usize), Malformed> {
         let size = match self {
             Self::Chunks(chunks) => return chunks.read(data),
@@ -53,7 +55,7 @@ impl BodyReader {
         Ok((size, size))
     }
 
-    /// None until the body has ended.
+    /// The trailer lines, which may be empty. None until the body has ended.
     pub fn trailers(&self) -> Option<&[u8]> {
         match self {
             Self::Left(0) => Some(b""),
@@ -83,9 +85,9 @@ pub struct ChunkReader {
     limit: usize,
     bare_lf: bool,
     expecting: Line,
-    /// Of the present chunk.
+    /// Bytes of the current chunk that have yet to come.
     left: u64,
-    /// As much of one as has come.
+    /// The start of a line whose end has yet to come.
     line: Vec<u8>,
     trailers: Vec<u8>,
 }
@@ -146,7 +148,8 @@ fn chunk_size(line: &[u8]) -> Option<u64> {
     u64::from_str_radix(str::from_utf8(digits).ok()?, 16).ok().filter(|size| *size < 1 << 60)
 }
 
-/// One that is merely sloppy is left out. One that may be the next message is refused.
+/// Drops a trailer that is merely sloppy, but refuses a line that could be the start of the next
+/// message.
 pub fn take_trailer(line: &[u8], trailers: &mut Vec<u8>) -> Result<(), Malformed> {
     let field = line.split_at_first(b':');
     let is_folded = matches!(line, [b' ' | b'\t', ..]);

@@ -19,9 +19,9 @@ pub enum Version {
     Http2,
 }
 
-/// Its length and its host are in their one clean form.
+/// A validated request head, whose Content-Length and Host have been normalised.
 pub struct Request {
-    /// The head as it came, and after it whatever had to be put right.
+    /// The head as it was received, followed by the text of any parts that were normalised.
     text: Vec<u8>,
     method: Range<usize>,
     target: Range<usize>,
@@ -31,7 +31,7 @@ pub struct Request {
     pub version: Version,
     pub keep_alive: bool,
     pub length: Length,
-    /// The protocols that it offers to switch to.
+    /// The protocols that the client offers to switch to.
     pub upgrade: Vec<u8>,
 }
 
@@ -49,7 +49,7 @@ impl Request {
         self.target().before(b'?')
     }
 
-    /// None only for HTTP/1.0.
+    /// The host that the request names. Only an HTTP/1.0 request may name none.
     pub fn named_host(&self) -> Option<&[u8]> {
         self.host.clone().map(|host| &self.text[host])
     }
@@ -84,7 +84,7 @@ impl Request {
         self.length != Length::Known(0)
     }
 
-    /// The bytes that it holds.
+    /// The memory that the request takes, in bytes.
     pub fn size(&self) -> usize {
         self.text.len() + size_of_val(&self.fields[..])
     }
@@ -172,7 +172,7 @@ impl Request {
             self.length = Length::Chunked;
         }
         self.keep_alive = !closes && (is_modern || stays);
-        // Also in HTTP/1.0, which is what nginx speaks to us by default.
+        // Upgrade is honoured in HTTP/1.0 too, because nginx speaks that version to us by default.
         if upgrades {
             self.upgrade = syntax::upgrades(self.headers("upgrade"));
         }
@@ -193,7 +193,8 @@ impl Request {
         self.fields[field][2..].copy_from_slice(&[value.start as u32, value.end as u32]);
     }
 
-    /// Its host overrules Host (RFC 9112 3.2.2).
+    /// Splits a target that is a whole URL. The URL's host overrules the Host header
+    /// (RFC 9112 3.2.2).
     fn take_absolute_target(&mut self, host_field: Option<usize>) -> Result<(), Malformed> {
         let url = self.target().to_vec();
         let (host, rest) =
@@ -229,7 +230,7 @@ pub fn is_grpc_type(content_type: &[u8]) -> bool {
     matches!(content_type.after_word("application/grpc"), Some([] | [b'+' | b';', ..]))
 }
 
-/// Of a head that has yet to end, so that what is not HTTP at all is refused at once.
+/// Checks the start of an incomplete head, so that input which is not HTTP is refused at once.
 pub fn check_start(start: &[u8]) -> Result<(), Malformed> {
     match start.split_at_first(b'\n') {
         Some((line, _)) => request_line(line.without_final(b'\r')).map(drop),
@@ -238,7 +239,8 @@ pub fn check_start(start: &[u8]) -> Result<(), Malformed> {
     }
 }
 
-/// It has no small letters, as some backends would take "head" for HEAD and we would not.
+/// A method may have no lower-case letters, because some backends would treat "head" as HEAD while
+/// we would not.
 fn is_method(word: &[u8]) -> bool {
     syntax::is_token(word) && !word.iter().any(u8::is_ascii_lowercase)
 }
@@ -268,7 +270,7 @@ pub fn is_scheme(text: &[u8]) -> bool {
     text.first().is_some_and(u8::is_ascii_alphabetic) && text.iter().all(is_allowed)
 }
 
-/// Its host with any port, and all that follows.
+/// Splits a URL into its host, with any port, and everything after the host.
 fn split_url(url: &[u8]) -> Option<(&[u8], &[u8])> {
     let (scheme, rest) = url.split_at_first(b':')?;
     let is_in_scheme = |byte: &u8| byte.is_ascii_alphanumeric() || b"_+.-".contains(byte);
@@ -288,7 +290,7 @@ fn split_url(url: &[u8]) -> Option<(&[u8], &[u8])> {
     is_sound.then_some((host, rest))
 }
 
-/// The name and the port in a Host. None if it is not the name of a host.
+/// Splits a Host value into its name and port. None if the value is not a valid host.
 pub fn split_authority(authority: &[u8]) -> Option<(&[u8], &[u8])> {
     let (name, is_sound) = match authority.strip_prefix(b"[") {
         Some(bracketed) => {

@@ -1,4 +1,4 @@
-//! A response's head: what a client is to get of it, and how its body is framed.
+//! A response's head: the part to pass on to the client, and how the body is framed.
 
 use std::collections::HashSet;
 
@@ -8,14 +8,15 @@ use crate::text::{Text, append};
 
 pub struct Response {
     pub status: u16,
-    /// With no hop-by-hop header. Each line has its end, and there is no blank one.
+    /// The head to pass on, with no hop-by-hop header. Every line ends with CRLF, and the final
+    /// blank line is left off.
     pub head: Vec<u8>,
     pub length: Length,
     /// The backend's connection can take another request afterwards.
     pub reusable: bool,
-    /// Its Upgrade header.
+    /// The value of the Upgrade header.
     pub upgrade: Vec<u8>,
-    /// Of the head as it came, with its blank line.
+    /// The size of the head as it was received, including its blank line.
     pub size: usize,
 }
 
@@ -33,8 +34,8 @@ pub struct ResponseParser<'a> {
 }
 
 impl ResponseParser<'_> {
-    /// The response that `data` begins with, or None if its head has yet to end. The first
-    /// `searched` bytes hold no head's end.
+    /// The response that `data` begins with, or None if its head is incomplete. The first
+    /// `searched` bytes are known not to contain the end of the head.
     pub fn parse(&self, data: &[u8], searched: usize) -> Result<Option<Response>, Malformed> {
         let start = syntax::leading_line_ends(data);
         let Some(end) = syntax::end_of_head(&data[start..], searched.saturating_sub(start)) else {
@@ -91,7 +92,8 @@ impl ResponseParser<'_> {
         let never_has_body = status < 200 || status == 204;
         // RFC 9112 6.3
         let length = if self.to_head || never_has_body || status == 304 {
-            // A backend that frames a body where there can be none may well go on to send it.
+            // A backend that declares a body where none is allowed may well send it, so its
+            // connection is not reused.
             let is_misframed = never_has_body && (stated > Some(0) || !codings.is_empty());
             if is_misframed || !codings.is_empty() {
                 syntax::retain_fields(&mut head, |name| !name.is("content-length"));
@@ -112,7 +114,8 @@ impl ResponseParser<'_> {
     }
 }
 
-/// Writes the line to send. Returns the status, and whether the version is 1.1 or later.
+/// Appends the status line for the client to `head`. Returns the status, and whether the backend's
+/// version is 1.1 or later.
 fn status_line(line: &[u8], head: &mut Vec<u8>) -> Option<(u16, bool)> {
     fn after_spaces(text: &[u8]) -> Option<&[u8]> {
         Some(text.trimmed_start()).filter(|rest| rest.len() < text.len() || text.is_empty())
@@ -128,7 +131,7 @@ fn status_line(line: &[u8], head: &mut Vec<u8>) -> Option<(u16, bool)> {
     Some((status, version > b"1.0"))
 }
 
-/// A length may be given several times, if it is the same (RFC 9110 8.6). It is sent once.
+/// Content-Length may be repeated with the same value (RFC 9110 8.6). It is passed on only once.
 fn add_length(
     line: &[u8],
     (name, value): Field,

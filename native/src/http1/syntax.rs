@@ -6,7 +6,7 @@ use memchr::memmem::Finder;
 
 use crate::text::{Text, append};
 
-/// Digits, so that a length fits any reader's signed 64 bits.
+/// The most digits in a Content-Length, so that it fits any parser's signed 64-bit integer.
 const LONGEST_LENGTH: usize = 18;
 const SEARCHED_AT_ONCE: usize = 2048;
 /// RFC 9110 7.6.1
@@ -40,9 +40,9 @@ pub enum Length {
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Malformed {
-    /// It is ours, and quotes nothing.
+    /// Our own text, which never quotes the message.
     pub reason: &'static str,
-    /// What the sender of a request gets.
+    /// The answer to send if the message is a request.
     pub status: u16,
 }
 
@@ -66,13 +66,14 @@ pub fn is_token(text: &[u8]) -> bool {
     !text.is_empty() && text.iter().all(is_in_token)
 }
 
-/// Where the first blank line ends, if there is none in the first `searched` bytes. A bare LF ends
-/// a line too (RFC 9112 2.2).
+/// The index just past the first blank line. The first `searched` bytes are known not to contain
+/// one. A bare LF ends a line too (RFC 9112 2.2).
 pub fn end_of_head(data: &[u8], searched: usize) -> Option<usize> {
     static ENDS: LazyLock<[Finder; 2]> =
         LazyLock::new(|| [Finder::new("\n\r\n"), Finder::new("\n\n")]);
     let (start, [usual, bare]) = (searched.saturating_sub(2).min(data.len()), &*ENDS);
-    // In steps, or each of many pipelined heads would have all the later ones searched.
+    // Search a block at a time. Otherwise the search for the rare "\n\n" could scan all the later
+    // heads, once for each pipelined head.
     (start..data.len()).step_by(SEARCHED_AT_ONCE).find_map(|at| {
         let part = &data[at..data.len().min(at + SEARCHED_AT_ONCE + 2)];
         let end = usual.find(part).map(|found| found + 3);
@@ -85,7 +86,7 @@ pub fn leading_line_ends(data: &[u8]) -> usize {
     data.iter().take_while(|byte| matches!(byte, b'\r' | b'\n')).count()
 }
 
-/// Each line without its end, up to a blank one.
+/// The lines before the first blank one, without their line ends.
 pub fn lines(mut rest: &[u8]) -> impl Iterator<Item = &[u8]> {
     std::iter::from_fn(move || {
         let (line, later) = rest.split_at_first(b'\n')?;
@@ -112,7 +113,8 @@ pub fn split_field(line: &[u8]) -> Result<Field<'_>, Malformed> {
     }
 }
 
-/// Of lines that are known to be sound.
+/// The name and value of each header in `text`, which has been validated already. Other lines are
+/// skipped.
 pub fn fields(text: &[u8]) -> impl Iterator<Item = Field<'_>> {
     lines(text).filter_map(|line| split_field(line).ok())
 }
@@ -140,12 +142,12 @@ pub fn retain_fields(head: &mut Vec<u8>, is_wanted: impl Fn(&[u8]) -> bool) {
     *head = kept;
 }
 
-/// Whether one line has more than half of `limit`, not counting a colon and a space.
+/// Whether any line is longer than half of `limit`, not counting a colon and a space.
 pub fn has_long_line(head: &[u8], limit: usize) -> bool {
     head.len() > limit / 2 && lines(head).any(|line| line.len() > limit / 2 + 2)
 }
 
-/// The members of a list that commas part (RFC 9110 5.6.1).
+/// The members of a comma-separated list (RFC 9110 5.6.1).
 pub fn members(value: &[u8]) -> impl Iterator<Item = &[u8]> {
     value.parts(b',').map(Text::trimmed).filter(|member| !member.is_empty())
 }
@@ -158,8 +160,9 @@ pub fn content_length(value: &[u8]) -> Result<u64, Malformed> {
     Ok(digits.iter().fold(0, |sum, digit| sum * 10 + u64::from(digit - b'0')))
 }
 
-/// The protocols in Upgrade headers that a tunnel may carry. After `h2c` or `h2`, a backend would
-/// take HTTP/2 from the client, and no rule of ours would apply.
+/// The protocols in Upgrade headers that a tunnel may carry. `h2c` and `h2` are left out, because
+/// after an upgrade to HTTP/2 the client's requests would reach the backend without passing our
+/// rules.
 pub fn upgrades<'a>(values: impl Iterator<Item = &'a [u8]>) -> Vec<u8> {
     let is_http2 = |offer: &[u8]| offer.before(b'/').is("h2c") || offer.before(b'/').is("h2");
     values.flat_map(members).filter(|offer| !is_http2(offer)).collect::<Vec<_>>().join(&b", "[..])

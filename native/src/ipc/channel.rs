@@ -1,7 +1,7 @@
-//! Messages between control and this worker, with descriptors where they need them.
+//! Messages between control and this worker, some of which carry descriptors.
 //!
-//! Messages go down a stream. Descriptors go ahead of their message on a datagram socket of their
-//! own, so that if we have no room for some, we know which message lacks them.
+//! Messages go over a stream socket. Descriptors go ahead of their message on a separate datagram
+//! socket, so that a receiver with no room for some descriptors knows which message lacks them.
 
 use std::cell::RefCell;
 use std::io::{self, ErrorKind, IoSliceMut};
@@ -36,7 +36,8 @@ pub fn open(stream: TcpStream, side: OwnedFd) -> (Receiver, Sender) {
 }
 
 impl Receiver {
-    /// The next message with its descriptors, which may be too few. None once control is gone.
+    /// The next message with its descriptors, which are fewer than were sent if this process had no
+    /// room for them. None once control is gone.
     pub async fn receive(&mut self) -> io::Result<Option<(ToWorker, Vec<OwnedFd>)>> {
         let Ok((data, expected, label)) = self.read_frame().await else { return Ok(None) };
         let message = messages::decode(&data).map_err(io::Error::other)?;
@@ -59,7 +60,8 @@ impl Receiver {
             let (mut its_label, mut rights) = ([0; 8], RecvAncillaryBuffer::new(&mut space));
             let data = &mut [IoSliceMut::new(&mut its_label)];
             recvmsg(&self.side, data, &mut rights, RecvFlags::DONTWAIT)?;
-            // If not, control could not send the rest of these, and so never sent their message.
+            // Another label means that control failed partway through those descriptors, and so
+            // never sent their message. They are closed.
             if u64::from_le_bytes(its_label) == label {
                 datagrams -= 1;
                 for message in rights.drain() {
@@ -79,7 +81,7 @@ pub fn frame(message: &ToControl) -> Vec<u8> {
 }
 
 impl Sender {
-    /// False if control has stopped reading.
+    /// Queues a message. Returns false if control has stopped reading.
     pub fn send(&self, message: &ToControl) -> bool {
         let mut unsent = self.unsent.borrow_mut();
         if unsent.len() > MOST_UNSENT {
@@ -90,7 +92,7 @@ impl Sender {
         true
     }
 
-    /// Each write has all the messages of one turn of the event loop.
+    /// Writes the queued messages. All those from one turn of the event loop share a write.
     pub async fn write_for_ever(&self) {
         loop {
             self.has_more.notified().await;

@@ -1,7 +1,7 @@
-//! What each client has used of its limits, in tables that all workers share.
+//! How much of its limits each client has used, in tables that all workers share.
 //!
-//! A client's salted hash chooses a bucket of eight words, and other bits of it stand for the
-//! client there.
+//! Some bits of a client's salted hash choose a bucket of eight words. Other bits are the client's
+//! *tag*, which identifies it within the bucket.
 
 use std::cell::RefCell;
 use std::collections::HashMap;
@@ -26,9 +26,11 @@ fn locate(rows: &Rows, client: IpAddr, scope: &[u8]) -> (Range<usize>, u64) {
     (start..start + BUCKET, high)
 }
 
-/// Each worker has its own table, so that what it counted dies with it.
+/// Counts each client's open connections. Each worker has its own table, so a dead worker's counts
+/// can be cleared.
 ///
-/// A word is a client's tag over its count. A client whose bucket is full is counted only here.
+/// A word has a client's tag in its high bits and the count in its low bits. A client whose bucket
+/// is full is counted only privately, where other workers cannot see it.
 pub struct Connections {
     rows: &'static Rows,
     open: RefCell<HashMap<IpAddr, u64>>,
@@ -40,7 +42,8 @@ impl Connections {
         Self { rows, open: RefCell::default(), others: Roster::new() }
     }
 
-    /// False, with nothing added, if the client has that many over all workers.
+    /// Counts a new connection, unless the client already has `most` over all workers. Returns
+    /// whether it was counted.
     pub fn add(&self, client: IpAddr, most: u64) -> bool {
         let (rows, mut count) = (self.rows, self.count(client) + 1);
         if count > most {
@@ -86,11 +89,12 @@ impl Connections {
     }
 }
 
-/// The generic cell rate algorithm, in one table that every worker writes. Returns the seconds
-/// until a request would be within the rate, if this one is not.
+/// Counts a request by the generic cell rate algorithm, in one table that every worker writes. If
+/// the request is over the rate, returns the seconds until one would be allowed.
 ///
-/// A bucket has four pairs of a tag and the time, in nanoseconds, at which that client has its
-/// whole burst again. In a full bucket the earliest gives way, so the heaviest users stay counted.
+/// A bucket has four entries. Each is a tag and the time, in nanoseconds, at which that client has
+/// its whole burst again. In a full bucket the entry with the earliest time is replaced, so the
+/// heaviest users stay counted.
 pub fn charge(
     rows: &Rows,
     client: IpAddr,

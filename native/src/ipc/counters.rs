@@ -1,7 +1,7 @@
-//! The workers' counters, in memory that all of them and control share.
+//! The workers' counters, in memory that the workers and control share.
 //!
-//! Control writes the first region, and each worker that of its seat. A region is rows of 64-bit
-//! words. docs/internals/workers.md has the layout.
+//! Control writes region 0, and each worker writes the region of its seat. A region is rows of
+//! 64-bit words. docs/internals/workers.md has the layout.
 
 use std::cell::RefCell;
 use std::collections::HashMap;
@@ -16,7 +16,7 @@ use crate::alarms::monotonic;
 
 const DURATIONS: [f64; 15] =
     [0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 60.0];
-/// The series of what belongs to no pool.
+/// The series for counts that belong to no pool.
 pub const BALANCER: u64 = 1;
 /// In place of a status code, for a TCP connection that has reached its backend.
 pub const TCP: u16 = 1;
@@ -57,7 +57,7 @@ const MOST_ROWS: usize = 60_000;
 const REGION: usize = 65536 * ROW;
 pub const TABLE_WORDS: usize = 1 << 19;
 
-/// A series plus this has a queue row, in which the first words have other meanings.
+/// The row of a series plus `QUEUE` is that series' queue row, whose first words follow.
 pub const QUEUE: u64 = 1 << 32;
 pub const SLOTS: usize = 1;
 pub const QUEUED: usize = 2;
@@ -82,7 +82,8 @@ pub enum Lack {
     Descriptors,
 }
 
-/// A row, a region or a table. Each word that we add to has no other writer.
+/// A row, a region or a table. `add` is not atomic, so it is only for words that no other process
+/// writes.
 #[derive(Clone, Copy)]
 pub struct Words(&'static [AtomicU64]);
 
@@ -99,7 +100,7 @@ impl Words {
         self.set(at, self.get(at).wrapping_add_signed(amount));
     }
 
-    /// Of a region.
+    /// The table at the end of this region.
     pub fn table_of_clients(&self) -> Self {
         Self(&self.0[REGION - TABLE_WORDS..])
     }
@@ -151,7 +152,7 @@ impl Drop for Row {
     }
 }
 
-/// One more in a gauge, for as long as this lives.
+/// Adds one to a gauge until it is dropped.
 pub struct Gauge(Rc<Row>, usize);
 
 impl Gauge {
@@ -169,7 +170,7 @@ impl Drop for Gauge {
 
 pub struct Region {
     pub words: Words,
-    /// Its edition when we last looked, and the row that each series had then.
+    /// The region's edition when we last looked, and the row that each series had then.
     index: RefCell<(u64, HashMap<u64, Words>)>,
 }
 
@@ -193,7 +194,7 @@ pub struct Rows {
     descriptor: OwnedFd,
     regions: RefCell<Vec<Region>>,
     free: RefCell<Vec<usize>>,
-    /// Takes the counts of the series that there is no row for.
+    /// A private row, which absorbs the counts of any series that gets no row in shared memory.
     uncounted: Words,
 }
 
@@ -206,7 +207,8 @@ impl Rows {
         Ok(Box::leak(Box::new(Self { own, control, seat, descriptor, regions, free, uncounted })))
     }
 
-    /// The memory grows with the number of workers. False if some are missed.
+    /// Maps the regions that control has added for new workers. Returns false if some could not be
+    /// mapped.
     pub fn follow_seats(&self) -> bool {
         let mut regions = self.regions.borrow_mut();
         while regions.len() < (self.control.get(REGIONS) as usize).max(self.seat + 1) {
@@ -220,7 +222,8 @@ impl Rows {
         true
     }
 
-    /// Something of each other worker's region, as of `follow_seats`.
+    /// Applies `find` to each other worker's region, as of `follow_seats`, and collects what it
+    /// finds.
     pub fn of_others<T>(&self, find: impl Fn(&Region) -> Option<T>) -> Vec<T> {
         let regions = self.regions.borrow();
         let others = regions.iter().enumerate().filter(|(at, _)| ![0, self.seat].contains(at));
@@ -251,7 +254,8 @@ impl Rows {
         row
     }
 
-    /// Several processes write it, so a count could repeat.
+    /// Tells the workers to look for each other's rows again. The roster is a time and not a count,
+    /// because two processes could raise a count to the same value.
     pub fn change_roster(&self) {
         super::sharing::fence();
         self.control.set(ROSTER, (monotonic() * 1e9) as u64);
@@ -264,7 +268,7 @@ impl Rows {
         self.own.add(PULSE, 1);
     }
 
-    /// When control last ran, on the monotonic clock. Zero if it has never said.
+    /// When control last ran, on the monotonic clock. Zero before its first pulse.
     pub fn control_ran(&self) -> f64 {
         self.control.get(PULSE) as f64 / 1e6
     }

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use memmap2::{Mmap, MmapOptions, MmapRaw};
 
-/// A ring's.
+/// Maps memory that never changes, such as a ring.
 pub fn map_constant(descriptor: &OwnedFd) -> io::Result<Mmap> {
     // SAFETY: control writes a ring before it sends it, and never changes or shortens it.
     unsafe { Mmap::map(descriptor) }
@@ -31,7 +31,7 @@ impl Changing {
     }
 }
 
-/// So many words of the counters, which stay mapped for as long as the process lives.
+/// Maps `count` words of the counters, from word `first`, for as long as the process lives.
 pub fn map_words(
     descriptor: &OwnedFd,
     first: usize,

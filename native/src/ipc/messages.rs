@@ -9,7 +9,8 @@ pub const CONTRACT: u32 = 1;
 #[derive(Deserialize)]
 #[serde(tag = "kind", rename_all = "snake_case")]
 pub enum ToWorker {
-    /// It is read apart, as the others are first copied whole to find their kind.
+    /// `decode` reads a snapshot separately, because serde copies a whole tagged message to find
+    /// its kind.
     #[serde(skip)]
     Snapshot(Box<Snapshot>),
     RelayOpened {

@@ -1,8 +1,8 @@
-//! How workers keep to one limit with no lock, so that none can stop or die while holding one.
+//! How workers enforce one limit with no lock, so that none can stall or die while holding one.
 //!
-//! Each adds to its own count, passes a `fence`, and then adds up the others' counts. If the sum is
-//! over the limit, it takes its addition back. Of two that do so at once, at least one sees the
-//! other.
+//! Each worker raises its own count, passes a `fence`, and then adds the other workers' counts. If
+//! the sum is over the limit, it lowers its count again. If two workers do this at once, at least
+//! one sees the other's count.
 
 use std::cell::{Cell, Ref, RefCell};
 use std::ops::Deref;
@@ -12,7 +12,8 @@ use rustix::process::{Pid, Signal, kill_process};
 
 use super::counters::{PID, QUEUE, RAN, ROSTER, Region, Row, Rows, Words};
 
-/// The requests that wait in a worker which has not run for so long hold up no others.
+/// A worker that has not run for this many seconds is ignored, so that the requests in its queue
+/// hold up no others.
 const STALLED_AFTER: f64 = 0.5;
 
 pub fn fence() {
@@ -37,12 +38,12 @@ impl Other {
 
     pub fn wake(&self) {
         if let Some(pid) = i32::try_from(self.pid()).ok().and_then(Pid::from_raw) {
-            let _ = kill_process(pid, Signal::URG); // it may have just died
+            let _ = kill_process(pid, Signal::URG); // the worker may have just died
         }
     }
 }
 
-/// What has been found in the other workers' regions, which holds until the roster changes.
+/// A cache of things found in the other workers' regions, which is valid until the roster changes.
 pub struct Roster<T> {
     as_of: Cell<Option<u64>>,
     known: RefCell<Vec<T>>,
@@ -55,7 +56,8 @@ impl<T> Roster<T> {
 
     pub fn get(&self, rows: &Rows, find: impl Fn(&Region) -> Option<T>) -> Ref<'_, [T]> {
         let roster = Some(rows.control.get(ROSTER));
-        // A caller further up may still be reading the last list, and the next call will do.
+        // If a caller further up is still reading the cached list, leave the refresh to the next
+        // call.
         if roster != self.as_of.get()
             && let Ok(mut known) = self.known.try_borrow_mut()
         {

@@ -1,5 +1,5 @@
-//! All that a worker serves by, as control has compiled it. stickylb/ipc/snapshot.py has the
-//! meaning of each field.
+//! Everything that a worker needs to serve, as control has compiled it. stickylb/ipc/snapshot.py
+//! has the meaning of each field.
 
 use std::collections::HashMap;
 use std::rc::Rc;
@@ -21,7 +21,7 @@ pub struct Snapshot {
     pub descriptors: Vec<u64>,
 }
 
-// What follows from the file.
+// The parts that come from the configuration file.
 
 #[derive(Deserialize)]
 pub struct Setup {
@@ -53,7 +53,7 @@ impl Setup {
         policy.page.map(|number| &self.pages[number][..])
     }
 
-    /// Whether each number that stands for a policy, a route or a page has one.
+    /// Whether every number that refers to a policy, a route or a page is in range.
     pub fn is_whole(&self) -> bool {
         let rates = self.rate_guards.iter().map(|guard| guard.policy);
         let mut policies = self.routes.iter().map(|route| route.policy).chain(rates).chain([0]);
@@ -86,7 +86,7 @@ pub struct Listener {
 }
 
 impl Listener {
-    /// All that a connection takes from its listener once, when it is accepted.
+    /// The settings that a connection takes from its listener once, when it is accepted.
     pub fn kind(&self) -> impl PartialEq {
         let greeting = (self.certificates.is_empty(), self.proxies.is_none(), self.tcp.is_none());
         (&self.name, greeting, self.redirect, self.https_port, self.http2)
@@ -180,7 +180,7 @@ pub struct RateGuard {
     pub policy: usize,
 }
 
-// What follows from the cluster's views.
+// The parts that depend on the cluster's current state.
 
 #[derive(Deserialize, PartialEq)]
 pub struct Endpoint {

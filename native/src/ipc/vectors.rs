@@ -1,4 +1,4 @@
-//! The contract, against the vectors that the Python package is also held to.
+//! Tests of the worker contract, against the recorded vectors that the Python tests also use.
 
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::FileExt;
@@ -44,7 +44,8 @@ fn shared(size: u64, pieces: &[(u64, Vec<u8>)]) -> OwnedFd {
 
 #[test]
 fn each_recorded_message_to_a_worker_is_understood() {
-    // A snapshot has gained fields since, and a worker never gets one from an earlier release.
+    // The snapshot is left out, because it has gained fields since it was recorded, and a worker
+    // never gets one from an earlier release.
     let kinds = "relay_opened serve_relay waited stop retire pause resume";
     for kind in kinds.split(' ') {
         let message = decode(&recorded_frame(kind)[16..]).unwrap();

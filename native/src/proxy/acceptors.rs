@@ -21,25 +21,27 @@ use crate::logs::{self, Level, Throttle};
 use crate::{dialling, shortages};
 
 const BACKLOG: usize = 4096;
-/// When there is no descriptor to accept with.
+/// Seconds to pause accepting after a shortage, such as of descriptors.
 const REST: f64 = 0.1;
 
 struct Acceptor {
     socket: TcpListener,
     binding: RefCell<Rc<Binding>>,
-    /// The listener whose certificates are in use, which is an earlier one if they could not be loaded.
+    /// The listener whose certificates are in use. It is from an earlier snapshot if the latest
+    /// certificates could not be loaded.
     loaded: RefCell<Option<Rc<Listener>>>,
 }
 
 #[derive(Default)]
 pub struct Acceptors {
-    /// By the numbers of their sockets.
+    /// By the number of each socket's descriptor.
     open: RefCell<HashMap<u64, (Rc<Acceptor>, AbortHandle)>>,
     is_stopped: Cell<bool>,
 }
 
 impl Acceptors {
-    /// `wanted` has each socket's listener, and `given` has at least the new sockets.
+    /// `wanted` maps each socket's number to its listener's. `given` has at least the sockets that
+    /// are new.
     pub fn configure(
         &self,
         shared: &'static Shared,
@@ -66,7 +68,8 @@ impl Acceptors {
         }
     }
 
-    /// Unless the sockets are closing `for_good`, other workers take those who are waiting.
+    /// Stops accepting. If the sockets are closing `for_good`, first accepts the connections in
+    /// their listen queues. Otherwise leaves those to other workers.
     pub fn stop(&self, shared: &'static Shared, for_good: bool) {
         self.is_stopped.set(true);
         self.open
@@ -127,12 +130,14 @@ impl Acceptor {
     }
 
     async fn accept_for_ever(self: Rc<Self>, shared: &'static Shared) {
-        // Connections inherit this, but for those that were waiting before it was set.
+        // Accepted connections inherit TCP_NODELAY, except those that were already in the listen
+        // queue. `accept_those_waiting` sets it on each of those.
         let _ = SockRef::from(&self.socket).set_tcp_nodelay(true);
         self.accept_those_waiting(shared);
         loop {
             let error = poll_fn(|cx| {
-                let mut has_memory = false; // It is looked for once for all who come together.
+                // Free memory is checked once for each batch of connections.
+                let mut has_memory = false;
                 loop {
                     let (socket, peer) = std::task::ready!(self.socket.poll_accept(cx))?;
                     if !std::mem::replace(&mut has_memory, true) {
@@ -167,7 +172,8 @@ impl Acceptor {
         }
     }
 
-    /// To close a socket `for_good` would reset those who are waiting, so they are accepted first.
+    /// Stops accepting. Closing a socket `for_good` would reset the connections in its listen
+    /// queue, so those are accepted first.
     fn close(&self, shared: &'static Shared, task: &AbortHandle, for_good: bool) {
         task.abort();
         if for_good {

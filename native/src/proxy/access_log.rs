@@ -13,17 +13,18 @@ use crate::ipc::snapshot::Placement;
 use crate::logs::{self, Line};
 use crate::routing::layout::fingerprint;
 
-/// Its first byte (RFC 6455 5.2).
+/// The first byte of a WebSocket Close frame (RFC 6455 5.2).
 const CLOSE_FRAME: u8 = 0x88;
 
-/// Whose a request or a connection is, and how it came to its backend.
+/// For the log: the client of a request or a connection, and how its backend was chosen.
 pub struct Trace {
     client: IpAddr,
     pool: Option<Rc<str>>,
     backend: Option<Rc<Backend>>,
     chosen_by: &'static str,
     retries: u32,
-    /// It follows a session from line to line. A key that cannot be guessed stays secret.
+    /// A short hash of a session's key, by which to follow the session through the log. It does not
+    /// reveal a key that cannot be guessed.
     digest: Option<[u8; 12]>,
     connect_seconds: f64,
 }
@@ -98,7 +99,7 @@ fn chosen_by(dispatch: &Dispatch, pool: &Pool, backend: &Backend) -> &'static st
     }
 }
 
-/// So many characters of a text whose length a client chooses.
+/// Truncates a text, whose length a client chooses, to `most` characters.
 fn cut(text: &[u8], most: usize) -> &[u8] {
     if text.len() <= most {
         return text;
@@ -124,7 +125,7 @@ pub fn request(asked: &Request, trace: &Trace, outcome: &Outcome) {
     line.ip("client", trace.client)
         .text("method", cut(asked.method(), 64))
         .text("host", cut(asked.host(), 255))
-        .text("path", cut(asked.path(), 1000)) // a query often holds a secret
+        .text("path", cut(asked.path(), 1000)) // the query is left out, as it often holds a secret
         .number("status", outcome.status)
         .number("bytes", outcome.size)
         .seconds("seconds", outcome.seconds);
@@ -151,7 +152,7 @@ pub fn request(asked: &Request, trace: &Trace, outcome: &Outcome) {
         .text("user_agent", cut(asked.header("user-agent").unwrap_or_default(), 256));
 }
 
-/// For what never became a request.
+/// Logs a refusal that came before any route was chosen, as for a malformed head.
 pub fn rejection(client: IpAddr, refusal: &Refusal, request_id: &[u8]) {
     let mut line = logs::access("request");
     line.ip("client", client).number("status", refusal.status).text("reason", refusal.reason);
@@ -204,13 +205,15 @@ impl TunnelRecord {
 
     pub fn count(&mut self, side: usize, data: &[u8]) {
         self.sent[side] += data.len();
-        // Whichever side sends the first Close frame, it is the server that ends the connection.
+        // The server closes a WebSocket's connection whichever side asked, so remember which side
+        // sent the first Close frame.
         if self.is_websocket && self.closer.is_none_or(|closer| closer == side) {
             self.closer = is_close_frame(data).then_some(side);
         }
     }
 
-    /// Without a side it is the balancer. The first word counts, as all else follows from it.
+    /// Records which side ended the tunnel, and why. A `side` of None means the balancer. Only the
+    /// first call counts, as later events are its consequences.
     pub fn ended(&mut self, side: Option<usize>, reason: &'static str) {
         self.ending.get_or_insert(if self.closer.is_some() {
             (self.closer, "closed")
@@ -238,8 +241,8 @@ impl TunnelRecord {
     }
 }
 
-/// Whether one read is just such a frame. Frames are not parsed, so one that shares a read with
-/// others is missed.
+/// Whether one read is exactly a WebSocket Close frame. Frames are not parsed, so a Close frame
+/// that shares a read with others is missed.
 fn is_close_frame(data: &[u8]) -> bool {
     matches!(data, [CLOSE_FRAME, second, rest @ ..] if rest.len() == usize::from(second / 128 * 4 + second % 128))
 }

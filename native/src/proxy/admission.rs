@@ -10,9 +10,10 @@ use crate::ipc::counters::{CONNECTIONS, REFUSALS, REFUSED, Row};
 use crate::ipc::snapshot::Setup;
 use crate::logs::{Level, Throttle};
 
-/// Connections that are told why. Further ones are just closed.
+/// The most refused connections that may stay open to be told why. Any more are just closed.
 const MOST_BEING_REFUSED: usize = 256;
-// Requests that wait may take so many times the connections that they leave free.
+// The requests that wait on one backend, or on one pool, may take this many times as many
+// connections as remain free.
 const FOR_A_BACKEND: usize = 3;
 const FOR_A_POOL: usize = 7;
 
@@ -21,15 +22,16 @@ const FOR_A_POOL: usize = 7;
 pub enum Count {
     /// Connections that have been accepted, and have a handshake to go through.
     Greeting,
-    /// Those of the open ones that stay only to be told why they are refused.
+    /// The open connections that stay only to be told why they are refused.
     BeingRefused,
-    /// Streams beyond the first of their connection. Each may take a backend's connection.
+    /// HTTP/2 streams beyond the first of their connection. They count as connections, because each
+    /// may need its own connection to a backend.
     Streams,
     /// Requests and tunnels.
     Busy,
 }
 
-/// One more in a count, for as long as this lives.
+/// Adds one to a count until it is dropped.
 pub struct Counted(&'static Cell<usize>);
 
 impl Drop for Counted {
@@ -38,7 +40,7 @@ impl Drop for Counted {
     }
 }
 
-/// An open connection.
+/// Counts as one open connection until it is dropped.
 pub struct Place {
     admission: &'static Admission,
     client: Option<IpAddr>,
@@ -61,10 +63,10 @@ pub struct Admission {
     row: Rc<Row>,
     refusals: Row,
     most: Cell<usize>,
-    /// Over all workers, for the log.
+    /// The limit over all workers, for the log.
     limit: Cell<usize>,
     counts: [Cell<usize>; 4],
-    /// For the log, which names the client that has the most.
+    /// Each client's open connections, so that the log can name the busiest client.
     by_client: RefCell<HashMap<IpAddr, usize>>,
     complaints: Throttle,
 }
@@ -95,7 +97,7 @@ impl Admission {
         Counted(count)
     }
 
-    /// There is no `client` for a peer or a trusted proxy.
+    /// Counts a new connection. `client` is None for a peer or a trusted proxy.
     pub fn place(&'static self, client: Option<IpAddr>) -> Place {
         self.row.add(CONNECTIONS, 1);
         if let Some(client) = client {
@@ -116,9 +118,9 @@ impl Admission {
         ahead < self.free()
     }
 
-    /// Whether there is room for one more, behind so many others that have yet to open.
+    /// Whether there is room for one more connection, after the `ahead` that have yet to open.
     ///
-    /// If not, it is counted as refused.
+    /// If not, the refusal is counted and logged.
     pub fn admits(&self, ahead: usize) -> bool {
         if self.has_room(ahead) {
             return true;
@@ -141,7 +143,7 @@ impl Admission {
         false
     }
 
-    /// None unless a refused connection may stay to be told why.
+    /// Counts a refused connection that stays to be told why. None if too many are staying already.
     pub fn may_explain(&'static self) -> Option<Counted> {
         (self.count(Count::BeingRefused) < MOST_BEING_REFUSED)
             .then(|| self.add(Count::BeingRefused))
@@ -152,9 +154,11 @@ impl Admission {
         self.taken() > self.most.get() * FOR_A_BACKEND / (FOR_A_BACKEND + 1)
     }
 
-    /// Whether so many waiting requests have taken all the connections that they may.
+    /// Whether the requests that wait on a backend, or on its pool, have taken their whole share of
+    /// the connections.
     ///
-    /// A backend with few is never refused, as it is not the reason that connections are scarce.
+    /// A backend with few requests is never refused, as it is not the reason that connections are
+    /// scarce.
     pub fn is_backlog(&self, at_backend: usize, in_pool: usize) -> bool {
         at_backend >= (self.most.get() / 20).max(4)
             && (at_backend > FOR_A_BACKEND * self.free() || in_pool > FOR_A_POOL * self.free())

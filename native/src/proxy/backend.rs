@@ -10,9 +10,10 @@ use crate::ipc::messages::{Activity, Failure};
 use crate::ipc::sharing::QueueRow;
 use crate::ipc::snapshot;
 
-/// In one report, each of another client.
+/// The most failures in one report, each from a different client.
 const MOST_FAILURES: usize = 8;
-/// How often a request or a tunnel looks at its session's hold, and at a backend that may be frozen.
+/// Seconds between a request's or a tunnel's checks of its session's hold, and of a backend that
+/// may be frozen.
 pub const LOOKS_APART: f64 = 0.4;
 
 pub struct Backend {
@@ -22,19 +23,22 @@ pub struct Backend {
     pub series: u64,
     pub row: Rc<Row>,
     spec: RefCell<Rc<snapshot::Backend>>,
-    /// A connection that was dialled in an earlier one is not used again. None once it is gone.
+    /// Rises when the backend's connections must be replaced. A connection that was dialled in an
+    /// earlier epoch is not reused. None once the backend has been removed.
     pub epoch: Cell<Option<u64>>,
     pub idle: IdleConnections,
     pub multiplexers: Multiplexers,
-    /// While it has max_requests.
+    /// The backend's queue row, while it has max_requests.
     pub slots: RefCell<Option<QueueRow>>,
-    /// This worker's requests that count against that, or would.
+    /// This worker's requests that take one of the backend's slots. They are counted even if it has
+    /// no max_requests.
     pub working_on: Cell<u64>,
-    /// While it has max_requests: resets and 5xx responses.
+    /// Consecutive failed requests and 5xx responses, counted only while the backend has
+    /// max_requests.
     pub faults_in_a_row: Cell<i32>,
-    /// When it last sent this worker anything.
+    /// When the backend last sent this worker anything.
     pub heard: Cell<f64>,
-    /// When it last began a response.
+    /// When the backend last began a response, whatever the status.
     pub answered: Cell<f64>,
     failures: RefCell<Vec<Failure>>,
     reported: Cell<(f64, f64)>,
@@ -99,7 +103,8 @@ impl Backend {
 
     pub fn note_failure(&self, failure: Failure) {
         if failure.sent <= self.answered.get() {
-            return; // it has answered another since, so it is not failing
+            // The backend has answered a request since this one was sent, so it is not failing.
+            return;
         }
         let mut failures = self.failures.borrow_mut();
         match failures.iter_mut().find(|known| known.client == failure.client) {

@@ -13,7 +13,7 @@ pub enum Failure {
     Refused(Refusal),
     /// The client has hung up.
     Gone,
-    /// The client reads nothing, or the worker is ending.
+    /// The client has stopped reading, or the worker is exiting.
     Dropped,
 }
 
@@ -27,7 +27,7 @@ impl<T: Into<Refusal>> From<T> for Failure {
 #[derive(Clone, Copy)]
 pub struct Piece<'a> {
     pub data: &'a [u8],
-    /// Header lines, which may be none. With them the body ends.
+    /// The trailer lines, which may be empty, if this piece ends the body.
     pub trailers: Option<&'a [u8]>,
 }
 
@@ -36,13 +36,15 @@ pub trait Client {
 
     /// Whether the request's body has yet to end.
     fn is_uploading(&self) -> bool;
-    /// More of the body. It may be nothing, as when only the end has come.
+    /// Reads more of the body, and returns its size. That may be zero, as when only the body's end
+    /// has come.
     fn poll_body(&mut self, cx: &mut Context, into: &mut [u8]) -> Poll<Result<usize, Failure>>;
-    /// For when no body is being read. The task is woken if the client hangs up.
+    /// Watches for a hang-up while no body is being read. The task is woken if the client hangs up.
     fn watch(&mut self, cx: &mut Context) -> Result<(), Failure>;
-    /// Whether it has, though that is hidden behind what we are not reading.
+    /// Whether the client has hung up, even if unread data hides that from `watch`.
     fn has_hung_up(&self) -> bool;
-    /// None where no login can belong to the connection.
+    /// The backend connections that this client has logged in. None for an HTTP/2 stream, where no
+    /// login can belong to the connection.
     fn private(&mut self) -> Option<&mut PrivateConnections>;
 
     // The response.
@@ -51,10 +53,10 @@ pub trait Client {
     /// Begins the response, in framing that the client can read.
     fn respond(&mut self, cx: &mut Context, asked: &Request, response: Response, first: Piece);
     fn send(&mut self, cx: &mut Context, piece: Piece);
-    /// The connection itself, if the body goes on it just as it is.
+    /// The client's connection, if the body can be written to it with no framing.
     fn bare_wire(&mut self) -> Option<&mut Wire>;
-    /// Pending for as long as the client is behind.
+    /// Pending for as long as the client has not taken all that was sent.
     fn poll_flush(&mut self, cx: &mut Context) -> Poll<Result<(), Failure>>;
-    /// The bytes that it has yet to take.
+    /// The bytes that the client has yet to take.
     fn backlog(&self) -> usize;
 }

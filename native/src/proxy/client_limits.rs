@@ -1,4 +1,4 @@
-//! Holding each client to limits.client_connections and limits.client_rate, over all workers.
+//! Enforcing limits.client_connections and limits.client_rate on each client, over all workers.
 
 use std::cell::RefCell;
 use std::collections::HashSet;
@@ -12,7 +12,8 @@ use crate::ipc::snapshot::{Policy, Setup};
 use crate::logs::{self, Level, Line};
 use crate::routing::clients::{format_ip, masked};
 
-// Each worker names so many clients in a period, and each of them once.
+// In each period, a worker logs at most this many refused clients, and each only once for each
+// limit.
 const MOST_NAMED: usize = 10;
 const PERIOD: f64 = 10.0;
 
@@ -24,7 +25,7 @@ pub fn most_connections(address: IpAddr, setup: &Setup) -> Option<u64> {
     setup.client_connections.filter(|_| !setup.trusted.contains(address))
 }
 
-/// One connection's part of what its client may have.
+/// One connection's count against its client's limits.client_connections.
 pub struct Claim(&'static Connections, IpAddr);
 
 impl Drop for Claim {
@@ -55,7 +56,7 @@ impl ClientLimits {
         self.named.take();
     }
 
-    /// For a new connection. None if its client has no limit.
+    /// Counts a new connection against its client's limit. Returns None if the client has no limit.
     pub fn claim(&'static self, address: IpAddr, setup: &Setup) -> Result<Option<Claim>, Refusal> {
         let Some(most) = most_connections(address, setup) else {
             return Ok(None);

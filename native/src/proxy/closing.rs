@@ -1,4 +1,4 @@
-//! Sending a client the last of what it is due, and ending its connection in good order.
+//! Sending a client the last of its data, and closing its connection in good order.
 
 use std::future::poll_fn;
 use std::task::{Context, Poll};
@@ -7,14 +7,15 @@ use super::shared::Shared;
 use super::wire::{Stall, Wire};
 use crate::alarms::{Alarm, monotonic};
 
-// Closing a socket that has unread bytes resets it, and the client may lose our answer. So we read
-// on, until the client closes or falls quiet (RFC 9112 9.6).
+// Closing a socket that has unread bytes resets it, and the client may lose our answer. So we keep
+// reading until the client closes or falls quiet (RFC 9112 9.6).
 const LINGER_QUIET: f64 = 2.0;
 const LINGER_LONGEST: f64 = 30.0;
 
-/// Polls `send` until it is done, which it says. It also gives the bytes that are yet to be taken.
+/// Polls `send` until it finishes. `send` returns `Ok` with whether it succeeded, or `Err` with the
+/// number of bytes that the client has yet to take.
 ///
-/// False if the client is gone, or has taken nothing for `timeouts.idle`.
+/// Returns false if the client is gone, has taken nothing for `timeouts.idle`, or is cut by a stop.
 pub async fn deliver(
     shared: &Shared,
     alarm: &Alarm,
@@ -45,8 +46,8 @@ pub async fn flush(shared: &Shared, wire: &mut Wire, alarm: &Alarm) -> bool {
     deliver(shared, alarm, |cx| progress(wire.poll_flush(cx), wire)).await
 }
 
-/// Readies a connection to be closed, once what has been written is sent. `resets` says that it is
-/// set to be reset until then.
+/// Sends what is left, so that the connection can be closed. `resets` says that the socket is set
+/// to reset on close, which is undone once everything is sent.
 pub async fn hang_up(shared: &Shared, wire: &mut Wire, alarm: &Alarm, resets: bool) {
     let is_whole = deliver(shared, alarm, |cx| progress(wire.poll_goodbye(cx), wire)).await;
     if resets || !is_whole {
@@ -54,7 +55,7 @@ pub async fn hang_up(shared: &Shared, wire: &mut Wire, alarm: &Alarm, resets: bo
     }
 }
 
-/// The same, for a client that may still be sending.
+/// Like `hang_up`, but first reads and discards whatever the client is still sending.
 pub async fn linger(shared: &Shared, wire: &mut Wire, alarm: &Alarm, resets: bool) {
     let (began, mut is_open) = (monotonic(), true);
     let (mut heard, mut stall) = (began, Stall::new(began));
@@ -66,7 +67,8 @@ pub async fn linger(shared: &Shared, wire: &mut Wire, alarm: &Alarm, resets: boo
         }
         let (now, idle) = (monotonic(), shared.routes().setup.idle_timeout);
         let deadline = (heard + LINGER_QUIET).min(began + LINGER_LONGEST);
-        // A client that is still reading may speak again, as one of HTTP/2 does to widen its window.
+        // A client that is still reading may send again, as an HTTP/2 client does to widen its
+        // window.
         let mut is_reading = || wire.backlog() > 0 && !stall.has_lasted(idle, wire.backlog(), now);
         if !is_open || shared.is_cutting() || (alarm.has_rung() && now >= deadline && !is_reading())
         {

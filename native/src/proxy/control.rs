@@ -1,4 +1,5 @@
-//! What a worker tells and asks control, in batches where it can, and how fresh its news is.
+//! A worker's reports and questions to control, batched where possible, and whether the worker's
+//! own state may be stale.
 
 use std::cell::{Cell, RefCell};
 use std::collections::{BTreeMap, HashMap, HashSet};
@@ -17,21 +18,21 @@ use crate::ipc::messages::{Seen, ToControl, Trouble};
 use crate::shortages::Shortage;
 
 const VISITS_WITHIN: f64 = 0.01;
-/// So that no response is held back for more than 250 ms.
+/// The wait for a confirmation, chosen so that no response is delayed by more than 250 ms.
 const CONFIRMED_WITHIN: f64 = 0.235;
-/// Longer, as to go on without it may cost the client its session.
+/// The wait for a catch-up is longer, because going on without it may cost the client its session.
 const CAUGHT_UP_WITHIN: f64 = 2.0;
 const TROUBLES_APART: f64 = 10.0;
 const FAILURES_APART: f64 = 0.05;
-/// That are being opened.
+/// The most relays that may be opening at once.
 const MOST_RELAYS: usize = 256;
 /// A longer gap between ticks means that this process was not running.
 const STALL: f64 = 1.0;
-/// For a balancer that was stalled to hear what it missed.
+/// After a stall, the seconds to allow for the peers' news to arrive.
 pub const CATCH_UP: f64 = 1.0;
-/// Requests wait so long for a control that has said that it restarts.
+/// How long requests wait for control after it has announced a restart.
 const RESTARTED_WITHIN: f64 = 10.0;
-/// For a control that is not running. The channel then takes them.
+/// The most visits to keep while control is stalled. Any more are sent to the channel regardless.
 const MOST_VISITS_KEPT: usize = 200_000;
 const VISITS_IN_ONE_MESSAGE: usize = 4096;
 
@@ -49,7 +50,8 @@ impl<T: Eq + Hash> Reported<T> {
     }
 }
 
-/// By a hold's key and an event: when that last happened among all events, and the backend's token.
+/// For each hold's key and event: the sequence number of the latest such visit, and the backend's
+/// token.
 type Visits = HashMap<(u64, Seen), (u64, u64)>;
 
 struct Relay {
@@ -62,10 +64,10 @@ pub struct ControlLink {
     pub channel: channel::Sender,
     pub hold_clock: HoldClock,
     pub has_peers: Cell<bool>,
-    /// When control came back from a restart, or is due to at the latest.
+    /// When control came back from a restart or, during one, the latest time at which it is due.
     pub away_until: Cell<f64>,
     visits: RefCell<BTreeMap<Rc<str>, Visits>>,
-    /// It numbers tickets, and puts visits in order.
+    /// The source of ticket numbers, and of the visits' sequence numbers.
     count: Cell<u64>,
     relays: RefCell<BTreeMap<u64, Relay>>,
     confirmation: Waits,
@@ -95,7 +97,7 @@ impl ControlLink {
         }
     }
 
-    /// After a reload, what was reported before is news again.
+    /// After a reload, troubles and failures that were already reported may be reported again.
     pub fn reconfigure(&self) {
         self.troubles.0.take();
         self.failures.0.take();
@@ -115,7 +117,7 @@ impl ControlLink {
         }
     }
 
-    /// Whether this process has lately not been running, so that news may be waiting for it.
+    /// Whether this process has recently been stalled, so that it may have missed news.
     pub fn was_stalled(&self, now: f64) -> bool {
         now - self.ticked.get() > STALL || now < self.caught_up.get()
     }
@@ -156,8 +158,9 @@ impl ControlLink {
         visits.insert((key, seen), (self.next_number(), token));
     }
 
-    /// No hold is refreshed while control is stalled, so every request makes a visit. Here they
-    /// take one entry for each session, where in the channel they would overflow.
+    /// Sends the visits, unless control is stalled. No hold is refreshed during a stall, so every
+    /// request makes a visit. Kept here, they take one entry for each session, whereas they would
+    /// overflow the channel.
     async fn flush_once_heard(&self) {
         let kept = || self.visits.borrow().values().map(HashMap::len).sum::<usize>();
         sleep(VISITS_WITHIN).await;
@@ -214,7 +217,7 @@ impl ControlLink {
         }
     }
 
-    /// A socket to a peer that has been asked to join it to the backend.
+    /// Asks control for a socket to a peer, which has been asked to relay it to the backend.
     pub async fn open_relay(&self, pool: &Rc<str>, backend: &str) -> io::Result<OwnedFd> {
         let (ticket, (answer, socket)) = (self.next_number(), oneshot::channel());
         self.relays.borrow_mut().retain(|_, relay| !relay.answer.is_closed());
@@ -233,7 +236,7 @@ impl ControlLink {
             let _ = relay.answer.send(match socket {
                 _ if shortage => Err(io::Error::other(Shortage::InControl)),
                 Some(socket) => Ok(socket),
-                // Control may have sent one that we had no room for.
+                // Control may have sent a socket that we had no free descriptor for.
                 None => crate::shortages::require_descriptor()
                     .and(Err(io::Error::other("no peer can reach it"))),
             });

@@ -27,7 +27,7 @@ pub struct Dial<'a> {
     pub setup: &'a Setup,
     pub timeout: f64,
     pub protocol: Protocol,
-    /// It is sent first, and ahead of TLS.
+    /// Bytes to send first, ahead of TLS, such as a PROXY header.
     pub preamble: &'a [u8],
 }
 
@@ -38,7 +38,7 @@ pub struct Dialled {
 
 pub struct Dialler {
     control: &'static ControlLink,
-    /// Those of every pool.
+    /// The backends of every pool.
     pub backends: RefCell<Vec<Rc<Backend>>>,
     pub connectors: Connectors,
     complaints: Throttle,
@@ -50,7 +50,8 @@ impl Dialler {
         Self { control, backends, connectors, complaints: Throttle::new(10.0) }
     }
 
-    /// After a reload, the system's authorities are read again, and old faults are news.
+    /// After a reload, read the system's certificate authorities again, and let throttled errors be
+    /// logged afresh.
     pub fn reconfigure(&self) {
         self.connectors.forget();
         self.complaints.forget();
@@ -69,9 +70,11 @@ impl Dialler {
         }
     }
 
-    /// Close the idle connections that take up what has run out, and say whether there were any.
+    /// Closes the idle connections that use the resource which has run out. Returns whether there
+    /// were any.
     ///
-    /// Each destination has all the local ports to itself, so for a port only its own are closed.
+    /// Each destination has the whole range of local ports to itself. So to free a port, only the
+    /// connections to the `wanted` endpoint are closed.
     fn free(&self, error: &io::Error, wanted: &Endpoint) -> bool {
         let Some(resource) = shortages::resource_of(error) else { return false };
         let is_for_a_port = resource == Resource::Ports;
@@ -113,7 +116,8 @@ impl Dialler {
         }
         match Box::pin(self.through_a_peer(dial, &secure)).await {
             Ok(wire) => Ok(Dialled { wire, is_relayed: true }),
-            // A peer might have reached the backend, so a shortage must not end in a failover.
+            // A peer might have reached the backend, so report the shortage, and not the direct
+            // error, which would cause a failover.
             Err(error) if is_shortage(&error) => Err(error),
             Err(error) => Err(direct_error.unwrap_or(error)),
         }
@@ -132,7 +136,8 @@ impl Dialler {
                 greet(socket, dial.preamble, secure).await
             });
             match attempt.await {
-                // Control opens no relay while it restarts, and that says nothing of a backend.
+                // Control opens no relay while it restarts, so a timeout during a restart is not
+                // the backend's fault. Try again.
                 Err(error)
                     if error.kind() == ErrorKind::TimedOut
                         && began < self.control.away_until.get() => {}
@@ -160,7 +165,8 @@ impl Dialler {
     }
 }
 
-/// Over a socket that has reached the backend. Through a relay, TLS is still end to end.
+/// Sends the preamble and does any TLS handshake, on a socket that has reached the backend. Through
+/// a relay, TLS is still end to end.
 async fn greet(
     mut socket: TcpStream,
     preamble: &[u8],

@@ -1,7 +1,8 @@
 //! Getting a request or a TCP connection to a backend: choosing one, and failing over.
 //!
-//! Placing may wait for control. That is when this process has not been running, when a key is
-//! unknown, or when a pin reaches no backend: in each case the peers may know what we do not.
+//! Placing a request is delayed when the peers may know something that we do not: after this
+//! process has stalled, when the request's key is unknown, or when its hold or cookie names no
+//! backend that keeps sessions.
 
 use std::io;
 use std::pin::Pin;
@@ -19,16 +20,17 @@ use crate::http1::request::Request;
 use crate::ipc::counters::{ErrorKind, FAILOVERS, IN_FLIGHT};
 use crate::{dialling, shortages};
 
-/// Backends, within three connect timeouts.
+/// The most backends that one request dials. It also stops once its dials have taken three connect
+/// timeouts.
 const MOST_DIALLED: u8 = 32;
 
 pub enum Choice {
     Backend(Rc<Backend>),
-    /// It is to be placed again after this.
+    /// The request must await this, and then be placed again.
     Wait(Pin<Box<dyn Future<Output = ()>>>),
 }
 
-/// The backend that counts it as in flight, for as long as this lives.
+/// Counts a request as in flight at a backend until it is dropped.
 pub struct InFlight(pub Rc<Backend>);
 
 impl Drop for InFlight {
@@ -44,10 +46,10 @@ pub struct Dispatch {
     pub position: u32,
     pub session: Option<Session>,
     pub at: Option<InFlight>,
-    /// The tokens of the backends that have failed it.
+    /// The tokens of the backends that have failed this request.
     pub failed: Vec<u64>,
     pub retries: u32,
-    /// What dials have taken, and when one that is under way began.
+    /// The seconds that finished dials have taken.
     connecting: f64,
     pub dial_began: Option<f64>,
     dialled: u8,
@@ -121,7 +123,8 @@ impl Dispatch {
         (self.connecting, self.dial_began) = (self.connect_seconds(monotonic()), None);
     }
 
-    /// Nothing was sent, so it may go on to the next backend. If not, it counts against none.
+    /// Handles a failed dial. Nothing was sent, so this returns the next backend to try. If there
+    /// is none, the refusal is counted against no backend.
     pub fn dial_failed(
         &mut self,
         pool: &Pool,
@@ -141,7 +144,8 @@ impl Dispatch {
             &dialling::describe(error),
         );
         self.dialled += 1;
-        // One backend that has gone silent can use up all the time by itself.
+        // The first failure always allows a second backend, because one silent backend can use up
+        // all the time by itself.
         let is_in_time =
             self.dialled == 1 || self.connecting < 3.0 * pool.view().spec.connect_timeout;
         let next =

@@ -30,7 +30,8 @@ impl<T> Index<T> {
         self.depth = self.depth.max(segments.len());
     }
 
-    /// Without a `host` it could be any, and so it is with `segments`.
+    /// The guards that cover a host and path. A `host` of None matches every host, and `segments`
+    /// of None match every path.
     fn over(&self, host: Option<&[u8]>, segments: Option<&[String]>, in_order: bool) -> Vec<&T> {
         let tables: Vec<&Table<T>> = match host {
             Some(host) => hosts::patterns(host).filter_map(|each| self.tables.get(each)).collect(),
@@ -58,15 +59,15 @@ impl<T> Index<T> {
 
 pub struct Applying<'a> {
     pub allows: Vec<&'a Guard>,
-    /// Of the routes that the request misses only by its spelling.
+    /// The rate guards of the routes that the request misses only by its spelling.
     pub rates: Vec<&'a RateGuard>,
 }
 
 #[derive(Default)]
 pub struct Guards {
-    /// For the path as the client sent it.
+    /// The guards for the path as the client sent it.
     of_clients: Index<Guard>,
-    /// By pool, for the path as its backends get it.
+    /// By pool, the guards for the stripped path that the pool's backends get.
     of_pools: HashMap<String, Index<Guard>>,
     rates: HashMap<String, Index<RateGuard>>,
 }
@@ -108,7 +109,7 @@ impl Guards {
             let is_deeper = |guard: &&Guard| guard.segments.len() as i64 > exemptions.depth;
             let found = of_pool.over(host, sent, in_order).into_iter();
             allows.extend(found.filter(|guard| !in_order || is_deeper(guard)));
-            // A backend may strip the prefix again.
+            // The stripped path may begin with the prefix again, which the backend may strip too.
             if let Some(rest) = sent.and_then(|sent| sent.strip_prefix(&prefix[..]))
                 && !prefix.is_empty()
             {
@@ -116,7 +117,8 @@ impl Guards {
             }
         }
 
-        // Among the routes that match it as it is spelled, the first has rightly won.
+        // Skip the routes that match the path as it is spelled, because routing has already chosen
+        // among those.
         let matches = |rate: &RateGuard| {
             in_order
                 && host.is_some()

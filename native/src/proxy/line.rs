@@ -4,18 +4,20 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::net::IpAddr;
 
 struct Client<W> {
-    /// By their numbers, which rise.
+    /// By request number, and so in order of arrival.
     requests: BTreeMap<u64, W>,
-    /// Its key among the turns, and when its wait for one began.
+    /// The client's key in `turns`. `since` is when it began to wait for its turn.
     place: u64,
     since: f64,
-    /// When its number of requests last changed.
+    /// The line's `clock` when this client's number of requests last changed.
     counted: u64,
 }
 
-/// A client's requests keep their order, and after each the client goes to the back.
+/// A fair queue. Each client's requests keep their order, and after each is served the client goes
+/// to the back.
 ///
-/// So a request waits for at most one of each other client's, however many those have sent.
+/// So a client's next request waits for at most one request of each other client, however many
+/// those have sent.
 pub struct Line<W> {
     clients: HashMap<IpAddr, Client<W>>,
     turns: BTreeMap<u64, IpAddr>,
@@ -30,7 +32,7 @@ impl<W: Clone> Line<W> {
         Self { clients, turns, by_count, clock: 0, length: 0 }
     }
 
-    /// Since when the next client has waited for its turn, in microseconds.
+    /// When the next client began to wait for its turn, in microseconds.
     pub fn turn(&self) -> Option<u64> {
         Some((self.clients.get(self.turns.values().next()?)?.since * 1e6) as u64)
     }
@@ -65,7 +67,8 @@ impl<W: Clone> Line<W> {
         }
     }
 
-    /// The next request, which the caller is to remove.
+    /// Moves the next client to the back, and returns its first request, which the caller must
+    /// remove.
     pub fn take_turn(&mut self, now: f64) -> Option<W> {
         let (_, ip) = self.turns.pop_first()?;
         let client = self.clients.get_mut(&ip)?;
@@ -75,7 +78,7 @@ impl<W: Clone> Line<W> {
         client.requests.values().next().cloned()
     }
 
-    /// The latest request of the client that has the most.
+    /// The latest request of the client that has the most requests.
     pub fn last_of_the_greediest(&self) -> Option<W> {
         self.clients.get(&self.by_count.last()?.2)?.requests.values().next_back().cloned()
     }

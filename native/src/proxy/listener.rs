@@ -26,18 +26,19 @@ use crate::logs::{self, Level, Throttle};
 use crate::proxy_protocol::{self, Ends};
 use crate::shortages;
 
-/// A listener's number of a route is good only among the routes that came with it, and a handshake
-/// may outlast both.
+/// A listener, with the routes from the same snapshot. A listener refers to its route by a number
+/// that is valid only among those routes, and a handshake may outlast the snapshot.
 pub struct Binding {
     pub listener: Rc<Listener>,
     pub routes: Rc<Routes>,
     pub tls: Option<Arc<ServerConfig>>,
     pub complaints: Rc<Throttle>,
-    /// The listening socket's.
+    /// The listening socket's port.
     pub port: u16,
 }
 
-/// What a connection takes of the worker's limit, and of its client's.
+/// What a connection counts against the worker's limit and against its client's, until it is
+/// dropped.
 pub struct Seat {
     _place: Place,
     _claim: Option<Claim>,
@@ -65,7 +66,8 @@ impl Accepted {
     }
 }
 
-/// The outcome of a client's claim. One that is refused may be allowed to stay and be told why.
+/// The outcome of a client's claim. A refusal comes with a `Counted` if the connection may stay to
+/// be told why.
 type Claimed = Result<Option<Claim>, (Refusal, Option<Counted>)>;
 
 struct Arrival {
@@ -97,7 +99,8 @@ pub fn take(shared: &'static Shared, binding: &Rc<Binding>, socket: TcpStream, p
         let claimed = arrival.claim(shared);
         return admit(shared, binding, Wire::plain(socket), arrival, claimed);
     }
-    // A handshake is too dear to go through only to refuse the connection.
+    // Check the limit first, as a handshake costs too much to spend on a connection that is then
+    // refused.
     if admission.admits(admission.count(Count::Greeting)) {
         let (binding, greeting) = (binding.clone(), admission.add(Count::Greeting));
         spawn_local(async move {
@@ -124,7 +127,8 @@ async fn greet(
         }
         arrival.proxied = within(timeout, read_proxy_header(&mut socket)).await?;
     }
-    // A handshake takes up a connection too, so its client's claim is made before it.
+    // A connection counts against its client's limit during the handshake too, so the claim is made
+    // first.
     let claimed = arrival.claim(shared);
     let wire = match &binding.tls {
         _ if matches!(claimed, Err((_, None))) => return Ok(()),

@@ -1,4 +1,5 @@
-//! A pool as one worker knows it: where a request goes first, and what its response pins.
+//! A pool as one worker knows it: which backend a request tries first, and how the response ties
+//! its session to a backend.
 
 use std::cell::{Cell, RefCell};
 use std::collections::{HashMap, HashSet};
@@ -24,7 +25,8 @@ use crate::routing::layout::{address_key, ip_key, text_key};
 use crate::routing::ring::Ring;
 use crate::routing::tiers::Tiers;
 
-// Unknown keys abound when, within one period, this many differ and they are this share of all.
+// The `unknown` warning is due when, within one period, this many different keys are unknown, and
+// this share of the requests with a key have an unknown one.
 const PERIOD: f64 = 60.0;
 const MANY_UNKNOWN: usize = 10;
 const SHARE_UNKNOWN: f64 = 0.2;
@@ -41,7 +43,7 @@ pub struct View {
 }
 
 impl View {
-    /// The backend that a hold or a cookie names, if they still reach it.
+    /// The backend that a hold or a cookie names, if it still keeps sessions.
     fn pinned(&self, token: u64) -> Option<&Rc<Backend>> {
         self.by_token.get(&token).filter(|backend| backend.spec().keeps_sessions)
     }
@@ -65,14 +67,14 @@ impl View {
 }
 
 pub struct Placed {
-    /// On the ring.
+    /// The position on the ring.
     pub position: u32,
-    /// The one to try first.
+    /// The backend to try first.
     pub backend: Option<Rc<Backend>>,
     pub session: Option<Session>,
 }
 
-/// The requests with a learned key, in one period.
+/// One period's count of the requests that have a key, for the `unknown` warning.
 #[derive(Default)]
 struct Keyed {
     period_ends: f64,
@@ -154,7 +156,8 @@ impl Pool {
 
     // The request.
 
-    /// Without a request it is a TCP connection, which has no key but its address.
+    /// Chooses the first backend to try. `request` is None for a TCP connection, whose only key is
+    /// its address.
     pub fn place(&self, request: Option<&Request>, client: Identity, now: f64) -> Placed {
         let view = &**self.view.borrow();
         let (spec, holding) = (&view.spec, view.holding.as_ref());
@@ -170,7 +173,7 @@ impl Pool {
         let session = match (request, holding) {
             (Some(request), _) if spec.sets_cookie => {
                 let session = view.cookie.find(request, client.https, |x| view.pinned(x).is_some());
-                // It has a key that was learned before our cookie was in use.
+                // The client has a key that was learned before our cookie was in use.
                 if let Some(token) = learned.and_then(|learned| learned.pinned)
                     && session.pinned.is_none()
                 {
@@ -183,7 +186,8 @@ impl Pool {
                 self.keyed.borrow_mut().all += 1.0;
                 learned
             }
-            // A TCP client can bring back neither a cookie nor a key, so only `by: none` frees it.
+            // A TCP client can bring back neither a cookie nor a key, so it is placed freely only
+            // with `by: none`. Otherwise it goes by its address.
             _ if spec.placement.is_some()
                 && texts.is_empty()
                 && (request.is_some() || !spec.pins) =>
@@ -191,13 +195,15 @@ impl Pool {
                 Some(Session { unbound: true, ..Session::default() })
             }
             (_, Some(holding)) => match (holding.find(key.session, now), request) {
-                // A hold from before `learn` was turned on still counts, but no such hold is made.
+                // A hold on the key's hash, from before `learn` was turned on, still counts.
+                // Without one the key is unknown, and no such hold is made.
                 (Session { pin: Pin::None, .. }, Some(request)) if spec.placement.is_some() => {
                     Some(unknown_session(view, holding, request, client, now))
                 }
                 (session, _) => Some(view.pinning(session)),
             },
-            // A tunnel may be open when `hold` is turned on.
+            // A tunnel needs a session even with no holds, because `hold` may be turned on while it
+            // is open. A key that backends can issue needs one for the `unlearned` warning.
             _ => (request.is_none_or(|it| !it.upgrade.is_empty())
                 || keys::can_be_issued(&spec.key))
             .then(|| Session { key: key.session, ..Session::default() }),
@@ -243,7 +249,8 @@ impl Pool {
         Placed { position, backend, session: Some(session) }
     }
 
-    /// What identifies the session, for the log. Empty if a backend has yet to issue that.
+    /// The text that identifies the session, for the log. Empty if a backend has yet to issue the
+    /// key.
     pub fn key_text(
         &self,
         request: Option<&Request>,
@@ -261,7 +268,7 @@ impl Pool {
         }
     }
 
-    /// A request has a key that no balancer knows.
+    /// Counts a request whose key no balancer knows, and warns if there are many.
     pub fn count_unknown(&self, position: u32, now: f64) {
         self.row.add(UNKNOWN, 1);
         let keyed = &mut *self.keyed.borrow_mut();
@@ -279,7 +286,8 @@ impl Pool {
 
     // The response.
 
-    /// Says whether the response must wait until the hold for a key in it is confirmed.
+    /// Learns any key that the response issues. Returns whether the response must wait until the
+    /// key's hold is confirmed.
     pub fn learn(
         &self,
         session: &mut Session,
@@ -303,7 +311,7 @@ impl Pool {
         false
     }
 
-    /// Hold the session where it was served, if that is due.
+    /// Holds the session on the backend that served it, if a hold is due.
     pub fn served(&self, session: &mut Session, backend: &Backend, tunnel: bool, now: f64) {
         session.placed = None;
         if let Some(holding) = &self.view.borrow().holding {
@@ -337,7 +345,8 @@ impl Pool {
         view.cookie.set(session, token, response, request, client.https);
     }
 
-    /// An open tunnel or a long request counts as activity. Returns when to call this again.
+    /// Keeps the session's hold alive, as an open tunnel or a long request counts as activity.
+    /// Returns when to call this again, or None if there is no hold to keep.
     pub fn keep_alive(&self, session: &mut Session, backend: &Backend, now: f64) -> Option<f64> {
         self.view.borrow().holding.as_ref()?.keep_alive(session, backend.token, now)
     }
@@ -377,7 +386,8 @@ fn build_view(
     }
 }
 
-/// It may have begun before `learn`, and be pinned by its address's hold or our cookie.
+/// The session of a request whose key has no hold. It may have begun before `learn` was turned on,
+/// and so be pinned by our cookie or by a hold on its address.
 fn unknown_session(
     view: &View,
     holding: &Holding,

@@ -1,9 +1,9 @@
 //! A pool's queue: where requests wait for a slot at a backend that has max_requests.
 //!
-//! Each such backend has a line, for the requests that must go there. The pool has one more, for
-//! those that could go anywhere. A free slot goes to whichever request, in either line and in any
-//! worker, has waited longest for its turn. A worker that finds a slot to be another's wakes that
-//! worker.
+//! Each such backend has a line, for the requests that must go there. The pool has one more line,
+//! for those that could go anywhere. A free slot goes to whichever request, in either line and in
+//! any worker, has waited longest for its turn. If that request is in another worker, this worker
+//! wakes that one.
 
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
@@ -20,14 +20,15 @@ use crate::alarms::monotonic;
 use crate::ipc::counters::{IN_POOL, QUEUED, RESTS_UNTIL, Rows, SLOTS, TURN};
 use crate::ipc::sharing::{Other, QueueRow, fence};
 
-/// Of heads and bodies, in one worker's part of one pool's queue.
+/// The most bytes of heads and bodies in one worker's part of one pool's queue.
 const MOST_BYTES: usize = 128 << 20;
 const FIRST_REST: f64 = 0.2;
 const LONGEST_REST: f64 = 5.0;
 /// In place of a backend's series, for the pool's own line.
 const ANY: u64 = 0;
 
-/// A request's part of a backend's `working_on`. When it is dropped, the next request gets it.
+/// Counts one request in a backend's `working_on`. When it is dropped, the slot goes to the next
+/// waiting request.
 pub struct Slot {
     pub backend: Rc<Backend>,
     queue: Rc<Queue>,
@@ -50,7 +51,7 @@ pub struct Waiter {
     /// None if any backend will do.
     pub awaited: Option<Rc<Backend>>,
     pub client: IpAddr,
-    /// It is earlier by the time that it has waited in other lines.
+    /// When the request began to wait, moved back by any time that it spent in other lines.
     pub since: f64,
     /// In bytes.
     pub size: Cell<usize>,
@@ -60,7 +61,7 @@ pub struct Waiter {
 struct Entry {
     waiter: Waiter,
     number: u64,
-    /// With the time at which it was reached.
+    /// The slot or the refusal, with the time at which that was decided.
     verdict: Cell<Option<(Result<Slot, Refusal>, f64)>>,
 }
 
@@ -68,12 +69,12 @@ struct Entry {
 pub struct Ticket(Rc<Queue>, Rc<Entry>);
 
 impl Ticket {
-    /// With the seconds that it has waited.
+    /// The slot or the refusal, once that is decided, with the seconds that the request has waited.
     pub fn take_verdict(&self) -> Option<(Result<Slot, Refusal>, f64)> {
         self.1.verdict.take().map(|(verdict, when)| (verdict, when - self.1.waiter.since))
     }
 
-    /// More of its body has come.
+    /// Counts `size` more bytes of a waiting request's body.
     pub fn grow(&self, size: usize) {
         let Self(queue, entry) = self;
         if size > 0 && queue.entries.borrow().contains_key(&entry.number) {
@@ -90,7 +91,7 @@ impl Drop for Ticket {
     }
 }
 
-/// With the backend that it waits for, unless any will do.
+/// A line, with the backend that it waits for, or None if any will do.
 type LineFor = (Option<Rc<Backend>>, Line<Rc<Entry>>);
 
 pub struct Queue {
@@ -99,7 +100,7 @@ pub struct Queue {
     size: Cell<u64>,
     /// In the order in which they came.
     entries: RefCell<BTreeMap<u64, Rc<Entry>>>,
-    /// Those that are not empty, by their backends' series.
+    /// The lines that are not empty, by their backends' series.
     lines: RefCell<IndexMap<u64, LineFor>>,
     /// The backends that serve the pool's own line, by their series.
     for_any: RefCell<IndexMap<u64, Rc<Backend>>>,
@@ -119,7 +120,8 @@ impl Queue {
         Self { rows, shared, size, entries, lines, for_any, entered, bytes, last_wait }
     }
 
-    /// Whoever waits is woken, as it may now belong elsewhere.
+    /// Applies a snapshot's settings. Every waiting request is woken, as it may now belong at
+    /// another backend.
     pub fn configure(&self, size: u64, backends: &[Rc<Backend>], for_any: &[usize]) {
         self.size.set(size);
         let serving = for_any.iter().map(|at| (backends[*at].series, backends[*at].clone()));
@@ -145,7 +147,8 @@ impl Queue {
         self.take_slot(backend)
     }
 
-    /// It may have its verdict at once, which can be a slot at one of its `choices`.
+    /// Queues a request. Before this returns, it may be given a slot at one of its `choices`, or
+    /// refused.
     pub fn enter(
         self: &Rc<Self>,
         waiter: Waiter,
@@ -168,7 +171,7 @@ impl Queue {
         self.bytes.set(self.bytes.get() + size.get());
         self.publish(awaited.as_deref());
         fence();
-        // Any that are ahead of it have found every slot taken.
+        // If other requests are ahead of this one, they have already found every slot taken.
         if self.waiting_for(awaited.as_deref()) == 1 {
             let is_waiting = |_: &Rc<Backend>| self.entries.borrow().contains_key(&number);
             choices()
@@ -234,7 +237,8 @@ impl Queue {
 
     // Handing out slots.
 
-    /// For slots and room that other workers have freed or taken, and for those of the dead.
+    /// Fills any free slots, and refuses any excess requests. This catches up with what other
+    /// workers have freed or taken, and with the slots of workers that have died.
     pub fn look(self: &Rc<Self>, now: f64) {
         let mut backends: Vec<_> =
             self.lines.borrow().values().filter_map(|x| x.0.clone()).collect();
@@ -267,7 +271,8 @@ impl Queue {
         }
     }
 
-    /// The worker whose turn at a backend it is, unless that is this one or none.
+    /// The other worker whose turn it is at a backend. None if it is this worker's turn, or nobody
+    /// waits.
     fn ahead_of(
         &self,
         turn: Option<u64>,
@@ -298,7 +303,9 @@ impl Queue {
         Some(Slot { backend: backend.clone(), queue: self.clone() })
     }
 
-    /// A backend that fails quickly frees its slots first, and so would take the pool's whole line.
+    /// Records whether a backend failed a request. A backend that fails quickly frees its slots
+    /// first, and so would take the pool's whole line. After two faults in a row, it takes none of
+    /// that line for a time, which doubles with each fault.
     pub fn served(backend: &Backend, is_fault: bool, now: f64) {
         if let Some(slots) = &*backend.slots.borrow() {
             let faults = if is_fault { backend.faults_in_a_row.get().saturating_add(1) } else { 0 };
@@ -320,7 +327,8 @@ impl Queue {
 
     // Refusing.
 
-    /// The worker is about to stop. They have not been sent, so their clients may try again.
+    /// Refuses every waiting request, as the worker is about to stop. None has been sent, so their
+    /// clients may try again.
     pub fn refuse_all(&self, now: f64) {
         let entries: Vec<_> = self.entries.borrow().values().cloned().collect();
         entries
@@ -328,9 +336,11 @@ impl Queue {
             .for_each(|each| self.decide(each, Err(self.refusal(Overload::QueueTimeout)), now));
     }
 
-    /// The worker with the most waiting refuses, and there the greediest in the longest line.
+    /// Refuses requests until the queue is within its limits.
     ///
-    /// So neither one client nor one backend can keep the others out of the queue.
+    /// The worker with the most waiting requests refuses one. It picks its longest line, and there
+    /// the client with the most requests. So neither one client nor one backend can keep the others
+    /// out of the queue.
     fn shed(&self, now: f64) {
         while let own @ 1.. = self.waiting() as u64 {
             if own <= self.size.get() && self.bytes.get() <= MOST_BYTES {
@@ -357,7 +367,7 @@ impl Queue {
     }
 }
 
-/// Whether this worker may have so many of a backend's slots.
+/// Whether the backend's max_requests lets this worker have `ours` of its slots.
 fn has_room(backend: &Backend, ours: u64) -> bool {
     let fits =
         |slots: &QueueRow| Some(ours + slots.sum_of_others(SLOTS)) <= backend.spec().max_requests;

@@ -2,7 +2,7 @@
 
 use crate::http1::syntax::Malformed;
 
-/// Why a good request is refused for now. They are counted in this order.
+/// Why a good request is refused for now. The order is that of the refusals' counters.
 #[derive(Clone, Copy)]
 pub enum Overload {
     QueueFull,
@@ -19,17 +19,17 @@ pub enum Overload {
 #[derive(Clone)]
 pub enum Detail {
     None,
-    /// With the seconds after which it may be sent again.
+    /// The cause, and the seconds for Retry-After.
     Overload(Overload, u32),
     Location(Box<[u8]>),
-    /// The route whose `allow` it is. This is for the log, not for the client.
+    /// The name of the route whose `allow` refused the client. It is only for the log.
     Guard(Box<str>),
 }
 
 #[derive(Clone)]
 pub struct Refusal {
     pub status: u16,
-    /// It is ours, never a client's or a backend's.
+    /// Our own text, and never a client's or a backend's.
     pub reason: &'static str,
     pub detail: Detail,
 }

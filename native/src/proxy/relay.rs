@@ -1,4 +1,4 @@
-//! Carrying a peer's connection to a backend that it cannot reach itself.
+//! Relaying a peer's connection to a backend that the peer cannot reach itself.
 
 use std::os::fd::OwnedFd;
 use std::rc::Rc;
@@ -11,7 +11,7 @@ use super::tunnel::{self, Owner};
 use super::wire::Wire;
 use crate::{dialling, shortages};
 
-/// Seconds that a peer is kept waiting on a path that seems broken.
+/// The connect timeout, in seconds, when this balancer's own path to the backend seems broken too.
 const DOUBTFUL_CONNECT: f64 = 0.25;
 
 /// Confirm to the peer once the backend is connected, or else just close.
@@ -20,7 +20,8 @@ pub fn serve(shared: &'static Shared, peer: OwnedFd, backend: Rc<Backend>, timeo
         return;
     }
     let (seat, spec) = (Seat::for_a_peer(&shared.admission), backend.spec());
-    // After a brief outage every balancer doubts its own path, though the backend is back.
+    // Try even if our own path seems broken, but briefly. After a short outage every balancer
+    // doubts its own path, though the backend is back.
     let timeout = if spec.relayed { timeout.min(DOUBTFUL_CONNECT) } else { timeout };
     tokio::task::spawn_local(async move {
         // TLS and the PROXY header are the peer's to send.

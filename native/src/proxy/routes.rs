@@ -1,4 +1,5 @@
-//! Routes: finding a request's in the index that control has compiled, and what it brings.
+//! Routes: finding a request's route in the index that control has compiled, and the live state of
+//! each route.
 
 use std::cell::RefCell;
 use std::collections::HashMap;
@@ -63,7 +64,8 @@ impl Routes {
         }
     }
 
-    /// Paths match as they were sent, by whole segments. There is a route that takes any.
+    /// Finds a request's route. Paths match as they were sent, by whole segments. Some route always
+    /// matches.
     pub fn find(&self, request: &Request) -> &Route {
         &self.numbered[self.only.or_else(|| self.look_up(request)).unwrap_or(0)]
     }
@@ -79,8 +81,8 @@ impl Routes {
         found.min().copied()
     }
 
-    /// Of the route with this name. Without a name it is a relay's, which is long, as the peer's own
-    /// timeout is to end that.
+    /// The tunnel timeout of the route with this name. A relay has no route and gets the longest
+    /// timeout, so that the peer's own timeout is the one that ends it.
     pub fn tunnel_timeout(&self, route: Option<&str>) -> Option<f64> {
         match route {
             Some(name) => self.tunnel_timeouts.get(name).copied(),

@@ -38,7 +38,8 @@ pub fn screen(
     if policy.maintenance {
         return Err(Overload::Maintenance.retry_after(MAINTENANCE_RETRY));
     }
-    // A browser would resolve the page's relative links outside the prefix.
+    // Redirect to add the slash, or a browser would resolve the page's relative links outside the
+    // prefix.
     let prefix = route.spec.prefix.as_bytes();
     if !prefix.is_empty() && request.path() == prefix && opens_a_page(request) {
         let location = [&rewrite.whole_prefix()[..], b"/", &request.target()[prefix.len()..]];
@@ -47,7 +48,7 @@ pub fn screen(
     Ok(())
 }
 
-/// Gives the redirect, unless the request is a certificate authority's challenge.
+/// Returns a redirect to HTTPS, unless the request is a certificate authority's ACME challenge.
 fn require_https(request: &Request, https_port: Option<u16>) -> Result<(), Refusal> {
     let token = request.path().strip_prefix(b"/.well-known/acme-challenge/");
     if token.is_some_and(|token| !["..", "%", "\\"].iter().any(|mark| token.includes(mark))) {
@@ -68,7 +69,8 @@ fn require_https(request: &Request, https_port: Option<u16>) -> Result<(), Refus
     Err(Refusal::redirect(308, "this server needs HTTPS", &location))
 }
 
-/// Browsers send the first header when they navigate, and the second only to secure sites.
+/// Whether a browser is navigating to a page. Sec-Fetch-Mode is sent only to secure sites, so
+/// Upgrade-Insecure-Requests counts too.
 fn opens_a_page(request: &Request) -> bool {
     let navigates = request.has("upgrade-insecure-requests");
     request.method() == b"GET"

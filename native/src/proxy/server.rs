@@ -1,4 +1,4 @@
-//! One worker's share of the traffic: it turns snapshots into live parts, and keeps their time.
+//! One worker's server: it builds the live objects from each snapshot, and checks their deadlines.
 //!
 //! No other part refers back to this one.
 
@@ -32,11 +32,12 @@ use crate::routing::ring::Ring;
 use crate::shortages;
 
 const SWEEP: f64 = 0.1;
-/// Of traffic, to control.
+/// Sweeps between reports of traffic to control.
 const SWEEPS_PER_REPORT: u64 = 2;
-/// Before a stop cuts what is left, requests that still wait are told why.
+/// Queued requests are refused this long before a stop cuts what is left, so that their clients are
+/// told why.
 const LAST_CALL: f64 = 0.25;
-/// For connections to be logged and reset, once they are told to.
+/// Seconds that connections have to be logged and reset, once they are cut.
 const CUT_WITHIN: f64 = 0.5;
 /// A worker that is full only for a moment must not have its balancer taken out of service.
 const UNREADY_AFTER: f64 = 1.0;
@@ -50,7 +51,7 @@ pub struct Memories {
 
 pub struct Server {
     around: Surroundings,
-    /// It is made with the first snapshot.
+    /// Made with the first snapshot.
     shared: OnceCell<Shared>,
     pools: RefCell<HashMap<String, Rc<Pool>>>,
     acceptors: Acceptors,
@@ -80,7 +81,7 @@ impl Server {
 
     // Snapshots.
 
-    /// `sockets` has those that came with the snapshot.
+    /// Applies a snapshot. `sockets` has the listening sockets that came with it.
     pub fn apply(
         &'static self,
         snapshot: Snapshot,
@@ -174,7 +175,7 @@ impl Server {
 
     // Deadlines.
 
-    /// If it ends, so does the pulse, and control replaces the worker.
+    /// The periodic sweep. If this task ends, the pulse stops, and control replaces the worker.
     async fn sweep_for_ever(&self) {
         let (Some(shared), Surroundings { rows, control, .. }) = (self.shared.get(), self.around)
         else {
@@ -189,7 +190,8 @@ impl Server {
             if sweeps % SWEEPS_PER_REPORT == 0 {
                 let all = shared.dialler.backends.borrow();
                 all.iter().for_each(|backend| backend.close_idle(now));
-                // While control is stalled the news is left unread, and so does not pile up.
+                // While control is stalled, the backends' news is not collected, so that reports do
+                // not pile up in the channel.
                 let heard = all.iter().filter(|_| !control.hold_clock.control_is_stalled.get());
                 let backends: Vec<_> = heard.filter_map(|backend| backend.take_news()).collect();
                 if !backends.is_empty() {
@@ -201,7 +203,8 @@ impl Server {
     }
 
     fn beat(&self, shared: &Shared, now: f64) {
-        // What a new client would be refused for. Idle backend connections would give way to it.
+        // Find what this worker lacks to serve a new client. Idle backend connections count as free
+        // descriptors, as they would be closed to make room.
         let has_idle = || shared.dialler.backends.borrow().iter().any(|each| !each.idle.is_empty());
         let lack = if !shared.admission.has_room(shared.admission.count(Count::Greeting)) {
             Lack::Room
@@ -217,7 +220,7 @@ impl Server {
 
     // Ending.
 
-    /// None if it has never served.
+    /// Moves to a phase of shutting down. Returns None if the worker has never had a snapshot.
     fn enter(&'static self, phase: Phase) -> Option<&'static Shared> {
         let shared = self.shared.get()?;
         if phase > shared.phase.get() {
@@ -228,10 +231,10 @@ impl Server {
         Some(shared)
     }
 
-    /// Returns once every connection has ended by itself.
+    /// Stops accepting, and returns once every connection has ended by itself.
     ///
-    /// To close an idle one would fail a request that is on its way. So each is asked to close with
-    /// its next response, or else ends at `timeouts.idle`, as it always would.
+    /// Closing an idle connection could fail a request that is on its way. So each client is asked
+    /// to close with its next response, or else its connection ends at `timeouts.idle` as usual.
     pub fn retire(&'static self) -> impl Future<Output = ()> {
         let shared = self.enter(Phase::Retiring);
         async move {
@@ -281,7 +284,8 @@ fn has_connections(shared: &Shared) -> bool {
     shared.admission.open() + shared.admission.count(Count::Greeting) > 0
 }
 
-/// There may be very many, so they look at a snapshot only if it could change what they do.
+/// Whether a change to a pool could affect open connections. There may be very many, so they are
+/// woken for a snapshot only if it could.
 fn concerns_open_connections(old: &snapshot::Pool, new: &snapshot::Pool) -> bool {
     let troubled = |pool: &snapshot::Pool| -> Vec<_> {
         let states = pool.backends.iter().map(|it| (it.token, it.evicted, it.frozen_after));

@@ -11,7 +11,7 @@ use super::routes::Routes;
 use crate::ipc::counters::Row;
 use crate::ipc::snapshot::Listener;
 
-/// Every alarm rings when it changes.
+/// How far the worker is towards exiting. Every alarm rings when the phase changes.
 #[derive(Clone, Copy, PartialEq, PartialOrd)]
 pub enum Phase {
     Serving,
@@ -24,7 +24,7 @@ pub enum Phase {
 
 pub struct Shared {
     pub control: &'static ControlLink,
-    /// It counts what belongs to no pool.
+    /// The row for counts that belong to no pool.
     pub row: Rc<Row>,
     pub admission: Admission,
     pub limits: ClientLimits,
@@ -36,7 +36,7 @@ pub struct Shared {
 }
 
 impl Shared {
-    /// Those of the latest snapshot, with its setup.
+    /// The routes and the setup of the latest snapshot.
     pub fn routes(&self) -> Rc<Routes> {
         self.routes.borrow().clone()
     }

@@ -1,7 +1,7 @@
 //! The life of one connection to a TCP listener, until it is a tunnel to its backend.
 //!
-//! A client that leaves while its backend is dialled is still joined to it, as it may have left a
-//! message: that is how some protocols are used.
+//! A client that closes while its backend is being dialled is still joined to the backend, because
+//! some protocols send a message and close at once.
 
 use std::rc::Rc;
 
@@ -21,7 +21,7 @@ use crate::alarms::monotonic;
 use crate::ipc::counters::TCP;
 use crate::proxy_protocol;
 
-/// `route` is a number among `routes`. A `refusal` has been counted already.
+/// `route` is an index into `routes`. Any `refusal` has been counted already.
 pub async fn serve(
     shared: &'static Shared,
     accepted: Accepted,
@@ -41,7 +41,9 @@ pub async fn serve(
         }
     };
     if sender.listener.proxies.is_some() && accepted.proxied.is_none() {
-        dispatch.session = None; // a health check's hold would never end, nor let a drain finish
+        // A health check gets no hold, because the hold would never expire, and so no drain could
+        // finish.
+        dispatch.session = None;
     }
 
     let row = dispatch

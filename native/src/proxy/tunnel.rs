@@ -1,10 +1,10 @@
 //! Two connections joined byte for byte: after an upgrade, from a TCP listener, or for a relay.
 //!
-//! Nothing is parsed. Each side reads no faster than the other is written, and a half-close is
-//! passed on.
+//! Nothing is parsed. Each side is read no faster than the other takes the bytes, and a half-close
+//! is passed on.
 //!
-//! A *raw* tunnel carries a protocol that may end only with a close. So unless both sides have
-//! ended, it ends with a reset, even at this process's death.
+//! A *raw* tunnel carries a protocol in which a close may be the only mark of the end. So unless
+//! both sides have finished sending, it ends with a reset, even if this process dies.
 
 use std::future::poll_fn;
 use std::rc::Rc;
@@ -27,7 +27,8 @@ use crate::ipc::snapshot;
 const NEAR: usize = 0;
 const FAR: usize = 1;
 
-/// Whose a tunnel is. A relay has nothing but the backend that it leads to.
+/// The backend, route, session and log record that a tunnel belongs to. A relay has only the
+/// backend.
 pub struct Owner {
     backend: Rc<Backend>,
     route: Option<Rc<snapshot::Route>>,
@@ -59,7 +60,7 @@ impl Owner {
         Self { backend, route: None, session: None, record: None, timeout: NEVER, _counted: None }
     }
 
-    /// Without a side it is the balancer.
+    /// Records which side ended the tunnel, and why. A `side` of None means the balancer.
     fn ended(&mut self, side: Option<usize>, reason: &'static str) {
         if let Some(record) = &mut self.record {
             record.ended(side, reason);
@@ -71,9 +72,9 @@ impl Owner {
 enum End {
     /// All that either side will send has been passed on.
     Finished,
-    /// Each side still gets what it is due.
+    /// The tunnel is cut short, but each side still gets what has been written to it.
     Cut,
-    /// As `Cut`, but the backend would never take that.
+    /// Like `Cut`, but the backend is reset at once, as it would never take what is unsent.
     Frozen,
     Aborted,
 }
@@ -96,7 +97,7 @@ struct Tunnel {
     next_look: f64,
 }
 
-/// What is unread on either wire is for the other.
+/// Starts a tunnel. Any unread bytes on either wire are passed to the other.
 pub fn spawn(shared: &'static Shared, wires: [Wire; 2], owner: Owner, seat: Seat, is_raw: bool) {
     wires.iter().filter(|_| is_raw).for_each(|wire| wire.reset_on_close(true));
     let sides = wires.map(|wire| Side { wire, has_ended: false, is_behind: false });
@@ -118,8 +119,8 @@ impl Tunnel {
                 return Poll::Ready(end);
             }
         }
-        // A side that cannot be written says why once all that it sent has been read, unless it is
-        // not being read.
+        // A failed write is normally reported by a read, once all that the side sent has been read.
+        // That cannot happen if the side is not being read, so check for it here.
         for (at, side) in self.sides.iter().enumerate() {
             if side.wire.has_failed() && (side.has_ended || self.sides[1 - at].is_behind) {
                 return Poll::Ready(self.lose(at));
@@ -161,7 +162,8 @@ impl Tunnel {
             if size == 0 {
                 (self.sides[from].has_ended, self.next_look) = (true, 0.0);
                 self.owner.ended(Some(from), "closed");
-                // Few speakers of TLS can half-close.
+                // Few TLS implementations can half-close, so under TLS one side's end finishes the
+                // tunnel.
                 if self.sides[to].has_ended || self.sides.iter().any(|side| side.wire.is_secure()) {
                     return Poll::Ready(End::Finished);
                 }
@@ -184,10 +186,11 @@ impl Tunnel {
     fn look(&mut self, now: f64) -> Option<End> {
         let (routes, spec, owner) =
             (self.shared.routes(), self.owner.backend.spec(), &mut self.owner);
-        // It takes its route's new timeout, or keeps its own if that route has gone.
+        // The tunnel takes its route's new timeout, or keeps its own if the route has gone.
         let route = owner.route.as_ref().map(|route| route.name.as_str());
         owner.timeout = routes.tunnel_timeout(route).unwrap_or(owner.timeout);
-        // A raw client that has ended may await a slow answer. Any other has probably gone.
+        // After a half-close, a raw client may be waiting for a slow answer. Any other client has
+        // probably gone, so `timeouts.idle` applies.
         let is_leaving = !self.is_raw && self.sides.iter().any(|side| side.has_ended);
         let deadline = self.heard
             + if is_leaving { owner.timeout.min(routes.setup.idle_timeout) } else { owner.timeout };
@@ -236,7 +239,7 @@ async fn close(tunnel: Box<Tunnel>, end: End, alarm: &Alarm) {
             return Poll::Ready(());
         }
         alarm.has_rung();
-        // Nothing wakes us when the kernel has sent its last byte, so that takes a look each sweep.
+        // Nothing wakes us when the kernel has sent its last byte, so check at every sweep.
         alarm.set(if is_raw && end != End::Finished { 0.0 } else { deadline });
         Poll::Pending
     })
@@ -244,7 +247,7 @@ async fn close(tunnel: Box<Tunnel>, end: End, alarm: &Alarm) {
 }
 
 impl Side {
-    /// Ready once it may be dropped.
+    /// Ready once this side may be dropped.
     fn poll_close(&mut self, cx: &mut Context, end: End, is_raw: bool) -> Poll<()> {
         while !self.has_ended
             && let Poll::Ready(has_more) = self.wire.poll_discard(cx)
@@ -252,7 +255,8 @@ impl Side {
             self.has_ended = !has_more;
         }
         if end == End::Finished {
-            // Were we to close while it still sends, the reset would lose what it has yet to read.
+            // Wait until this side has finished sending. A close while it still sends would cause a
+            // reset, and lose what it has yet to read.
             if ready!(self.wire.poll_shut(cx)).is_ok() && !self.has_ended {
                 return Poll::Pending;
             }
@@ -263,7 +267,7 @@ impl Side {
             && self.wire.backlog() > 0
             && !self.wire.is_lost()
         {
-            return Poll::Pending; // a reset would discard that
+            return Poll::Pending; // a reset now would discard the backlog
         }
         Poll::Ready(())
     }

@@ -1,4 +1,4 @@
-//! What an exchange needs of its backend, which it has by an HTTP/1 connection or an HTTP/2 stream.
+//! What an exchange needs of its backend, over an HTTP/1 connection or an HTTP/2 stream.
 
 use std::io;
 use std::task::{Context, Poll};
@@ -18,13 +18,13 @@ use crate::system;
 pub enum Fault {
     Reset(Box<str>),
     Malformed(&'static str),
-    /// It has been silent for `timeouts.response`.
+    /// The backend has been silent for `timeouts.response`.
     Timeout,
     Frozen,
-    /// It has said that it did nothing with the request (RFC 9113 8.7).
+    /// The backend has said that it did nothing with the request (RFC 9113 8.7).
     Unprocessed,
-    /// It has reset one stream, as gRPC does at a deadline, or at what is not a call. Like an
-    /// application's 5xx, that is an answer.
+    /// The backend has reset one stream, as gRPC does at a deadline, or for a request that is not a
+    /// call. Like an application's 5xx, that counts as an answer.
     Cancelled,
 }
 
@@ -90,8 +90,8 @@ impl Upstream {
         either!(self, it => it.send_body(cx, data, is_last));
     }
 
-    /// Pending for as long as the backend is not taking what we send. If it never will, that shows
-    /// when it is read, since it may have answered first.
+    /// Pending for as long as the backend is not taking what we send. A failed write is reported by
+    /// the next read, since the backend may have answered first.
     pub fn poll_flush(&mut self, cx: &mut Context) -> Poll<()> {
         either!(self, it => it.poll_flush(cx))
     }
@@ -109,12 +109,13 @@ impl Upstream {
         either!(self, it => it.take_body(cx, into))
     }
 
-    /// More of the body. It may be nothing, as when only the end has come.
+    /// Reads more of the body, and returns its size. That may be zero, as when only the body's end
+    /// has come.
     pub fn poll_body(&mut self, cx: &mut Context, into: &mut [u8]) -> Poll<Result<usize, Fault>> {
         either!(self, it => it.poll_body(cx, into))
     }
 
-    /// None until the body has ended.
+    /// The trailer lines, which may be empty. None until the body has ended.
     pub fn trailers(&self) -> Option<&[u8]> {
         either!(self, it => it.trailers())
     }
@@ -136,10 +137,10 @@ impl Upstream {
         }
     }
 
-    /// Its backend has fallen silent, so its connection is to take no further request.
+    /// Keeps further requests off this connection, because its backend has fallen silent.
     pub fn distrust(self, backend: &Backend, is_frozen: bool) {
         match self {
-            // Without a reset, the kernel would go on sending to it.
+            // Without a reset, the kernel would go on sending to the frozen backend.
             Self::Http1(connection) => connection.wire.reset_on_close(is_frozen),
             Self::Http2(stream) => backend.multiplexers.remove(&stream),
         }

@@ -1,4 +1,4 @@
-//! Requests that wait for control to have a round trip with the peers. None waits for long.
+//! Requests that wait while control makes a round trip to the peers. Every wait is bounded.
 
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
@@ -9,25 +9,27 @@ use crate::alarms::{monotonic, sleep};
 
 const MOST_WAITING: usize = 2048;
 const GATHER_FOR: f64 = 0.002;
-/// After a restart, control has a backlog of visits, and workers to start.
+/// Extra seconds to allow after a restart, when control has a backlog of visits, and workers to
+/// start.
 const BUSY_AFTER_RESTART: f64 = 2.0;
 
-/// Each is told whether every peer took part.
+/// Each waiter is told whether every peer took part.
 type Waiters = Vec<oneshot::Sender<bool>>;
 
-/// All that begin in one turn of the loop share one ticket. While an earlier ticket is out they
-/// gather for a little longer, as a ticket costs control far more than a hold does.
+/// All the waits that begin in one turn of the event loop share one ticket. While an earlier ticket
+/// is unanswered, they gather for a little longer, as a ticket costs control far more than a hold
+/// does.
 #[derive(Default)]
 pub struct Waits {
     bound: f64,
     gathering: RefCell<Option<Waiters>>,
     asked: RefCell<BTreeMap<u64, Waiters>>,
     waiting: Cell<usize>,
-    /// Nobody waits again until control has answered this,
+    /// An overdue ticket. No request waits again until control has answered it.
     overdue: Cell<Option<u64>>,
-    /// or this, in case control has lost the other.
+    /// The latest ticket. Its answer also clears `overdue`, in case control has lost that ticket.
     latest: Cell<Option<u64>>,
-    /// While control restarts, no answer is overdue.
+    /// No answer is overdue before this time, because control is restarting.
     pub patient_until: Cell<f64>,
 }
 
@@ -36,8 +38,8 @@ impl Waits {
         Self { bound, ..Self::default() }
     }
 
-    /// None if control is overloaded, and the caller is to go on without waiting. `ask` sends
-    /// control a new ticket, and returns it if it could.
+    /// Waits for the next round trip. Returns None if control is overloaded, and the caller must go
+    /// on without waiting. `ask` sends control a new ticket, and returns the ticket if it was sent.
     pub fn join(
         &'static self,
         ask: impl FnOnce() -> Option<u64> + 'static,

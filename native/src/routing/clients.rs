@@ -39,7 +39,7 @@ pub fn with_packed<T>(address: IpAddr, take: impl FnOnce(&[u8]) -> T) -> T {
     }
 }
 
-/// As inet_ntop writes it, which is the text that is hashed.
+/// Appends an address as inet_ntop writes it, which is the text that is hashed.
 pub fn push_ip(to: &mut Vec<u8>, address: IpAddr) {
     match address {
         IpAddr::V4(address) => {
@@ -125,7 +125,8 @@ pub fn forwarded_nodes(forwarded: &[u8]) -> Vec<u8> {
 
 /// The client behind a trusted `proxy`: the rightmost entry that is not itself trusted.
 ///
-/// Whatever stands left of that entry, or of one that is no address, anybody could have written.
+/// Anybody could have written the entries to the left of that one, or to the left of one that is
+/// not an address.
 pub fn forwarded_client(forwarded_for: &[u8], proxy: IpAddr, trusted: &Networks) -> IpAddr {
     let entries = forwarded_for.parts(b',').rev().filter(|entry| !entry.trimmed().is_empty());
     let mut client = proxy;

@@ -1,4 +1,4 @@
-//! Where keys fall on the ring, by our formula or by nginx's, and what their holds are filed under.
+//! Where keys fall on the ring, by our formula or by nginx's, and the keys of their holds.
 
 use std::net::IpAddr;
 
@@ -8,12 +8,12 @@ use super::clients::{format_ip, masked};
 use super::ring;
 use crate::ipc::snapshot::{Layout, Pool};
 
-/// The holds of all other keys are filed below this.
+/// The holds of learned keys have keys from here up, and all other holds have lower ones.
 const FIRST_LEARNED_KEY: u64 = 1 << 32;
 
 pub struct Key {
     pub position: u32,
-    /// What a hold is filed under, which no layout changes.
+    /// The key of the session's hold, which is the same in every layout.
     pub session: u64,
 }
 
@@ -40,7 +40,7 @@ pub fn fingerprint(text: &[u8]) -> u64 {
     digest(&SHA256, text).as_ref().first_chunk().copied().map_or(0, u64::from_be_bytes)
 }
 
-/// What the hold of a key that a backend issued is filed under.
+/// The key in the table of holds for a key that a backend issued.
 pub fn learned_key(text: &[u8]) -> u64 {
     fingerprint(text).max(FIRST_LEARNED_KEY)
 }

@@ -1,8 +1,9 @@
-//! What a backend could take a path for, so that no spelling gets round a route's `allow`.
+//! How a backend could read a path, so that no spelling gets round a route's `allow`.
 //!
 //! Servers differ in what they decode, fold and drop, and in which order. So no one server is
-//! imitated: a path is reduced to the least that any of them keeps. Where the result would depend on
-//! the order, as it does with `..`, the path counts as any that can be made from its segments.
+//! imitated: a path is reduced to the least that any of them keeps. Where the result would depend
+//! on the order, as it does with `..`, the path counts as every path that can be made from its
+//! segments.
 
 use std::borrow::Cow;
 
@@ -17,20 +18,23 @@ const MOST_DECODINGS: usize = 4;
 pub struct Reading {
     /// None if it could be read as any path.
     pub segments: Option<Vec<String>>,
-    /// If not, a server may drop any of the segments.
+    /// False if a server might drop some of the segments.
     pub in_order: bool,
 }
 
 pub fn read(path: &[u8]) -> Reading {
     let Some(text) = decoded(path) else { return Reading { segments: None, in_order: false } };
-    // A path parameter, or what a server takes for the path's end once it has decoded it.
+    // Cut each segment at a path parameter, or at a character that a server could take for the
+    // path's end after decoding.
     let without_tails = text.split('/').flat_map(|each| each.split([';', '?', '#', '\0']).next());
     let whole: Vec<&str> = without_tails.map(str::trim).collect();
-    let segments = whole.iter().map(|each| each.trim_end_matches(['.', ' '])); // as Windows does
+    // Windows drops trailing dots and spaces.
+    let segments = whole.iter().map(|each| each.trim_end_matches(['.', ' ']));
     let climbs = whole.contains(&"..");
     // To a server that reads it as a URL, what follows two slashes is a host (RFC 3986 4.2).
     let names_a_host = whole.len() > 2 && segments.clone().nth(1) == Some("");
-    // Whether a parameter takes an encoded slash with it depends on which is dealt with first.
+    // Whether an encoded slash is dropped with a path parameter depends on whether the server
+    // decodes first or strips parameters first.
     let slashes = memchr::memchr_iter(b'/', path).count();
     let hides_a_slash = text.contains(';') && whole.len() - 1 != slashes;
     Reading {
@@ -39,7 +43,8 @@ pub fn read(path: &[u8]) -> Reading {
     }
 }
 
-/// In lower case, and with plain slashes. None if it is encoded too many times over.
+/// The path decoded, in lower case, and with plain slashes. None if it is encoded too many times
+/// over.
 fn decoded(path: &[u8]) -> Option<String> {
     let (mut data, mut decodings) = (Cow::Borrowed(path), 0);
     while let Cow::Owned(plainer) = percent_decode(&data).into() {

@@ -13,7 +13,7 @@ pub fn position(text: &[u8]) -> u32 {
 pub struct Ring {
     memory: Mmap,
     size: usize,
-    /// By name, the number that stands for a backend among the owners of points.
+    /// Each backend's number among the owners of points, by name.
     pub numbers: HashMap<String, u16>,
 }
 
@@ -24,7 +24,8 @@ impl Ring {
         Ok(Self { memory, size, numbers })
     }
 
-    /// The owner of every point, from the first that is at or after the position, and once round.
+    /// The owner of every point, starting from the first at or after the position, and going once
+    /// round the ring.
     pub fn walk(&self, position: u32) -> impl Iterator<Item = u16> + Clone {
         let (positions, owners) = self.memory[4..4 + 6 * self.size].split_at(4 * self.size);
         let start = bytemuck::cast_slice::<u8, u32>(positions).partition_point(|at| *at < position);

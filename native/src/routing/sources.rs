@@ -6,10 +6,11 @@ use percent_encoding::percent_decode;
 
 use crate::text::Text;
 
-/// Of one name in one message. A browser may have one for each path and domain.
+/// The most cookies of one name that are read from a message. A browser may have one for each path
+/// and domain.
 pub const MOST_COOKIES: usize = 4;
 
-/// Clients differ in whether they send back the quotes round a cookie's value.
+/// A cookie's value without its quotes, which only some clients send back.
 pub fn unquoted(value: &[u8]) -> &[u8] {
     match value.trimmed() {
         [b'"', inner @ .., b'"'] => inner,
@@ -17,7 +18,8 @@ pub fn unquoted(value: &[u8]) -> &[u8] {
     }
 }
 
-/// From the Cookie headers, in the client's order, which is the longest path first.
+/// The values of the cookies with this name, in the client's order, which is the longest path
+/// first.
 pub fn cookie_values<'a>(
     headers: impl Iterator<Item = &'a [u8]>,
     name: &str,
@@ -44,7 +46,7 @@ pub fn key_in_path<'a>(template: &[Option<String>], path: &'a [u8]) -> Option<Co
     key
 }
 
-/// The first value that is not empty, decoded as a form's is.
+/// The first value of this query parameter that is not empty, decoded as in a form.
 pub fn parameter(target: &[u8], name: &str) -> Option<Vec<u8>> {
     let decoded = |text: &[u8]| -> Vec<u8> {
         let spaced: Vec<u8> = text.iter().map(|x| if *x == b'+' { b' ' } else { *x }).collect();
@@ -55,7 +57,8 @@ pub fn parameter(target: &[u8], name: &str) -> Option<Vec<u8>> {
     filled.find(|(its_name, _)| decoded(its_name) == name.as_bytes()).map(|(_, x)| decoded(x))
 }
 
-/// As nginx reads $arg_NAME: the first that has an equals sign, even if it is empty.
+/// As nginx reads $arg_NAME: the first parameter of this name that has an equals sign, even if its
+/// value is empty.
 pub fn argument<'a>(target: &'a [u8], name: &str) -> Option<&'a [u8]> {
     let query = target.before(b'#').split_at_first(b'?')?.1;
     query.parts(b'&').find_map(|pair| pair.after_word(name)?.strip_prefix(b"="))

@@ -1,4 +1,5 @@
-//! The order in which a request tries backends. Each is known by its place in its pool's list.
+//! The order in which a request tries backends. A backend is identified by its index in its pool's
+//! list.
 
 use std::collections::HashMap;
 use std::rc::Rc;
@@ -9,13 +10,14 @@ use crate::ipc::snapshot::{Gate, Pool};
 /// Every backend of a tier comes before any of the next, each tier in preference order.
 pub struct Tiers {
     ring: Option<Rc<Ring>>,
-    /// The backend of each of the ring's owners.
+    /// The backend's index, for each owner number in the ring.
     owners: Vec<Option<usize>>,
     /// The tier of each backend, and the gate by which it may join the first.
     ranks: Vec<(Option<usize>, Option<Gate>)>,
-    /// The backends among which newcomers are placed, wherever they are on the ring.
+    /// The first tier, among which new sessions are placed by load.
     pub eligible: Vec<usize>,
-    /// Those, and the others that may give a slot to a request that nothing binds.
+    /// The first tier, and the other backends that may give a slot to a request which can go
+    /// anywhere.
     pub for_any: Vec<usize>,
 }
 
@@ -61,7 +63,7 @@ impl Tiers {
         self.rank(backend, position) == Some(0)
     }
 
-    /// Whatever its health.
+    /// The backend that owns the position, whatever its health.
     pub fn owner(&self, position: u32) -> Option<usize> {
         self.walk(position).next()
     }

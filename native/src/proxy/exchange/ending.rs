@@ -1,4 +1,5 @@
-//! The end of an exchange: what is kept, counted and logged, and what its client is left to do.
+//! The end of an exchange: what is kept, counted and logged, and what remains for the client's
+//! connection to do.
 
 use std::rc::Rc;
 
@@ -24,9 +25,9 @@ const HUNG_UP: u16 = 499;
 /// What is left for the client's connection or stream to do.
 pub enum Ending {
     Finished,
-    /// Answer for ourselves.
+    /// Send a response of our own.
     Refused(Box<OwnResponse>),
-    /// Make the response look cut short.
+    /// Cut the response short, so that the client can tell.
     Cut(Refusal),
     Gone,
     Dropped,
@@ -34,7 +35,7 @@ pub enum Ending {
 }
 
 pub struct Switch {
-    /// For the client, with its blank line.
+    /// The head for the client, with its blank line.
     pub head: Vec<u8>,
     pub far: Wire,
     pub owner: Owner,
@@ -114,7 +115,7 @@ impl<C: Client> Exchange<'_, C> {
         ))
     }
 
-    /// Counts it, and logs it if that is due. Returns what it has logged.
+    /// Counts the request, and logs it if the access log is on. Returns the trace that it logged.
     fn account(&self, pool: Option<&Pool>, refusal: Option<&Refusal>, now: f64) -> Option<Trace> {
         let (status, seconds) =
             (if self.status == 0 { HUNG_UP } else { self.status }, now - self.dispatch.started);

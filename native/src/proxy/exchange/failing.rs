@@ -1,11 +1,11 @@
-//! What follows when a backend fails a request, and what that says of the backend.
+//! What happens when a backend fails a request, and what is reported against the backend.
 //!
 //! - If nothing was sent, any request moves to the next backend on its preference list.
-//! - An idempotent request whose body is still in hand, and whose connection fails before any byte
-//!   of a response, is sent again: to the same backend if that connection had been used before, as
-//!   it may only have been closed for idleness, and otherwise to the next.
-//! - So is any request that an HTTP/2 backend says it has not acted on.
-//! - An idempotent one also moves to the next backend if its own is found to be frozen.
+//! - An idempotent request is sent again if we still have its body, and its connection fails before
+//!   any byte of a response. It goes to the same backend if the connection was a reused one, which
+//!   may only have been closed for idleness. Otherwise it goes to the next backend.
+//! - A request of any method is sent again if an HTTP/2 backend says that it has not acted on it.
+//! - An idempotent request also moves to the next backend if its own is found to be frozen.
 //! - Nothing is tried again after a timeout.
 
 use std::io;
@@ -27,9 +27,10 @@ use crate::routing::clients::with_packed;
 use crate::routing::ring::position;
 use crate::shortages::is_shortage;
 
-/// Backends, so that a request which kills them does not kill them all.
+/// The most backends that one request is sent to, so that a request which crashes backends cannot
+/// crash them all.
 const MOST_SENT: u8 = 3;
-/// Streams of one request that a backend may refuse on new connections, before it is blamed.
+/// How many times a backend may refuse a request's stream on a new connection before it is blamed.
 const MOST_REFUSED: u8 = 2;
 /// A client that hangs up after this long with no answer casts doubt on the backend.
 const LONG_WAIT: f64 = 5.0;
@@ -47,7 +48,7 @@ impl<C: Client> Exchange<'_, C> {
         self.body.is_some() && self.is_idempotent()
     }
 
-    /// Returns the next backend.
+    /// Records a failed dial, and returns the next backend to try.
     pub(super) fn dial_failed(
         &mut self,
         pool: &Pool,
@@ -67,7 +68,8 @@ impl<C: Client> Exchange<'_, C> {
         })
     }
 
-    /// Returns the next backend, or none if this one is to be dialled again.
+    /// Records a failed request. Returns the next backend to try, or None if this one is to be
+    /// dialled again.
     pub(super) fn backend_failed(
         &mut self,
         pool: &Pool,
@@ -93,7 +95,7 @@ impl<C: Client> Exchange<'_, C> {
         let silence = format!("silent for {}s", self.route.policy.response_timeout);
         let (kind, reason) = match fault {
             Fault::Reset(reason) => (ErrorKind::Reset, &**reason),
-            // A backend may leave a connection at any time.
+            // A backend may close a connection with GOAWAY at any time, so it is not blamed.
             Fault::Unprocessed if is_routine => return Err(fault.refusal()),
             Fault::Unprocessed => (ErrorKind::Reset, "it refused the stream"),
             Fault::Malformed(reason) => (ErrorKind::Malformed, *reason),
@@ -103,7 +105,8 @@ impl<C: Client> Exchange<'_, C> {
         };
         self.shared.dialler.blame(backend, kind, "a backend failed a request", reason);
         if let Fault::Frozen = fault {
-            // It has been released, and so belongs to whichever backend serves it now.
+            // The frozen backend has lost its sessions, so this one now belongs to whichever
+            // backend serves it.
             if let Some(session) = &mut self.dispatch.session {
                 session.pinned.take_if(|token| *token == backend.token);
             }
@@ -125,7 +128,7 @@ impl<C: Client> Exchange<'_, C> {
         next.flatten().map(Some).ok_or_else(|| fault.refusal())
     }
 
-    /// It is not the backend that ends the exchange.
+    /// Leaves a backend when the exchange ends for a reason on the client's side, or on ours.
     pub(super) fn abandon(&mut self, backend: &Backend, upstream: Upstream) {
         if upstream.has_answered() || self.client.is_uploading() {
             return;
@@ -142,7 +145,9 @@ impl<C: Client> Exchange<'_, C> {
         }
     }
 
-    /// A request that has failed elsewhere may be at fault itself, and so may a relay.
+    /// Reports a failure as evidence against a backend. It is no evidence if the request has
+    /// already failed elsewhere, or went through a relay, as the request or the relay may be at
+    /// fault.
     fn note_failure(&self, backend: &Backend, proven: bool) {
         if proven {
             Queue::served(backend, true, monotonic());

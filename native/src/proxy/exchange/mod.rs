@@ -4,9 +4,9 @@
 //! serve -> screen -> take_slot -> connect -> relay -> finish
 //! ```
 //!
-//! The framing is the two ends' own, and the choice of a backend is `Dispatch`'s. The wait for a slot
-//! there is in `queued`, what goes on during every wait is in `waiting`, and what may be tried again
-//! is in `failing`. A response that issues a key waits until the peers have its hold.
+//! `Client` and `Upstream` do the framing, and `Dispatch` chooses a backend. `queued` has the wait
+//! for a slot there, `waiting` has the work that goes on during every wait, and `failing` decides
+//! what may be tried again. A response that issues a key waits until the peers have its hold.
 
 mod ending;
 mod failing;
@@ -46,14 +46,16 @@ use crate::http1::syntax::{self, Length, push_upgrade};
 use crate::ipc::counters::UNCONFIRMED;
 use crate::text::Text;
 
-/// Bytes of a body that are kept to be sent again.
+/// The most bytes of a body that are kept so that the request can be sent again.
 const MOST_REPLAYED: u64 = 65536;
-/// Of a request that shares an HTTP/2 connection to its backend. nginx takes twice this in a header.
+/// The largest head of a request that may share an HTTP/2 connection to its backend. nginx accepts
+/// twice this much in one header.
 const LARGEST_SHARING_HEAD: usize = 4096;
 const MOST_SHARED_REPEATS: u8 = 3;
-/// 1xx responses to one request.
+/// The most 1xx responses to one request.
 const MOST_INFORMATIONAL: usize = 100;
-/// Were a relay used for ever, a peer that stops would have to cut it under a request.
+/// Seconds for which a relayed connection is reused. With no limit, a peer that stops would have to
+/// cut the connection in the middle of a request.
 const RELAY_USED_FOR: f64 = 3.0;
 
 /// What can end an exchange with one backend.
@@ -84,38 +86,38 @@ struct Exchange<'a, C> {
     rewrite: Rewrite<'a>,
     dispatch: Dispatch,
     slot: Option<Slot>,
-    /// The seconds that it has been queued.
+    /// The seconds that the request has spent in queues.
     waited: f64,
 
-    /// For the backend, without its blank line.
+    /// The head for the backend, without its blank line.
     head: Vec<u8>,
-    /// All of it so far, while it has yet to be sent or may be sent again.
+    /// The body so far, kept while it has yet to be sent or may be sent again.
     body: Option<Vec<u8>>,
     uploaded: u64,
     awaits_continue: bool,
-    /// It logs its connection in, or follows a request that did.
+    /// The request logs its backend connection in, or follows a request that did.
     is_private: bool,
     failed_after_sending: u8,
-    /// How often it has been sent again to its present backend.
+    /// How often the request has been sent again to its current backend.
     repeats: u8,
     sent: f64,
 
-    /// Zero until the response has begun.
+    /// The response's status, or zero until the response has begun.
     status: u16,
     answered: Option<f64>,
     downloaded: u64,
 
-    /// When either end last did anything.
+    /// When the client or the backend last did anything.
     heard: f64,
     /// The backend is not taking what we send.
     is_congested: bool,
-    /// While the client is not taking what we send.
+    /// Set while the client is not taking what we send.
     behind: Option<Stall>,
-    /// When to look at its session and its backend next.
+    /// When next to check the session's hold and the backend's state.
     next_look: f64,
 }
 
-/// `body` is as much of it as came with the head.
+/// Serves a request. `body` is as much of its body as came with the head.
 pub async fn serve(
     shared: &'static Shared,
     (client, sender): (&mut impl Client, &Sender),
@@ -200,7 +202,7 @@ impl<C: Client> Exchange<'_, C> {
                         self.abandon(&backend, upstream);
                         return Err(failure);
                     }
-                    // If that gives no other backend, this one is dialled again.
+                    // If the failure leads to no other backend, this one is dialled again.
                     Err(Setback::Backend(fault)) => {
                         if let Some(other) =
                             self.backend_failed(pool, &backend, upstream, &fault)?
@@ -230,8 +232,9 @@ impl<C: Client> Exchange<'_, C> {
         if backend.spec().http2 && !needs_http1 { Protocol::Http2 } else { Protocol::Http1 }
     }
 
-    /// Some HTTP/2 servers end the whole connection at a head that is too large for them. Some have
-    /// one window for all uploads, which one that they are not reading would use up.
+    /// Whether the request needs an HTTP/2 connection to itself. Some servers close the whole
+    /// connection if one head is too large. Others have one window for all uploads, which an upload
+    /// that they are not reading would use up.
     fn needs_own_connection(&self) -> bool {
         let may_be_large = self.client.is_uploading() || self.uploaded > MOST_REPLAYED;
         let is_small = matches!(self.request.length, Length::Known(..=MOST_REPLAYED));
@@ -252,12 +255,12 @@ impl<C: Client> Exchange<'_, C> {
                 .take(self.heard, self.needs_own_connection())
                 .map(Upstream::Http2);
         }
-        // An upload may outgrow what we keep, and then cannot be sent again.
+        // An unfinished upload counts as not replayable, because it may outgrow what we keep.
         let is_replayable = self.is_replayable() && !self.client.is_uploading();
         backend.idle.take(self.heard, is_replayable).map(Upstream::Http1)
     }
 
-    /// The inner error means that nothing was sent.
+    /// Dials the backend. The inner error is a failed dial, after which nothing has been sent.
     async fn connect(
         &mut self,
         pool: &Pool,
@@ -266,7 +269,7 @@ impl<C: Client> Exchange<'_, C> {
         let Shared { dialler, control, .. } = self.shared;
         let (setup, epoch) = (&self.routes.setup, backend.epoch.get());
         let is_exclusive = self.needs_own_connection();
-        // A request that is lost again and again needs a connection that is known to be new.
+        // A request that keeps being lost on shared connections needs one that is known to be new.
         let may_share = !is_exclusive && self.repeats < MOST_SHARED_REPEATS;
         let (timeout, protocol) = (pool.view().spec.connect_timeout, self.protocol(backend));
         let mut dial = std::pin::pin!(async {
@@ -326,7 +329,8 @@ impl<C: Client> Exchange<'_, C> {
 
     // The response.
 
-    /// Returns a response that switches protocols. Any other has been passed on whole.
+    /// Sends the request, and passes the whole response on. A response that switches protocols is
+    /// returned instead.
     async fn relay(
         &mut self,
         pool: &Pool,
@@ -384,13 +388,15 @@ impl<C: Client> Exchange<'_, C> {
             let size = upstream.take_body(cx, buffer)?;
             self.complete_head(pool, backend, &mut response);
             if response.status == 426 && !response.upgrade.is_empty() {
-                push_upgrade(&mut response.head, &response.upgrade); // RFC 9110 15.5.22
+                // A 426 must name the protocols to upgrade to (RFC 9110 15.5.22).
+                push_upgrade(&mut response.head, &response.upgrade);
             }
             let first = Piece { data: &buffer[..size], trailers: upstream.trailers() };
             if first.trailers.is_none()
                 && response.header("content-type").is_some_and(is_event_stream)
             {
-                self.slot = None; // it may stay open for hours
+                // An event stream may stay open for hours, so it gives up its slot.
+                self.slot = None;
             }
             self.downloaded = size as u64;
             self.client.respond(cx, self.request, response, first);
@@ -405,8 +411,9 @@ impl<C: Client> Exchange<'_, C> {
         Ok(None)
     }
 
-    /// A new protocol begins where the request ends. So does the next step of a login, which would
-    /// be lost with the connections that an early answer closes.
+    /// Whether a response must wait for the upload to end. After a 101, the new protocol begins
+    /// where the request ends. After a login's 401, an early answer would close the connections
+    /// that the login's next step needs.
     fn needs_whole_request(&self, response: &Response) -> bool {
         match response.status {
             101 => !self.request.upgrade.is_empty(),
@@ -443,7 +450,7 @@ impl<C: Client> Exchange<'_, C> {
         }
     }
 
-    /// The backend is read no faster than the client reads.
+    /// Passes the response's body on, reading the backend no faster than the client reads.
     fn poll_download(
         &mut self,
         cx: &mut Context,

@@ -1,6 +1,7 @@
 //! The step between choosing a backend and dialling it: a request may have to wait for a slot.
 //!
-//! It is refused instead if waiting requests would take the connections that other backends need.
+//! The request is refused instead if waiting requests would take the connections that other
+//! backends need.
 
 use std::cell::Cell;
 use std::rc::Rc;
@@ -19,7 +20,8 @@ use crate::proxy::queueing::{Slot, Waiter};
 use crate::proxy::refusal::Overload;
 
 impl<C: Client> Exchange<'_, C> {
-    /// At the backend that a failover has `chosen`, or else at whichever the request belongs to.
+    /// Takes a slot at the backend that a failover has `chosen`, or else places the request first.
+    /// Returns the backend.
     pub(super) async fn take_slot(
         &mut self,
         pool: &Pool,
@@ -59,7 +61,8 @@ impl<C: Client> Exchange<'_, C> {
         self.dispatch.session.as_ref().is_some_and(|session| session.unbound)
     }
 
-    /// A login that belongs to a connection takes several requests, which must follow it.
+    /// Prefers a backend to which this client has a logged-in connection. Such a login takes
+    /// several requests, which must all use that connection.
     fn following_login(&mut self, pool: &Pool) -> Option<Rc<Backend>> {
         let (is_unbound, address) = (self.is_unbound(), self.dispatch.client.address);
         let kept = self.client.private().filter(|kept| is_unbound && kept.has_been_used)?;
@@ -68,7 +71,8 @@ impl<C: Client> Exchange<'_, C> {
         eligible.find(|backend| kept.has(address, backend)).cloned()
     }
 
-    /// Whether any backend will do.
+    /// Whether the request may go to any backend. A client with a login that belongs to a
+    /// connection must stay with that connection.
     fn is_free(&mut self, view: &View) -> bool {
         let has_no_login = self.client.private().is_none_or(|kept| !kept.has_been_used);
         self.is_unbound() && view.spec.placement != Some(Placement::Ip) && has_no_login
@@ -87,10 +91,12 @@ impl<C: Client> Exchange<'_, C> {
         self.shared.admission.is_backlog(at_backend, if has_others { in_pool } else { 0 })
     }
 
-    /// None if the pool has changed, so that the request belongs elsewhere.
+    /// Waits in the queue for a slot. Returns None if the pool has changed so that the request must
+    /// be placed again.
     async fn wait(&mut self, pool: &Pool, backend: Rc<Backend>) -> Result<Option<Slot>, Failure> {
         let (mut view, queue, now) = (pool.view(), &pool.queue, monotonic());
-        // After a failover it keeps to its preference list, which has the failed backend behind it.
+        // After a failover, the request waits only for the next backend on its preference list, so
+        // that it cannot return to the one that failed.
         let is_free =
             self.dispatch.failed.is_empty() && self.is_free(&view) && queue.serves_any(&backend);
         let (awaited, since) = ((!is_free).then(|| backend.clone()), now - self.waited);
@@ -154,7 +160,8 @@ impl<C: Client> Exchange<'_, C> {
         Ok(Some(slot))
     }
 
-    /// A hang-up may be hidden behind a body which we are not reading.
+    /// Keeps the session's hold alive, and checks for a hang-up, which may be hidden behind a body
+    /// that we are not reading.
     fn look_while_queued(&mut self, pool: &Pool, view: &View, now: f64) -> Result<(), Failure> {
         if let Some(session) = &mut self.dispatch.session
             && let Some(backend) = session.pinned.and_then(|token| view.with_token(token))
@@ -169,7 +176,8 @@ impl<C: Client> Exchange<'_, C> {
         let Some(awaited) = awaited else { return !view.backends.is_empty() };
         let Some(at) = view.place_of(awaited) else { return false };
         if !self.dispatch.failed.is_empty() {
-            return awaited.spec().keeps_sessions; // its own backend has failed it already
+            // The request has failed over, so placing it again would pick the backend that failed.
+            return awaited.spec().keeps_sessions;
         }
         if self.is_unbound() {
             return view.tiers.is_in_first_tier(at, self.dispatch.position);

@@ -12,7 +12,8 @@ use crate::proxy::refusal::Refusal;
 use crate::proxy::upstream::{Fault, Upstream};
 use crate::proxy::wire::{Stall, with_buffer};
 
-/// A backend that is leaving a connection may be sent a whole window before its GOAWAY reaches us.
+/// The most bytes of a body that are kept over HTTP/2. A backend that is closing a connection may
+/// be sent a whole window before its GOAWAY reaches us.
 const MOST_REPLAYED_OVER_HTTP2: u64 = 1 << 20;
 
 impl<C: Client> Exchange<'_, C> {
@@ -28,7 +29,7 @@ impl<C: Client> Exchange<'_, C> {
         .await
     }
 
-    /// Waits for `step`, and times whichever end is next.
+    /// Waits for `step`, and enforces the timeout of whichever end must act next.
     pub(super) async fn drive<T>(
         &mut self,
         pool: &Pool,
@@ -106,7 +107,8 @@ impl<C: Client> Exchange<'_, C> {
         Ok(())
     }
 
-    /// Over HTTP/2 a backend can say that it has not acted on a request, whatever its method.
+    /// Drops the kept body if the request cannot be sent again. Over HTTP/2 it is kept for any
+    /// method, because the backend can say that it has not acted on the request.
     pub(super) fn forget_body_unless_needed(&mut self, upstream: &Upstream) {
         let is_needed = match upstream {
             Upstream::Http1(_) => self.is_idempotent() && self.uploaded <= MOST_REPLAYED,
@@ -134,12 +136,13 @@ impl<C: Client> Exchange<'_, C> {
 
     // Timeouts.
 
-    /// Whether it is the client that we wait for, to send more of its body.
+    /// Whether we are waiting for the client to send more of its body.
     fn is_owed(&self) -> bool {
         self.client.is_uploading() && !(self.is_congested || self.awaits_continue)
     }
 
-    /// How long the end that we wait for may be silent. A gRPC stream may rest as a tunnel does.
+    /// How long the end that we wait for may be silent. A gRPC stream may be idle for as long as a
+    /// tunnel.
     fn patience(&self) -> f64 {
         let (policy, is_owed) = (&self.route.policy, self.is_owed());
         if (is_owed || self.status != 0) && self.request.is_grpc() {
@@ -174,7 +177,8 @@ impl<C: Client> Exchange<'_, C> {
             return Err(Fault::Frozen.into());
         }
 
-        // It may have been sent something that it has yet to acknowledge.
+        // Until the response begins and the upload ends, the backend may have data that it has yet
+        // to acknowledge.
         let is_in_doubt = self.status == 0 || self.client.is_uploading();
         let wait = policy.acknowledgement_timeout;
         if is_in_doubt && now >= self.heard + wait && upstream.has_vanished(wait) {
@@ -188,18 +192,21 @@ impl<C: Client> Exchange<'_, C> {
         Ok(())
     }
 
-    /// Control knows only that its probes time out, as they also do at a backend that is merely
-    /// busy. So while any of this worker's connections hears from the backend, all stay.
+    /// Whether to give up on a frozen backend. Control knows only that the backend's probes time
+    /// out, which also happens when it is merely busy. So while any of this worker's connections
+    /// hears from the backend, all of them stay.
     fn is_frozen(&self, backend: &Backend, now: f64) -> bool {
-        // A backend has nothing to say during a long upload. Were it frozen, the upload would stall.
+        // A backend may rightly be silent during a long upload. If it were frozen, the upload would
+        // stall.
         let is_taking =
             self.uploaded > MOST_REPLAYED && Some(now - self.heard) < backend.spec().frozen_after;
         // After a stall of our own, what the backend has sent meanwhile is still unread.
         backend.is_frozen(now) && !is_taking && !self.shared.control.was_stalled(now)
     }
 
-    /// A backend that answers nobody may never serve the session. So it keeps a hold that it has,
-    /// and gets none. Returns when to look again.
+    /// Keeps the session's hold alive during a long request, and returns when to look again. A
+    /// backend that has answered nobody since the request was sent may never serve the session. So
+    /// it keeps a hold that it already has, but gets no new one.
     fn keep_session(&mut self, pool: &Pool, backend: &Backend, now: f64) -> f64 {
         let Some(session) =
             self.dispatch.session.as_mut().filter(|_| pool.view().spec.hold.is_some())
@@ -212,6 +219,7 @@ impl<C: Client> Exchange<'_, C> {
             return now;
         }
         let next = pool.keep_alive(session, backend, now);
-        next.unwrap_or(if self.status == 0 { now } else { NEVER }) // its response may yet issue a key
+        // The response may yet issue a key, which would need a hold.
+        next.unwrap_or(if self.status == 0 { now } else { NEVER })
     }
 }

@@ -15,22 +15,22 @@ use crate::proxy::wire::Wire;
 const MOST_IDLE: usize = 256;
 pub const IDLE_FOR: f64 = 15.0;
 /// Servers close idle connections after two seconds or more. A request that cannot be sent twice
-/// must not race with that.
+/// must not race with that, so it takes only a connection that has been idle for less than this.
 const SURELY_OPEN_FOR: f64 = 1.0;
-/// For one client connection.
+/// The most logged-in backend connections that are kept for one client connection.
 const MOST_PRIVATE: usize = 8;
 
 pub struct BackendConnection {
     pub wire: Wire,
-    /// Its backend's, when it was dialled.
+    /// The backend's epoch when this connection was dialled.
     epoch: Option<u64>,
-    /// After this, it is kept for no other client.
+    /// After this time, the connection is not kept for other clients to reuse.
     shared_until: f64,
     idle_since: f64,
     pub is_reused: bool,
     pub has_answered: bool,
     is_chunking: bool,
-    /// So much of what is unread holds no head's end.
+    /// How many of the unread bytes are known not to contain the end of a head.
     searched: usize,
     body: BodyReader,
     is_reusable: bool,
@@ -120,7 +120,8 @@ impl BackendConnection {
         })
     }
 
-    /// Sends more of the body straight to a client. None if it is to be read instead.
+    /// Splices more of the body straight to a client. Returns how much, or None if the caller must
+    /// read it instead.
     pub fn poll_splice(
         &mut self,
         cx: &mut Context,
@@ -136,7 +137,8 @@ impl BackendConnection {
         self.body.trailers()
     }
 
-    /// False unless the whole request has gone out, and nothing has followed the response.
+    /// Marks the connection idle, and returns whether it is reusable. For that, the whole request
+    /// must have gone out, and nothing may have followed the response.
     fn rest(&mut self, now: f64) -> bool {
         (self.idle_since, self.is_reused) = (now, true);
         let flushed = self.wire.poll_flush(&mut Context::from_waker(Waker::noop()));
@@ -144,10 +146,11 @@ impl BackendConnection {
     }
 }
 
-/// One backend's, which any client's request may take. The most recently used is the last.
+/// One backend's idle connections, which any client's request may take. The most recently used is
+/// the last.
 ///
-/// What comes on one meanwhile must not reach whoever asks next, so that is looked for when it is
-/// taken, and at each sweep.
+/// Data that comes on an idle connection must not be taken for the next request's response. So each
+/// connection is checked for data when it is taken, and at each sweep.
 #[derive(Default)]
 #[expect(clippy::vec_box, reason = "they go to and from exchanges, which keep them boxed")]
 pub struct IdleConnections(RefCell<Vec<Box<BackendConnection>>>);
@@ -184,7 +187,8 @@ impl IdleConnections {
         });
     }
 
-    /// Says whether any was idle. Only a reset frees a port at once, with no TIME_WAIT.
+    /// Closes the idle connections, and returns whether there were any. Only a `reset` frees a port
+    /// at once, with no TIME_WAIT.
     pub fn close(&self, reset: bool) -> bool {
         let idle = self.0.take();
         idle.iter().filter(|_| reset).for_each(|connection| connection.wire.reset_on_close(true));
@@ -194,8 +198,9 @@ impl IdleConnections {
 
 /// The backend connections that have been logged in over one client connection.
 ///
-/// A backend takes all that comes on such a connection for that user's. A proxy in front may carry
-/// several clients on one connection, so each is kept for the client's address too.
+/// A backend treats every request on such a connection as that user's. A proxy in front may carry
+/// several clients on one connection, so each backend connection is also tied to the client's
+/// address.
 #[derive(Default)]
 pub struct PrivateConnections {
     /// With the client's address and the backend's series, the most recently used last.
@@ -231,7 +236,8 @@ impl PrivateConnections {
         }
     }
 
-    /// Lets go of those that their backends have closed. The task is woken when one is.
+    /// Drops the connections that their backends have closed. The task is woken when another
+    /// closes.
     pub fn watch(&mut self, cx: &mut Context) {
         self.kept.retain_mut(|(_, connection)| connection.wire.poll_discard(cx).is_pending());
     }

@@ -27,12 +27,13 @@ use crate::proxy::{http2, tunnel};
 const MOST_AHEAD: usize = 16_384;
 /// At a stop, a client that was heard from this recently may have a request on the way.
 const STOPPING_IDLE: f64 = 0.5;
-/// A refused client has so long to say whether it accepts the error page.
+/// How long to wait for a refused client's request, whose Accept header says whether to send the
+/// error page.
 const ACCEPT_WITHIN: Duration = Duration::from_secs(1);
 const HTTP2_PREFACE: &[u8] = b"PRI * HTTP/2.0\r\n";
 
 enum Next {
-    /// With as much of its body as came with it.
+    /// A request, with as much of its body as came with the head.
     Request(Request, Vec<u8>),
     Http2,
     End,
@@ -42,7 +43,7 @@ struct ClientConnection<'a> {
     shared: &'static Shared,
     wire: &'a mut Wire,
     sender: &'a Sender,
-    /// Of the present request.
+    /// The body of the current request.
     body: BodyReader,
     private: PrivateConnections,
     keep_alive: bool,
@@ -92,7 +93,7 @@ pub async fn serve(shared: &'static Shared, mut accepted: Accepted) {
         Ending::Refused(response) => refuse(shared, wire, &response, &alarm).await,
         Ending::Finished if has_more => closing::linger(shared, wire, &alarm, until_close).await,
         Ending::Finished => closing::hang_up(shared, wire, &alarm, until_close).await,
-        // A response that only a close would end needs a reset to show that it was cut.
+        // If a close would mark the end of the body, only a reset shows that it was cut.
         Ending::Cut(_) | Ending::Gone if !until_close => {
             closing::hang_up(shared, wire, &alarm, false).await
         }
@@ -184,7 +185,7 @@ impl<'a> ClientConnection<'a> {
         .await
     }
 
-    /// None until a head is whole.
+    /// Takes the next head from the unread bytes. None until a whole head has come.
     fn take_head(
         &mut self,
         progress: &mut Progress,
@@ -200,7 +201,7 @@ impl<'a> ClientConnection<'a> {
             if unread.len() > limit {
                 return Err(TOO_LARGE);
             }
-            // The first line is looked at when it begins, and again when it ends.
+            // The request line is checked when it begins to arrive, and again when it is complete.
             if progress.searched == 0 || memchr::memchr(b'\n', unread) >= Some(progress.searched) {
                 request::check_start(unread)?;
             }
@@ -224,7 +225,8 @@ impl<'a> ClientConnection<'a> {
         if request.named_host().is_none() {
             self.sender.local.get_or_init(|| self.wire.local_address().to_string());
         }
-        // A proxy in front that reads a bare LF otherwise would see the body end elsewhere.
+        // Chunk lines may not end with a bare LF, because a proxy in front that treats one
+        // differently would see the body end elsewhere.
         self.body = BodyReader::new(request.length, limit, false);
         if !request.has_body() {
             return Ok(Some(Next::Request(request, Vec::new())));
@@ -258,7 +260,8 @@ impl Client for ClientConnection<'_> {
         Poll::Ready(Ok(self.wire.unframe(&mut self.body, &mut into[..read]).map_err(malformed)?))
     }
 
-    /// A client that closes its side has hung up, and its backend is freed.
+    /// A client that closes its sending side counts as having hung up, so that its backend is
+    /// freed.
     fn watch(&mut self, cx: &mut Context) -> Result<(), Failure> {
         while !self.is_uploading() && self.wire.unread.len() <= MOST_AHEAD {
             match self.wire.poll_more(cx) {
@@ -287,8 +290,8 @@ impl Client for ClientConnection<'_> {
         self.keep_alive =
             asked.keep_alive && !self.is_uploading() && self.shared.phase.get() < Phase::Stopping;
         if self.keep_alive && self.shared.wants_rid_of(&self.sender.listener) {
-            // A close would lose the requests that are pipelined, or a login that is tied to this
-            // connection, which begins with a 401.
+            // The client should reconnect, but not yet if a close would lose pipelined requests, or
+            // a login that is tied to this connection. Such a login begins with a 401.
             self.keep_alive =
                 !self.wire.unread.is_empty() || self.private.has_been_used || status == 401;
         }
@@ -299,7 +302,9 @@ impl Client for ClientConnection<'_> {
             head.extend_from_slice(b"Transfer-Encoding: chunked\r\n");
         } else if self.until_close {
             self.keep_alive = false;
-            self.wire.reset_on_close(true); // even at our own death, until it is all sent
+            // Until the body is all sent, any close must be a reset, even if this process dies.
+            // Otherwise a cut body would look complete.
+            self.wire.reset_on_close(true);
         } else if self.keep_alive && !is_modern {
             head.extend_from_slice(b"Connection: keep-alive\r\n");
         }

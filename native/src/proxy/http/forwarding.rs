@@ -1,7 +1,7 @@
 //! A request's head, as a backend gets it.
 //!
-//! The target and the end-to-end headers cross as they came. Hop-by-hop headers stop here (RFC 9110
-//! 7.6.1). Who the client is, only a trusted proxy may say.
+//! The target and the end-to-end headers are passed on as they came. Hop-by-hop headers stop here
+//! (RFC 9110 7.6.1). Only a trusted proxy may say who the client is.
 
 use std::borrow::Cow;
 use std::cell::OnceCell;
@@ -40,9 +40,9 @@ impl Identity {
 pub struct Sender {
     pub identity: Identity,
     pub listener: Rc<Listener>,
-    /// Our own end, once a request has named no host.
+    /// Our own HOST:PORT, which is looked up when a request first names no host.
     pub local: OnceCell<String>,
-    /// That the client connected to.
+    /// The port that the client connected to.
     pub port: u16,
 }
 
@@ -53,7 +53,8 @@ impl Sender {
     }
 }
 
-/// By first letter, the lengths of the names that a policy may not simply pass on.
+/// A quick filter for the header names that a policy may not simply pass on. A name's *shape* is
+/// its first letter and its length.
 ///
 /// Most headers have none of these shapes, and so need not be compared with any name.
 pub struct Shapes([u64; 32]);
@@ -83,13 +84,13 @@ fn shape(name: &[u8]) -> (usize, u64) {
 }
 
 pub struct Forwarded {
-    /// For the backend, without its blank line.
+    /// The head for the backend, without its blank line.
     pub head: Vec<u8>,
     pub client: Identity,
     pub logs_connection_in: bool,
 }
 
-/// These schemes log a connection in, and not a request (RFC 4559 6).
+/// NTLM, Negotiate and Kerberos authenticate a whole connection, and not one request (RFC 4559 6).
 pub fn logs_connection_in(request: &Request) -> bool {
     let is_one = |value: &[u8]| {
         ["ntlm", "negotiate", "kerberos"].iter().any(|x| value.after_word(x).is_some())
@@ -104,7 +105,8 @@ pub fn forward(
     trusted: &Networks,
 ) -> Result<Forwarded, Refusal> {
     let (host, edits) = (sender.host_of(request), &policy.request_headers);
-    // With one of these, a URL that a backend builds from the Host would name another host or path.
+    // With one of these characters, a URL that a backend builds from the Host would name another
+    // host or path.
     if host.iter().any(|byte| matches!(byte, 0..=b' ' | 0x7f | b'/' | b'?' | b'#' | b'@' | b'\\')) {
         return Err(Refusal::new(400, "the request's Host is not a host")); // RFC 9112 3.2
     }
@@ -164,7 +166,8 @@ fn options(request: &Request) -> HashSet<Vec<u8>> {
     named.filter(|name| !is_never_one(name)).map(<[u8]>::to_ascii_lowercase).collect()
 }
 
-/// Takes a trusted proxy's word for who the client is. Returns those that the request has passed.
+/// Updates `client` from a trusted proxy's headers. Returns the X-Forwarded-For chain so far,
+/// without that proxy.
 fn believe<'a>(
     request: &'a Request,
     policy: &Policy,
@@ -207,7 +210,8 @@ fn joined<'a>(mut values: impl Iterator<Item = &'a [u8]>, between: &[u8]) -> Cow
     all
 }
 
-/// CGI, WSGI and PHP read all punctuation alike, so one spelling would pass for another.
+/// A byte of a name in lower case, or a dash for any punctuation. CGI, WSGI and PHP treat all
+/// punctuation alike, so one spelling of a header could pass for another.
 fn plain(byte: &u8) -> u8 {
     if byte.is_ascii_alphanumeric() { byte.to_ascii_lowercase() } else { b'-' }
 }
@@ -218,7 +222,7 @@ fn crosses(name: &[u8], policy: &Policy, is_trusted: bool) -> bool {
         name.len() >= start.len() && name.iter().zip(start).all(|(x, y)| plain(x) == plain(y))
     };
     let reads_as = |other: &[u8]| name.len() == other.len() && begins_as(other);
-    // A request's trailers are dropped, so their announcement is.
+    // A request's trailers are dropped, so the Trailer header that announces them is dropped too.
     if syntax::is_hop_by_hop(name)
         || name.is("trailer")
         || policy.request_headers.remove.iter().any(|x| reads_as(x))

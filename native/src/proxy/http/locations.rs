@@ -1,4 +1,5 @@
-//! Putting a stripped prefix back on the Location of a backend that does not know of it.
+//! Putting a stripped prefix back on a Location header, for a backend that does not know of the
+//! prefix.
 
 use crate::http1::request::is_scheme;
 use crate::text::Text;
@@ -23,7 +24,8 @@ impl Asked<'_> {
         let Some(rest) = rest.strip_prefix(b"//") else {
             return match rest {
                 [b'/', ..] if scheme.is_empty() => [&self.under_prefix(rest), query].concat(),
-                // A relative path is resolved against the client's URL, which needs its slash for that.
+                // A relative path is resolved against the client's URL. If that URL is the prefix
+                // with no final slash, the prefix would be lost.
                 [_, ..] if scheme.is_empty() && self.is_at_prefix => {
                     [self.prefix, b"/", location].concat()
                 }
@@ -53,7 +55,7 @@ impl Asked<'_> {
     }
 }
 
-/// Without a default port or a final dot.
+/// The authority without a default port or a final dot.
 fn site(authority: &[u8]) -> &[u8] {
     let mut shorter =
         [":80", ":443", ":"].iter().filter_map(|port| authority.strip_suffix(port.as_bytes()));

@@ -1,4 +1,5 @@
-//! HTTP/1 connections to clients and to backends, and the heads that cross in either version.
+//! HTTP/1 connections to clients and to backends, and the rewriting of heads for either version of
+//! HTTP.
 
 pub mod backend;
 pub mod client;

@@ -6,9 +6,11 @@ use crate::alarms::duration;
 use crate::proxy::queueing::Slot;
 use crate::proxy::wire::Wire;
 
-/// Many servers go on with such a request, so it keeps its slot until they answer or close.
+/// Keeps the request's slot until the backend answers or closes, because many servers go on working
+/// on such a request.
 ///
-/// They are told by the end of our side, and those that can cancel a request then close at once.
+/// We close our sending side to tell the backend. One that can cancel a request then closes at
+/// once.
 pub fn keep(mut wire: Wire, slot: Slot, longest: f64) {
     tokio::task::spawn_local(async move {
         let ended = poll_fn(|cx| {

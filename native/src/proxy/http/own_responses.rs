@@ -15,12 +15,12 @@ use crate::text::{self, Text};
 
 pub struct OwnResponse {
     pub status: u16,
-    /// Without its blank line.
+    /// The head, without its blank line.
     pub head: Vec<u8>,
     pub body: Vec<u8>,
 }
 
-/// What a request says of the answer that it can read.
+/// The properties of a request that decide the form of our response.
 #[derive(Clone, Copy, Default)]
 pub struct Asker {
     pub is_grpc: bool,
@@ -35,7 +35,7 @@ impl Asker {
     }
 }
 
-/// Counts, logs and answers what is refused before it has a route.
+/// Counts, logs and answers a refusal that comes before any route is chosen.
 pub fn reject(
     shared: &Shared,
     sender: &Sender,
@@ -94,7 +94,8 @@ pub fn render(
     edits.add.iter().for_each(|(name, value)| push_field(&mut head, name, value));
     rewrite.push_response_fields(&mut head, backend);
     if page.is_some() {
-        // A route's own Cache-Control was meant for what its backends send.
+        // The error page must not be cached. A route's own Cache-Control is meant for its backends'
+        // responses.
         syntax::retain_fields(&mut head, |name| !name.is("cache-control"));
         push_field(&mut head, b"Cache-Control", b"no-store");
     }
@@ -121,7 +122,8 @@ pub fn grpc_status(refusal: &Refusal) -> Vec<u8> {
     .into()
 }
 
-/// Programs send */*, so only the name counts, unless its weight is zero (RFC 9110 12.4.2).
+/// Programs send */*, so only an explicit text/html counts, and not if its weight is zero
+/// (RFC 9110 12.4.2).
 fn accepts_html(accept: &[u8]) -> bool {
     let is_zero =
         |parameter: &[u8]| parameter.trimmed().after_word("q=").and_then(text::parse) == Some(0.0);

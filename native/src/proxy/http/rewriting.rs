@@ -1,4 +1,4 @@
-//! What changes with each request in the heads that cross: computed headers, and a stripped prefix.
+//! The edits to heads that differ for each request: computed headers, and a stripped prefix.
 
 use std::borrow::Cow;
 
@@ -10,7 +10,8 @@ use crate::ipc::snapshot::{Policy, Source};
 use crate::routing::clients::{Networks, format_ip};
 use crate::text::{Text, append};
 
-// A trusted proxy may have passed these on from its client, so each is used only if it is sound.
+// A trusted proxy may have passed these values on from its client, so each is used only if it is
+// well formed.
 
 fn is_request_id(text: &[u8]) -> bool {
     (1..=200).contains(&text.len()) && text.iter().all(u8::is_ascii_graphic)
@@ -30,9 +31,9 @@ fn is_host(text: &[u8]) -> bool {
 pub struct Rewrite<'a> {
     pub policy: &'a Policy,
     pub client: Identity,
-    /// Empty unless the policy gives one.
+    /// Empty unless the policy gives each request an id.
     pub request_id: Vec<u8>,
-    /// There is none for what was too malformed to be a request.
+    /// None if the request was refused before it could be forwarded, as when it is malformed.
     request: Option<&'a Request>,
     prefix: &'a [u8],
     sender: &'a Sender,
@@ -70,7 +71,8 @@ impl<'a> Rewrite<'a> {
         self.believed(name).before(b',').trimmed()
     }
 
-    /// With that of a trusted proxy in front, which may have stripped one too.
+    /// The whole prefix that the client used: any that a trusted proxy in front has stripped, and
+    /// then the route's.
     pub fn whole_prefix(&self) -> Vec<u8> {
         let outer = self.first_believed("x-forwarded-prefix").without_final(b'/');
         [if is_prefix(outer) { outer } else { b"" }, self.prefix].concat()
@@ -112,7 +114,8 @@ impl<'a> Rewrite<'a> {
         self.push_response_fields(head, backend);
     }
 
-    /// Without those that have no value, as `backend` has none if no backend was chosen.
+    /// The computed response headers. One with no value is left out, as the backend's name is if no
+    /// backend was chosen.
     pub fn push_response_fields(&self, head: &mut Vec<u8>, backend: &str) {
         for (name, source) in &self.policy.response_headers.computed {
             if let value @ [_, ..] = &self.value(*source, backend)[..] {
@@ -137,19 +140,20 @@ impl<'a> Rewrite<'a> {
         }
     }
 
-    /// The one that the request names to us.
+    /// The host that this request names, ignoring X-Forwarded-Host.
     pub fn own_host(&self) -> &'a [u8] {
         self.request.map(|request| self.sender.host_of(request)).unwrap_or_default()
     }
 
-    /// The one that the client asked for.
+    /// The host that the client asked for, which a trusted proxy gives in X-Forwarded-Host.
     fn host(&self) -> &'a [u8] {
         Some(self.first_believed("x-forwarded-host"))
             .filter(|it| is_host(it))
             .unwrap_or_else(|| self.own_host())
     }
 
-    /// One element, for the client (RFC 7239 4). A value with a colon is quoted.
+    /// A Forwarded header with one element, for the client (RFC 7239 4). A value that may have a
+    /// colon is quoted.
     fn forwarded(&self) -> Vec<u8> {
         let (ip, host) = (format_ip(self.client.address), self.host());
         let mut element = if self.client.address.is_ipv6() {

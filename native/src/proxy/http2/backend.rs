@@ -27,28 +27,28 @@ use crate::proxy::refusal::Refusal;
 use crate::proxy::upstream::Fault;
 use crate::proxy::wire::Wire;
 
-/// On one connection, unless the backend allows fewer.
+/// The most streams on one connection, unless the backend allows fewer.
 const MOST_STREAMS: usize = 100;
-/// For a connection that is no longer wanted to send its last frames.
+/// Seconds that a connection which is no longer wanted has to send its last frames.
 const CLOSED_WITHIN: f64 = 1.0;
 
-/// For the dial of another request.
+/// Seconds that a request waits for another request's dial, in the hope of sharing the connection.
 const SHARED_WITHIN: f64 = 0.25;
 
 struct Multiplexer {
     sender: RefCell<SendRequest<Bytes>>,
     wire: Rc<RefCell<Wire>>,
     streams: Cell<usize>,
-    /// Its one stream is to have no other beside it.
+    /// The connection's one stream needs it to itself.
     is_exclusive: Cell<bool>,
     idle_since: Cell<f64>,
-    /// After this, it takes no new stream.
+    /// After this time, the connection takes no new stream.
     shared_until: f64,
     task: Task,
 }
 
-/// The one that drives a connection. The connection ends by itself once nothing refers to it, but
-/// not if its backend has stopped reading.
+/// The task that drives a connection, which is aborted shortly after this is dropped. A connection
+/// ends by itself once nothing refers to it, but not if its backend has stopped reading.
 struct Task(AbortHandle);
 
 impl Drop for Task {
@@ -75,9 +75,9 @@ impl Multiplexer {
     }
 }
 
-/// On which a new connection is kept.
+/// The conditions under which a new connection may be reused.
 pub struct Terms {
-    /// Its backend's, when it was dialled.
+    /// The backend's epoch when this connection was dialled.
     pub epoch: Option<u64>,
     pub shared_until: f64,
     pub is_exclusive: bool,
@@ -87,13 +87,13 @@ pub struct Terms {
 #[derive(Default)]
 pub struct Multiplexers {
     open: RefCell<Vec<Rc<Multiplexer>>>,
-    /// It is held while one is dialled.
+    /// Locked while a connection is being dialled.
     dialling: Mutex<()>,
 }
 
 impl Multiplexers {
-    /// It waits for the backend's settings, which say how many streams it takes. They come before
-    /// the answer to a ping.
+    /// Does the HTTP/2 handshake, and returns the first stream. It waits for the answer to a ping,
+    /// because the backend's settings come before that, and they say how many streams it takes.
     pub async fn open(
         backend: &Backend,
         wire: Wire,
@@ -105,11 +105,13 @@ impl Multiplexers {
         let handshake = Builder::new()
             .enable_push(false)
             .initial_window_size(WINDOW)
-            // So a stream that is not being read can never use up the window of another.
+            // This is large enough that a stream which is not being read can never use up another's
+            // window.
             .initial_connection_window_size(2 * WINDOW * MOST_STREAMS as u32)
             .max_header_list_size(head_limit as u32)
             .max_send_buffer_size(MOST_BUFFERED)
-            // Small frames are gathered as they come, and must not end the streams of others.
+            // The crate's limit on buffered small frames would end every stream of the connection.
+            // It is not needed, because `Inflow` gathers frames as they come.
             .data_frame_budget(usize::MAX / 2)
             .handshake(Link::new(wire.clone(), None));
         let (sender, mut connection) = handshake.await.map_err(|_| not_http2())?;
@@ -137,9 +139,11 @@ impl Multiplexers {
         Ok(BackendStream::on(multiplexer, false, is_exclusive))
     }
 
-    /// Either a stream of a connection that another request was dialling, or a turn to dial.
+    /// Returns a stream on the connection that another request was dialling. Otherwise the caller
+    /// must dial, and gets the lock if it is free.
     ///
-    /// So a burst of requests makes one connection. None waits long for it, as that dial may fail.
+    /// So a burst of requests makes one connection. No request waits long for another's dial, which
+    /// may fail.
     pub async fn share_a_dial(&self) -> Result<Box<BackendStream>, Option<MutexGuard<'_, ()>>> {
         if let Ok(turn) = self.dialling.try_lock() {
             return Err(Some(turn));
@@ -148,7 +152,8 @@ impl Multiplexers {
         self.take(monotonic(), false).ok_or(turn)
     }
 
-    /// The oldest that has room, so that those of a burst fall idle.
+    /// A stream on the oldest connection that has room, so that the extra connections from a burst
+    /// fall idle.
     pub fn take(&self, now: f64, is_exclusive: bool) -> Option<Box<BackendStream>> {
         let all = self.open.borrow();
         let found = all.iter().find(|it| it.has_room(is_exclusive) && it.takes_streams(now))?;
@@ -161,7 +166,7 @@ impl Multiplexers {
         self.open.borrow_mut().retain(|it| is_in_use(it) && it.takes_streams(monotonic()));
     }
 
-    /// Its other streams go on.
+    /// Gives no new stream to this stream's connection. The connection's other streams go on.
     pub fn remove(&self, stream: &BackendStream) {
         self.open.borrow_mut().retain(|each| !Rc::ptr_eq(each, &stream.multiplexer));
     }
@@ -171,15 +176,16 @@ impl Multiplexers {
     }
 }
 
-/// To drop it before its end resets it.
+/// One request's stream to a backend. Dropping it before it ends resets the stream.
 pub struct BackendStream {
     pub is_reused: bool,
     pub has_answered: bool,
-    /// None if the connection would take no stream after all.
+    /// None before the request is sent and after the final head, or if the connection would take no
+    /// stream after all.
     response: Option<ResponseFuture>,
     outflow: Option<Outflow>,
     inflow: Option<Inflow>,
-    /// Its response can have none, whatever the backend sends.
+    /// The response can have no body, whatever the backend sends.
     has_no_body: bool,
     multiplexer: Rc<Multiplexer>,
 }
@@ -195,7 +201,8 @@ impl Drop for BackendStream {
 fn fault(error: h2::Error) -> Fault {
     match error.reason() {
         None => Fault::closed(),
-        // The crate gives this only to the streams that lie beyond the GOAWAY.
+        // The crate gives this error only to streams past the GOAWAY's last stream id, which the
+        // backend has not acted on.
         Some(_) if error.is_remote() && error.is_go_away() => Fault::Unprocessed,
         Some(Reason::REFUSED_STREAM) if error.is_remote() => Fault::Unprocessed,
         Some(_) if error.is_remote() => Fault::Cancelled,
@@ -233,7 +240,8 @@ impl BackendStream {
         let request = heads::request(asked, head, self.wire().is_secure());
         let request = request
             .ok_or(Refusal::new(400, "the request's target or host cannot be sent over HTTP/2"))?;
-        // A sender of its own keeps a stream that must wait its turn from holding up the next.
+        // Each stream gets its own clone of the sender, so that a stream which must wait to open
+        // does not hold up the next.
         let (mut sender, is_empty) =
             (self.multiplexer.sender.borrow().clone(), is_all && body.is_empty());
         if let Ok((response, stream)) = sender.send_request(request, is_empty) {
@@ -290,7 +298,7 @@ impl BackendStream {
         self.inflow.as_mut().ok_or_else(Fault::closed)?.poll_read(cx, into).map_err(fault)
     }
 
-    /// For when the body is not being read.
+    /// Collects incoming frames while the body is not being read. See `Inflow::gather`.
     pub fn gather(&mut self, cx: &mut Context) {
         self.inflow.iter_mut().for_each(|inflow| inflow.gather(cx));
     }

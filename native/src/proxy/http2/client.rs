@@ -25,7 +25,7 @@ use crate::proxy::shared::Shared;
 use crate::proxy::wire::{Stall, Wire};
 
 const MOST_STREAMS: u32 = 128;
-/// For a client that has no stream to answer the ping that follows a GOAWAY.
+/// Seconds that a client with no open stream has to answer the ping that follows a GOAWAY.
 const ANSWERED_WITHIN: f64 = 2.0;
 
 /// What a connection's streams have in common.
@@ -33,13 +33,13 @@ struct Streams {
     sender: Sender,
     allowance: Rc<Allowance>,
     open: Cell<usize>,
-    /// One for each stream that is open, but the first.
+    /// What each open stream after the first counts against the limits on connections.
     counted: RefCell<Vec<(Counted, Option<Claim>)>>,
     idle_since: Cell<f64>,
     alarm: Alarm,
 }
 
-/// One more open stream, for as long as this lives.
+/// Counts as one open stream until it is dropped.
 struct Open(Rc<Streams>);
 
 impl Drop for Open {
@@ -49,7 +49,8 @@ impl Drop for Open {
         streams.counted.borrow_mut().pop();
         if streams.open.get() == 0 {
             streams.idle_since.set(monotonic());
-            streams.alarm.set(0.0); // at the next sweep, the connection finds its deadline
+            // Wake the connection at the next sweep, to work out its idle deadline.
+            streams.alarm.set(0.0);
         }
     }
 }
@@ -58,11 +59,11 @@ struct ClientConnection {
     shared: &'static Shared,
     wire: Rc<RefCell<Wire>>,
     streams: Rc<Streams>,
-    /// It is past a limit on connections, and stays only to say so.
+    /// Set if the connection is past a limit, and stays only to tell the client so.
     refusal: Option<Refusal>,
     /// When we sent GOAWAY.
     leaving_since: Option<f64>,
-    /// While it has no stream, and the client has yet to take the last of their frames.
+    /// Set while no stream is open, but the client has yet to take the last frames.
     stall: Option<Stall>,
 }
 
@@ -98,19 +99,23 @@ pub fn spawn(shared: &'static Shared, accepted: Accepted, refused: Option<(Refus
 impl ClientConnection {
     async fn serve(&mut self) {
         let (routes, streams) = (self.shared.routes(), self.streams.clone());
-        // A browser then waits for a free stream rather than be refused, and has room for WebSockets.
+        // Allow half of the client's limit on connections. A browser then waits for a free stream
+        // rather than be refused, and still has room for WebSockets.
         let limit = client_limits::most_connections(streams.sender.identity.address, &routes.setup);
         let most_streams =
             limit.map_or(MOST_STREAMS, |most| (most / 2).clamp(1, MOST_STREAMS.into()) as u32);
         let mut handshake = Builder::new()
             .max_concurrent_streams(most_streams)
             .initial_window_size(WINDOW)
-            // So a stream that is not being read can never use up the window of another.
+            // This is large enough that a stream which is not being read can never use up another's
+            // window.
             .initial_connection_window_size(2 * WINDOW * MOST_STREAMS)
-            // The crate's own refusal is neither logged nor counted, so ours is to come first.
+            // The crate's own refusal of a large head is neither logged nor counted, so its limit
+            // is set above ours.
             .max_header_list_size(2 * routes.setup.head_limit as u32)
             .max_send_buffer_size(MOST_BUFFERED)
-            // A page that is left resets all of its streams at once. The allowance bounds these.
+            // A browser that leaves a page resets all of its streams at once. `Allowance` still
+            // bounds the resets.
             .max_pending_accept_reset_streams(2 * MOST_STREAMS as usize)
             .handshake::<_, Bytes>(Link::new(self.wire.clone(), Some(streams.allowance.clone())));
         let greeted = poll_fn(|cx| {
@@ -172,7 +177,8 @@ impl ClientConnection {
         }));
     }
 
-    /// A further stream counts as a connection would. A refusal is counted here.
+    /// Admits a stream after the first, which counts against the limits as a connection would. A
+    /// refusal is counted here.
     fn admit_stream(&self) -> Result<Option<Claim>, Refusal> {
         let Shared { admission, limits, .. } = self.shared;
         let claim = limits.claim(self.streams.sender.identity.address, &self.shared.routes().setup);
@@ -180,7 +186,8 @@ impl ClientConnection {
         if admission.admits(0) { Ok(claim) } else { Err(Overload::Connections.into()) }
     }
 
-    /// Ready if the connection is to end now.
+    /// Checks the connection's deadlines, and sends GOAWAY if that is due. Ready if the connection
+    /// must end now.
     fn look(&mut self, h2: &mut Connection<Link, Bytes>, now: f64) -> Poll<()> {
         let (shared, streams) = (self.shared, &self.streams);
         let (idle, is_busy) = (shared.routes().setup.idle_timeout, streams.open.get() > 0);
@@ -193,7 +200,8 @@ impl ClientConnection {
         }
         let is_delivering = !is_busy && (h2.has_streams() || self.wire.borrow().backlog() > 0);
         if self.stall.take_if(|_| !is_delivering).is_some() {
-            streams.idle_since.set(now); // only now has it seen the GOAWAY
+            // The client has only now read as far as the GOAWAY, so its time to answer starts here.
+            streams.idle_since.set(now);
         }
         let deadline = match self.leaving_since {
             _ if shared.is_cutting() => now,

@@ -8,12 +8,13 @@ use h2::{RecvStream, SendStream};
 use super::heads;
 use crate::proxy::client::Piece;
 
-/// Its window opens only as it is read, so a sender is held back as far as its own stream.
+/// An incoming body. The window opens only as the body is read, so a slow reader holds back only
+/// this stream.
 pub struct Inflow {
     stream: RecvStream,
     /// What has come, and has yet to be read.
     unread: Vec<u8>,
-    /// What follows that: the header lines of the trailers, or an error.
+    /// What follows the unread bytes, once the stream has ended: the trailer lines, or an error.
     end: Option<Result<Vec<u8>, h2::Error>>,
 }
 
@@ -23,13 +24,14 @@ impl Inflow {
         Self { stream, unread: Vec::new(), end }
     }
 
-    /// None until all of the body has been read.
+    /// The trailer lines, which may be empty. None until all of the body has been read.
     pub fn trailers(&self) -> Option<&[u8]> {
         self.end.as_ref().filter(|_| self.unread.is_empty())?.as_deref().ok()
     }
 
-    /// Takes the frames that have come out of the crate, where each takes hundreds of bytes however
-    /// small it is. So a stream that is not being read holds no more than its window.
+    /// Moves the frames that have arrived out of the crate, where each takes hundreds of bytes
+    /// however small it is. So a stream that is not being read holds no more memory than its
+    /// window.
     pub fn gather(&mut self, cx: &mut Context) {
         while self.end.is_none()
             && let Poll::Ready(frame) = self.stream.poll_data(cx)
@@ -46,7 +48,8 @@ impl Inflow {
         }
     }
 
-    /// All that has come and that fits. It may be nothing, as when only the end has come.
+    /// Reads as much as has come and fits, and returns its size. That may be zero, as when only the
+    /// body's end has come.
     pub fn poll_read(
         &mut self,
         cx: &mut Context,
@@ -60,24 +63,26 @@ impl Inflow {
         }
     }
 
-    /// The same, but an error is left for the next `poll_read`.
+    /// Like `poll_read`, but never waits, and leaves any error for the next `poll_read`.
     pub fn take(&mut self, cx: &mut Context, into: &mut [u8]) -> usize {
         self.gather(cx);
         let size = self.unread.len().min(into.len());
         if size > 0 {
             into[..size].copy_from_slice(&self.unread[..size]);
             self.unread = self.unread[size..].to_vec();
-            let _ = self.stream.flow_control().release_capacity(size); // it may have been reset
+            // This fails if the stream has been reset.
+            let _ = self.stream.flow_control().release_capacity(size);
         }
         size
     }
 }
 
-/// The crate gets no more than the window allows, as it would keep any amount.
+/// An outgoing body. The crate is given no more than the window allows, because it would buffer any
+/// amount.
 pub struct Outflow {
     pub stream: SendStream<Bytes>,
     unsent: Bytes,
-    /// They follow `unsent`, and end the stream.
+    /// The trailer lines, which follow `unsent` and end the stream.
     trailers: Option<Vec<u8>>,
 }
 
@@ -86,7 +91,7 @@ impl Outflow {
         Self { stream, unsent: Bytes::new(), trailers: None }
     }
 
-    /// For the next `poll_flush`.
+    /// Keeps data for the next `poll_flush` to send.
     pub fn queue(&mut self, piece: Piece) {
         self.unsent = [&self.unsent, piece.data].concat().into();
         self.trailers = piece.trailers.map(Vec::from);
@@ -96,7 +101,7 @@ impl Outflow {
         self.unsent.len()
     }
 
-    /// False if the stream has been reset.
+    /// Sends what is queued. Returns false if the stream has been reset.
     pub fn poll_flush(&mut self, cx: &mut Context) -> Poll<bool> {
         while !self.unsent.is_empty() {
             self.stream.reserve_capacity(self.unsent.len());

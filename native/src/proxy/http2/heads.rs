@@ -1,7 +1,7 @@
-//! Between HTTP/2's header lists and the heads that the rest of the proxy reads.
+//! Converting between HTTP/2's header lists and the heads that the rest of the proxy reads.
 //!
-//! What comes in is written as an HTTP/1 head and parsed as one. So whatever that parser would
-//! refuse as ambiguous is refused here too.
+//! An incoming header list is written as an HTTP/1 head and parsed as one. So whatever that parser
+//! would refuse as ambiguous is refused here too.
 
 use bytes::Bytes;
 use http::header::{COOKIE, HOST, TE};
@@ -16,7 +16,8 @@ use crate::text::{Text, append};
 
 // What comes in.
 
-/// The crate lets no line end or NUL into a name or a value.
+/// Writes headers as HTTP/1 lines. This is safe because the crate allows no line end or NUL in a
+/// name or a value.
 fn push_fields<'a>(
     head: &mut Vec<u8>,
     fields: impl Iterator<Item = (&'a HeaderName, &'a HeaderValue)>,
@@ -78,19 +79,21 @@ pub fn read_response(
 pub fn trailer_lines(sent: &HeaderMap) -> Vec<u8> {
     let (mut all, mut kept) = (Vec::new(), Vec::new());
     push_fields(&mut all, sent.iter());
-    // Their framing does not depend on them, so one that is malformed can just be left out.
+    // In HTTP/2 the framing does not depend on the trailers, so a malformed one can just be left
+    // out.
     syntax::lines(&all).for_each(|line| take_trailer(line, &mut kept).unwrap_or_default());
     kept
 }
 
 // What goes out.
 
-/// Of sound header lines. A first line, and what belongs to a connection, are passed over.
+/// Converts validated header lines. A request or status line is skipped, and so are hop-by-hop
+/// headers.
 pub fn header_map(lines: Bytes) -> HeaderMap {
     let mut headers =
         HeaderMap::with_capacity(memchr::memchr_iter(b'\n', &lines).count().min(1000));
     for (name, value) in syntax::fields(&lines).filter(|(name, _)| !syntax::is_hop_by_hop(name)) {
-        // HTTP/1 lets through control bytes that the crate does not.
+        // Our HTTP/1 parser allows control bytes that the crate refuses, so those become spaces.
         let spaced =
             || Vec::from_iter(value.iter().map(|x| if x.is_ascii_control() { b' ' } else { *x }));
         let value = HeaderValue::from_maybe_shared(lines.slice_ref(value));
@@ -115,7 +118,8 @@ pub fn response(status: u16, head: Vec<u8>) -> http::Response<()> {
 pub fn request(asked: &Request, head: &[u8], is_secure: bool) -> Option<http::Request<()>> {
     let mut headers = header_map(Bytes::copy_from_slice(head));
     let host = headers.remove(HOST).unwrap_or(HeaderValue::from_static("localhost"));
-    // gRPC takes a request without this for one that has come through a proxy that drops trailers.
+    // Without `te: trailers`, gRPC assumes that the request came through a proxy that drops
+    // trailers.
     if asked.headers("te").flat_map(syntax::members).any(|coding| coding.is("trailers")) {
         headers.try_insert(TE, HeaderValue::from_static("trailers")).ok()?;
     }

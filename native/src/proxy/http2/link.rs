@@ -1,7 +1,7 @@
 //! A connection as the `h2` crate reads and writes it.
 //!
-//! The crate would make a system call for each frame that has data. Here all that one turn has for
-//! the connection is gathered, and whoever polls the crate then sends it.
+//! The crate would make a system call for each frame that has data. Here the frames from one turn
+//! of the event loop are gathered, and the code that polls the crate then flushes them together.
 
 use std::cell::{Cell, RefCell};
 use std::io::{self, IoSlice};
@@ -18,7 +18,7 @@ use crate::proxy::wire::Wire;
 const MOST_GATHERED: usize = 128 << 10;
 const USUALLY_GATHERED: usize = 32 << 10;
 const PREFACE_SIZE: usize = 24;
-// Frames that do no work: so many at once, and so many more each second.
+// The limit on a client's frames that carry no request or data: a burst, and then a rate.
 const MOST_IDLE_FRAMES: f64 = 1000.0;
 const IDLE_FRAMES_A_SECOND: f64 = 100.0;
 // Types of frame (RFC 9113 6).
@@ -28,7 +28,8 @@ const WINDOW_UPDATE: u8 = 8;
 const CONTINUATION: u8 = 9;
 const END_STREAM: u8 = 1;
 
-/// For a client's resets, pings, settings and the like, which cost us work and it next to nothing.
+/// Limits a client's resets, pings, settings and the like, which cost us work but cost the client
+/// almost nothing.
 #[derive(Default)]
 pub struct Allowance {
     spent: Cell<f64>,
@@ -42,7 +43,8 @@ impl Allowance {
         self.spent.set((self.spent.get() - regained).max(0.0) + 1.0);
     }
 
-    /// A piece of a response has crossed. gRPC measures its window with a ping for each.
+    /// Refunds one frame, because a piece of a body has been passed on. gRPC measures its window
+    /// with a ping for each piece.
     pub fn credit(&self) {
         self.spent.set(self.spent.get() - 1.0);
     }
@@ -52,12 +54,13 @@ impl Allowance {
     }
 }
 
-/// Follows the frames that a client sends, without reading them.
+/// Scans the headers of the frames that a client sends, to charge its allowance. Payloads are
+/// skipped.
 struct Frames {
     allowance: Rc<Allowance>,
     /// Bytes until the next frame begins.
     left: usize,
-    /// As much of its header as has come.
+    /// As much of the next frame's header as has come.
     header: Vec<u8>,
 }
 
@@ -87,7 +90,7 @@ pub struct Link {
 }
 
 impl Link {
-    /// Only a client has an allowance.
+    /// `allowance` is None for a connection to a backend.
     pub fn new(wire: Rc<RefCell<Wire>>, allowance: Option<Rc<Allowance>>) -> Self {
         Self {
             wire,

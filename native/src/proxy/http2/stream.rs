@@ -1,4 +1,4 @@
-//! One stream of a client's, which is routed and placed as a request of its own.
+//! One of a client's streams, which is routed and placed as a request of its own.
 
 use std::cell::RefCell;
 use std::rc::{Rc, Weak};
@@ -31,21 +31,22 @@ pub type Opened = (http::Request<RecvStream>, SendResponse<Bytes>);
 pub struct ClientStream {
     inflow: Inflow,
     responder: SendResponse<Bytes>,
-    /// Once the response has begun, unless that was all of it.
+    /// Set once the response has begun, unless its head was the whole response.
     outflow: Option<Outflow>,
     allowance: Rc<Allowance>,
-    /// Its connection's.
+    /// The wire of the stream's connection.
     wire: Weak<RefCell<Wire>>,
 }
 
-/// What a stream has brought with its head.
+/// A stream's request, with as much of its body as came with the head.
 pub struct Asked {
     request: Result<Request, Malformed>,
     body: Vec<u8>,
     is_grpc: bool,
 }
 
-/// The crate's header list is read at once, so that the stream's task has less to hold.
+/// Parses a new stream's head. The crate's header list is converted at once, so that the stream's
+/// task holds less memory.
 pub fn open(
     (request, responder): Opened,
     allowance: Rc<Allowance>,
@@ -64,7 +65,7 @@ pub fn open(
     (stream, Asked { request, body, is_grpc })
 }
 
-/// A `refusal` has been counted already.
+/// Serves one stream, or answers it with `refusal`, which the caller has already counted.
 pub async fn serve(
     shared: &'static Shared,
     sender: &Sender,
@@ -77,7 +78,8 @@ pub async fn serve(
     let ending = match (&asked.request, refusal) {
         (Err(malformed), _) => reject((*malformed).into(), Asker { is_grpc, ..Asker::default() }),
         (Ok(request), Some(refusal)) => reject(refusal, Asker::of(request)),
-        // Nothing has been sent, so the client may ask again (RFC 9113 7).
+        // A login that belongs to a connection needs HTTP/1.1. Nothing has been sent to a backend,
+        // so the client may ask again (RFC 9113 7).
         (Ok(request), _) if logs_connection_in(request) => {
             return stream.responder.send_reset(Reason::HTTP_1_1_REQUIRED);
         }
@@ -112,13 +114,15 @@ pub async fn serve(
     if !is_delivered.await {
         stream.responder.send_reset(Reason::CANCEL);
     } else if !is_whole {
-        tokio::task::yield_now().await; // a reset discards the frames that have yet to be written
+        // Let the queued frames be written first, as a reset would discard them.
+        tokio::task::yield_now().await;
         stream.responder.send_reset(Reason::INTERNAL_ERROR);
     }
 }
 
 impl ClientStream {
-    /// If the client has reset the stream, that shows when it is watched.
+    /// Begins the response. An error is ignored, because `watch` reports a stream that the client
+    /// has reset.
     fn begin(&mut self, status: u16, head: Vec<u8>, first: Piece) {
         let is_all = first.data.is_empty() && first.trailers == Some(b"");
         if let Ok(stream) = self.responder.send_response(heads::response(status, head), is_all)
@@ -150,7 +154,7 @@ impl Client for ClientStream {
     }
 
     fn has_hung_up(&self) -> bool {
-        false // a reset overtakes the body
+        false // in HTTP/2 a reset is never hidden behind an unread body, so `watch` sees it
     }
 
     fn private(&mut self) -> Option<&mut PrivateConnections> {
@@ -181,7 +185,8 @@ impl Client for ClientStream {
         flushed.map(|is_open| if is_open { Ok(()) } else { Err(Failure::Gone) })
     }
 
-    /// While the whole connection is behind, what the client takes of it counts for every stream.
+    /// Includes the connection's backlog while the whole connection is behind, so that any progress
+    /// by the client counts for every stream.
     fn backlog(&self) -> usize {
         let behind = self.wire.upgrade().filter(|wire| wire.borrow().queued() > 0);
         self.outflow.as_ref().map_or(0, Outflow::backlog)

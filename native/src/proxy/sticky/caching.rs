@@ -3,7 +3,8 @@
 use crate::http1::syntax;
 use crate::text::Text;
 
-/// These overrule Cache-Control at a CDN (RFC 9213, and its forerunner), and in nginx.
+/// These headers overrule Cache-Control at a CDN (RFC 9213, and the older Surrogate-Control), and
+/// in nginx.
 fn is_for_cdns(name: &[u8]) -> bool {
     let is_targeted = name.to_ascii_lowercase().ends_with(b"cdn-cache-control");
     is_targeted || name.is("surrogate-control") || name.is("x-accel-expires")
@@ -35,7 +36,7 @@ fn forbids_sharing(directives: &[&[u8]]) -> bool {
     directives.iter().any(|each| each.is("private") || each.is("no-store"))
 }
 
-/// Whether a shared cache would keep this response, and so has something to lose.
+/// Whether a shared cache would keep this response, so that making it private has a cost.
 pub fn is_worth_sharing(head: &[u8]) -> bool {
     let directives = directives(head);
     let invites = |each: &&[u8]| {

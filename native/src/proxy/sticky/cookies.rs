@@ -18,7 +18,7 @@ use crate::proxy::http::forwarding::Identity;
 use crate::routing::sources::unquoted;
 use crate::text::{Text, append};
 
-/// In one max_age, where a renewal takes a response from shared caches.
+/// Renewals in each max_age, for responses that a renewal would keep out of shared caches.
 const RENEWALS: f64 = 4.0;
 const MOST_RENEWALS_REMEMBERED: usize = 16_384;
 
@@ -32,7 +32,8 @@ fn pin_in(value: &[u8]) -> Pin {
     token.map_or(Pin::Mangled, Pin::Token)
 }
 
-/// A browser may have several, for different paths or domains.
+/// The values of the cookies with this name. A browser may have several, for different paths or
+/// domains.
 fn values_named<'a>(request: &'a Request, name: &str) -> impl Iterator<Item = &'a [u8]> {
     let pairs = request.headers("cookie").flat_map(|header| header.split(|x| b";,".contains(x)));
     pairs.filter_map(|pair| pair.trimmed_start().strip_prefix(name.as_bytes())?.strip_prefix(b"="))
@@ -56,7 +57,7 @@ impl OwnCookie {
 
     // The request.
 
-    /// The name that ours has for this client.
+    /// The name that our cookie has for this client.
     fn name_in(&self, request: &Request) -> Name {
         let has_second = values_named(request, &self.spec.second_name).next().is_some();
         if has_second { Name::Second } else { Name::First }
@@ -66,9 +67,10 @@ impl OwnCookie {
         values_named(request, self.spelled(self.name_in(request))).map(pin_in)
     }
 
-    /// The request's session, which is unbound if it is surely a newcomer's.
+    /// The request's session, which is unbound only if the client is certainly new.
     ///
-    /// All others go by their address, so that a page's parallel requests land together.
+    /// Any other request with no usable cookie goes by its address, so that a page's parallel
+    /// requests reach the same backend.
     pub fn find(&self, request: &Request, https: bool, reaches: impl Fn(u64) -> bool) -> Session {
         let mut name = self.name_in(request);
         let first = values_named(request, self.spelled(name)).next();
@@ -78,7 +80,9 @@ impl OwnCookie {
             Session { pin, pinned, has_second_cookie: name == Name::Second, ..Session::default() };
         let is_filled = |value: &[u8]| value.iter().any(|byte| !b"\" ".contains(byte));
         if pin == Pin::Mangled && self.spec.may_be_an_apps && first.is_some_and(is_filled) {
-            name = Name::Second; // an app's cookie may go with a request that ours is left out of
+            // The value may be the app's own cookie, so ours takes the second name. A browser may
+            // send the app's cookie with a request that it leaves ours out of.
+            name = Name::Second;
         } else if pin != Pin::None {
             return Session { cookie: Some(name), ..session };
         }
@@ -90,7 +94,8 @@ impl OwnCookie {
         Session { cookie, unbound: cookie.is_some() && pin == Pin::None && !has_begun, ..session }
     }
 
-    /// Takes ours under its second name out of a head. Another stickylb would take it for its own.
+    /// Removes our cookie's second name from a request's head, because another stickylb behind this
+    /// one would take the cookie for its own.
     pub fn remove_second(&self, head: &mut Vec<u8>) {
         let (prefix, mut kept) = (format!("{}=", self.spec.second_name), Vec::new());
         for line in syntax::lines(head) {
@@ -120,7 +125,8 @@ impl OwnCookie {
 
     // The response.
 
-    /// It is no clash that an app sends back every cookie that it gets, or deletes them all.
+    /// The trouble to report, if the backend sets a cookie with our name. It is no clash if an app
+    /// merely echoes every cookie that it gets, or deletes them all.
     pub fn clash(&self, session: &Session, head: &[u8]) -> Option<Trouble> {
         let set = set_cookie::named(head, &self.spec.name).filter(|cookie| !cookie.deletes);
         let mut pins = set.map(|cookie| pin_in(cookie.value));
@@ -148,7 +154,8 @@ impl OwnCookie {
         (is_displaced || self.needs_renewing(&response.head, (client.address, pin))).then_some(pin)
     }
 
-    /// The cookie does not say how old it is, so it is renewed wherever that costs nothing.
+    /// A request does not say how old its cookie is. So every response renews the cookie, except
+    /// that one which a shared cache would keep does so only occasionally.
     fn needs_renewing(&self, head: &[u8], client: (IpAddr, u64)) -> bool {
         let Some(max_age) = self.spec.max_age.filter(|age| *age > 0.0) else { return false };
         let (mut renewed, now) = (self.renewed.borrow_mut(), monotonic());

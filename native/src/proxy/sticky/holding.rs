@@ -1,4 +1,4 @@
-//! A worker's side of a pool's holds: finding a request's, and telling control what it saw.
+//! A worker's side of a pool's holds: finding a request's hold, and reporting visits to control.
 
 use std::borrow::Cow;
 use std::rc::Rc;
@@ -11,12 +11,13 @@ use crate::ipc::messages::Seen;
 use crate::proxy::control::ControlLink;
 use crate::routing::layout::learned_key;
 
-/// At most, for a session that has asked for a hold and not yet seen it.
+/// The longest wait before checking again for a hold that was asked for but has not yet appeared.
 const LOOK_AGAIN: f64 = 1.0;
 
 pub struct Holding {
     pool: Rc<str>,
-    /// None if the holds that are left only run their course.
+    /// How long a hold lasts. None if no holds are made or refreshed, and any that remain are left
+    /// to expire.
     hold: Option<f64>,
     table: Rc<HoldReader>,
     control: &'static ControlLink,
@@ -56,11 +57,13 @@ impl Holding {
         }
     }
 
-    /// Returns when to call this again.
+    /// Keeps the session's hold alive, as an open tunnel or a long request counts as activity.
+    /// Returns when to call this again, or None if there is no hold to keep.
     pub fn keep_alive(&self, session: &mut Session, token: u64, now: f64) -> Option<f64> {
         let hold = self.hold.filter(|_| session.key != 0)?;
         if now >= session.refresh_at {
-            // It was issued on a tunnel or a stream that is still open, and so not to a crawler.
+            // The key was issued on a tunnel or a stream that is still open. That client is no
+            // crawler, so it counts as having come back.
             if std::mem::take(&mut session.issued) {
                 self.tell(session.key, token, Seen::Requests);
             }
@@ -76,7 +79,7 @@ impl Holding {
 
     fn report(&self, session: &mut Session, token: u64, seen: Seen) {
         if self.hold.is_some() && session.key != 0 {
-            // A second report of one request must not pass for a client that came back.
+            // A second report of one request must not be mistaken for a client that came back.
             let is_again = std::mem::replace(&mut session.reported, true) && seen == Seen::Request;
             self.tell(session.key, token, if is_again { Seen::Active } else { seen });
         }
@@ -86,19 +89,23 @@ impl Holding {
         self.control.visit(&self.pool, key, token, seen);
     }
 
-    /// Report what a response says of keys. Says whether it must wait for a hold to be made.
+    /// Reports the keys that a response issues or ends. Returns whether the response must wait for
+    /// a hold to be made.
     pub fn learn(&self, session: &mut Session, token: u64, status: u16, issued: &Issued) -> bool {
         let (sent, old) = (session.text.as_deref(), session.key);
         if issued.ended && old != 0 {
             self.tell(old, token, Seen::Ended);
             session.key = 0;
         }
-        // Many servers repeat the key in every response, also in one that says it is unknown.
+        // Many servers repeat the key in every response, even in an error that says it is unknown.
+        // So a repeated key is learned only from a status below 400.
         let is_unheld = status < 400 && (session.pinned.is_none() || session.unknown);
         let mut new = issued.keys.clone();
         new.retain(|text| is_unheld || Some(*text) != sent);
         if is_unheld && session.pinned == Some(token) && new.is_empty() && !issued.ended {
-            new.extend(sent); // from before `learn` was turned on
+            // The session began before `learn` was turned on, and its own backend has accepted the
+            // key.
+            new.extend(sent);
         }
         let Some(last) = new.last() else { return false };
         if old != 0 && !issued.keys.iter().any(|text| Some(*text) == sent) {

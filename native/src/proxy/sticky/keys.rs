@@ -13,7 +13,7 @@ use crate::routing::sources::{self, MOST_COOKIES};
 
 const MOST_SCOPES: usize = 1024;
 
-/// There are several only if several cookies have one name.
+/// A request's keys. It has several only if several of its cookies have the same name.
 pub fn read<'a>(source: Option<&KeySource>, request: Option<&'a Request>) -> Vec<Cow<'a, [u8]>> {
     let Some((source @ KeySource { name, .. }, request)) = source.zip(request) else {
         return Vec::new();
@@ -44,13 +44,14 @@ pub struct Issued<'a> {
     pub ended: bool,
 }
 
-/// Those in which we have seen a cookie issued, as hashes, since a client chooses a path's length.
+/// The scopes, each a domain and a path, for which we have seen the cookie issued. Only hashes are
+/// kept, as a client chooses the length of a path.
 ///
 /// Apps delete stray cookies of the same name, as after a change of path or domain. So a deletion
-/// ends a session only if it is for one of these.
+/// ends a session only if it is for one of these scopes.
 pub type Scopes = RefCell<HashSet<u64>>;
 
-/// None for the kinds of key that no backend can issue.
+/// The keys that a response issues or ends. None if no backend can issue this kind of key.
 pub fn issued<'a>(
     source: &Option<KeySource>,
     scopes: &Scopes,
@@ -90,7 +91,8 @@ fn in_cookies<'a>(
         }
     }
     let is_known = |scope: &(Vec<u8>, &[u8])| match scopes.len() {
-        0 => scope.0.is_empty() && scope.1 == b"/", // until this worker has seen the cookie issued
+        // Until this worker has seen the cookie issued, assume that it has no Domain, and Path=/.
+        0 => scope.0.is_empty() && scope.1 == b"/",
         _ => scopes.contains(&scopes.hasher().hash_one(scope)),
     };
     let mut deletions = deleted.iter().map(|cookie| cookie.scope(request));

@@ -1,11 +1,11 @@
-//! Choosing the least loaded backend for a request that nothing binds.
+//! Choosing the least loaded backend for a request that is tied to none.
 
 use std::rc::Rc;
 
 use crate::ipc::counters::{HELD, IN_FLIGHT, PLACED, Rows, TUNNELS};
 use crate::ipc::snapshot::{Backend, Placement};
 
-/// In a larger pool, so many are drawn by weight and compared.
+/// In a larger pool, only a sample of this many is compared, drawn by weight.
 const MOST_COMPARED: usize = 32;
 
 /// The counts that make up a backend's load, over all of the balancer's workers.
@@ -36,7 +36,7 @@ pub fn least_loaded(
     draw(all, &tied).next()
 }
 
-/// By weight, and with no end.
+/// An endless series of random backends from `among`, in proportion to weight.
 fn draw(all: &[Rc<Backend>], among: &[usize]) -> impl Iterator<Item = usize> {
     let mut total = 0.0;
     let running_sum = |at: &usize| {

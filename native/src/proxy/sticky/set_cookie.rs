@@ -14,13 +14,13 @@ pub struct SetCookie<'a> {
     pub value: &'a [u8],
     /// Empty if the cookie is for the request's host alone.
     domain: &'a [u8],
-    /// None if the cookie takes the request's.
+    /// None if the cookie takes its path from the request.
     path: Option<&'a [u8]>,
     pub deletes: bool,
 }
 
 impl SetCookie<'_> {
-    /// With its name, this is what makes it one cookie and not another (RFC 6265 5.3).
+    /// The cookie's domain and path, which together with its name identify it (RFC 6265 5.3).
     pub fn scope<'a>(&'a self, request: &'a Request) -> (Vec<u8>, &'a [u8]) {
         let last_slash = memchr::memrchr(b'/', request.path()).filter(|at| *at > 0);
         let directory = last_slash.map(|at| &request.path()[..at]);
@@ -41,7 +41,7 @@ fn parse(text: &[u8]) -> SetCookie<'_> {
         pairs.filter(|(its, _)| its.trimmed().is(name)).map(|(_, x)| x.trimmed()).last()
     };
     let is_expired = match attribute("max-age") {
-        // It overrules Expires.
+        // Max-Age overrules Expires.
         Some([b'-', digits @ ..]) if digits.is_number() => true,
         Some(digits) if digits.is_number() => digits.iter().all(|digit| *digit == b'0'),
         _ => attribute("expires").and_then(date).is_some_and(|date| date <= UtcDateTime::now()),
@@ -57,7 +57,7 @@ fn parse(text: &[u8]) -> SetCookie<'_> {
 
 /// RFC 6265 5.1.1
 fn date(text: &[u8]) -> Option<UtcDateTime> {
-    /// The number that `word` begins with, if it has so many digits, and what follows it.
+    /// The number that `word` begins with, if its length is in `digits`, and the rest of the word.
     fn number(word: &[u8], digits: std::ops::RangeInclusive<usize>) -> Option<(u16, &[u8])> {
         let (start, rest) = word.split_at(word.iter().take_while(|x| x.is_ascii_digit()).count());
         text::parse(start).filter(|_| digits.contains(&start.len())).map(|value| (value, rest))

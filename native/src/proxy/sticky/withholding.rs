@@ -1,7 +1,7 @@
 //! Whether a client that has our cookie would have left it out of a request.
 //!
-//! Such a request looks like a newcomer's. To answer it with a new cookie would move the client for
-//! good, so it gets none.
+//! Such a request looks like a new client's. Answering it with a new cookie would move the client
+//! to another backend for good, so it gets none.
 
 use std::cell::RefCell;
 use std::collections::HashSet;
@@ -16,7 +16,7 @@ use crate::text::Text;
 const MOST_HOSTS: usize = 1024;
 const LONGEST_HOST: usize = 253;
 
-/// In lower case, and with no brackets, port or final dot. A path may follow the authority.
+/// The host in lower case, with no brackets, port or final dot. A path may follow the authority.
 fn host_in(authority: &[u8]) -> Vec<u8> {
     let authority = authority.before(b'/').before(b'?').before(b'#');
     let address = authority.parts(b'@').next_back().unwrap_or_default();
@@ -27,7 +27,7 @@ fn host_in(authority: &[u8]) -> Vec<u8> {
     host.without_final(b'.').to_ascii_lowercase()
 }
 
-/// Rather than from a typed address, a bookmark or a program.
+/// Whether a page made the request, rather than a typed address, a bookmark or a program.
 pub fn comes_from_a_page(request: &Request) -> bool {
     request.header("sec-fetch-site").is_some_and(|said| !said.is("none"))
         || request.has("referer")
@@ -38,8 +38,9 @@ pub fn by_same_site(same_site: SameSite, request: &Request) -> bool {
     match same_site {
         SameSite::None => false,
         SameSite::Strict => {
-            // A link on an HTTPS page to one in clear says nothing of where it was. It shows only as
-            // a browser that opens a page, and has the site's other cookies but not ours.
+            // A link from an HTTPS page to a plain HTTP one sends no header that says where it came
+            // from. The only sign is a browser that opens a page with the site's other cookies, but
+            // without ours.
             let is_untold = !request.has("sec-fetch-site") && !comes_from_a_page(request);
             let is_returning = request.has("cookie") && request.has("upgrade-insecure-requests");
             (is_untold && is_returning) || is_cross_site(request)
@@ -54,7 +55,8 @@ pub fn by_same_site(same_site: SameSite, request: &Request) -> bool {
     }
 }
 
-/// Browsers say so only over HTTPS and to localhost. Elsewhere we go by where they came from.
+/// Browsers send Sec-Fetch-Site only over HTTPS and to localhost. Elsewhere we judge by Origin or
+/// Referer.
 fn is_cross_site(request: &Request) -> bool {
     if let Some(said) = request.header("sec-fetch-site") {
         return said.is("cross-site");
@@ -69,13 +71,15 @@ fn is_cross_site(request: &Request) -> bool {
     !hosts.iter().any(|host| !host.is_empty() && site(host) == site(&origin))
 }
 
-/// The last two labels. That takes two sites under co.uk for one, but never one for two.
+/// The host's last two labels. This mistakes two sites under co.uk for one, but never one site for
+/// two.
 fn site(host: &[u8]) -> &[u8] {
     let dot = memchr::memrchr_iter(b'.', host).nth(1).filter(|_| parse_ip(host).is_none());
     dot.map_or(host, |at| &host[at + 1..])
 }
 
-/// The hosts whose clients may have got a cookie over HTTPS, which they do not send in clear.
+/// The hosts whose clients may have a Secure cookie of ours, which they do not send over plain
+/// HTTP.
 #[derive(Default)]
 pub struct SecureHosts {
     /// The names in our certificates.

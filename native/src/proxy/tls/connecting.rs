@@ -1,7 +1,8 @@
 //! TLS with backends.
 //!
-//! This is OpenSSL, set as Python sets it for probes and for the aiohttp engine. Private authorities
-//! and old servers do much that rustls refuses, and a probe must not pass where a request would fail.
+//! This uses OpenSSL, configured as Python configures it for probes and for the aiohttp engine.
+//! Private authorities and old servers do much that rustls refuses, and a probe must not pass where
+//! a request would fail.
 
 use std::cell::RefCell;
 use std::collections::HashMap;
@@ -28,7 +29,7 @@ use crate::shortages;
 
 const CIPHERS: &str =
     "@SECLEVEL=2:ECDH+AESGCM:ECDH+CHACHA20:ECDH+AES:DHE+AES:!aNULL:!eNULL:!aDSS:!SHA1:!AESCCM";
-/// SSL_OP_IGNORE_UNEXPECTED_EOF, as many end TLS with no goodbye.
+/// SSL_OP_IGNORE_UNEXPECTED_EOF, because many servers close TLS with no close_notify.
 const IGNORE_UNEXPECTED_EOF: SslOptions = SslOptions::from_bits_retain(1 << 7);
 
 /// What a connection to a backend is to carry.
@@ -41,7 +42,7 @@ pub enum Protocol {
 
 pub struct Secure {
     context: SslContext,
-    /// That the backend's certificate must have.
+    /// The name that the backend's certificate must have.
     name: String,
 }
 
@@ -80,7 +81,8 @@ fn failed(errors: ErrorStack) -> io::Error {
     io::Error::other(TlsError(format!("TLS failed: {reason}")))
 }
 
-/// The names of the authorities and of our own certificate.
+/// What decides a TLS context: the names of the authorities and of our own certificate, and the
+/// protocol.
 type Kind = (Option<String>, Option<String>, Protocol);
 
 #[derive(Default)]
@@ -110,7 +112,8 @@ impl Connectors {
     ) -> io::Result<Option<Secure>> {
         let Some(name) = backend.endpoint.server_name.clone() else { return Ok(None) };
         if name.contains('\0') {
-            return Err(io::Error::other("its server name has a NUL")); // at which the library would panic
+            // The library would panic on a NUL.
+            return Err(io::Error::other("its server name has a NUL"));
         }
         let kind =
             (backend.endpoint.authorities.clone(), backend.client_certificate.clone(), protocol);
@@ -126,20 +129,22 @@ impl Connectors {
             Ok::<_, io::Error>([in_a_file(chain)?, in_a_file(key)?])
         });
         let (authorities, ours) = (authorities.transpose()?, ours.transpose()?);
-        shortages::require_descriptor()?; // without one, OpenSSL would silently trust no authority
+        // With no free descriptor, OpenSSL would silently trust no authority.
+        shortages::require_descriptor()?;
         let context = context(authorities, ours, protocol).map_err(failed)?;
         self.made.borrow_mut().insert(kind, context.clone());
         Ok(Some(Secure { context, name }))
     }
 }
 
-/// Only from a file does OpenSSL read every kind of PEM that it knows.
+/// Puts PEM in a memory file, because OpenSSL reads every kind of PEM that it knows only from a
+/// file.
 fn in_a_file(pem: &[u8]) -> io::Result<File> {
     let mut file = File::from(memfd_create("stickylb", MemfdFlags::CLOEXEC)?);
     file.write_all(pem).map(|()| file)
 }
 
-/// Without `authorities`, it trusts the system's.
+/// Without `authorities`, the context trusts the system's authorities.
 fn context(
     authorities: Option<File>,
     ours: Option<[File; 2]>,

@@ -32,8 +32,9 @@ impl ResolvesServerCert for Certificates {
     }
 }
 
-/// Control has checked that the key is the certificate's, so that is left unread. Then we can
-/// present any that OpenSSL would, such as one of version 1.
+/// Control has already checked that the key matches the certificate, so the certificate is not
+/// parsed here. That lets us present any certificate that OpenSSL would, such as one of X.509
+/// version 1.
 fn load(certificate: &Certificate) -> Result<Arc<CertifiedKey>, rustls::Error> {
     let unreadable = |error: pem::Error| rustls::Error::General(error.to_string());
     let chain: Result<Vec<_>, _> = CertificateDer::pem_slice_iter(&certificate.chain).collect();
@@ -77,7 +78,8 @@ pub async fn shake_hands(socket: TcpStream, config: &Arc<ServerConfig>) -> io::R
         if offers.contains(&&b"h2"[..]) {
             http2::warn_that_it_is_off();
         }
-        // rustls would end the handshake, where OpenSSL goes on and chooses nothing.
+        // With no protocol in common, rustls would end the handshake, whereas OpenSSL goes on
+        // without ALPN. Do as OpenSSL does.
         Arc::make_mut(&mut config).alpn_protocols.clear();
     }
     start.into_stream(config).await.map(Wire::to_a_client)

@@ -1,4 +1,4 @@
-//! Session tickets under a key that all of a balancer's native workers derive alike.
+//! TLS session tickets, under a key that all of a balancer's native workers derive in the same way.
 
 use aws_lc_rs::aead::{AES_256_GCM, Aad, NONCE_LEN, Nonce, RandomizedNonceKey};
 use aws_lc_rs::hmac;
@@ -6,14 +6,16 @@ use rustls::server::ProducesTickets;
 
 use crate::ipc::snapshot::Listener;
 
-/// In seconds, as OpenSSL has it. Control changes the secret twice a day, which ends all tickets.
+/// A ticket's lifetime in seconds, the same as OpenSSL's. Control changes the secret twice a day,
+/// which invalidates all tickets.
 const LIFETIME: u32 = 7200;
 
 #[derive(Debug)]
 pub struct Tickets(RandomizedNonceKey);
 
 impl Tickets {
-    /// The key depends on the certificates, so that no session outlives the one that it began with.
+    /// The key depends on the certificates, so that no TLS session outlives the certificate that it
+    /// began with.
     pub fn of(listener: &Listener) -> Result<Self, rustls::Error> {
         let mut derivation =
             hmac::Context::with_key(&hmac::Key::new(hmac::HMAC_SHA256, &listener.ticket_secret));

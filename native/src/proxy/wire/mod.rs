@@ -1,7 +1,7 @@
 //! One connection's bytes, in clear or under TLS.
 //!
-//! A connection at rest has no buffer. All reads go to one that the worker shares, and a write goes
-//! straight to the socket. Only what is left over from either is kept.
+//! An idle connection has no buffer. All reads go to one buffer that the worker shares, and a write
+//! goes straight to the socket. Only what is left over from a read or a write is kept.
 
 pub mod splice;
 
@@ -25,13 +25,15 @@ use crate::system;
 use crate::text::append;
 
 const READ: usize = 256 << 10;
-/// Up to this size, to join the pieces of a write costs less than to hand them over apart.
+/// Up to this size, copying a write's pieces together costs less than a vectored write.
 const JOINED: usize = 16 << 10;
-/// Tokio lets a task do so many reads and writes, however large, before the others have a turn.
+/// Tokio's budget for a task: this many reads and writes, however large, before other tasks get a
+/// turn.
 const TURN: u8 = 128;
-/// Each so many bytes of a read count as one more, so that no download holds up the others for long.
+/// A read uses one more unit of that budget for each this many bytes, so that no download holds up
+/// other tasks for long.
 const BYTES_IN_A_STEP: usize = READ / 64;
-/// How often to look whether a reader that is behind has taken anything.
+/// Seconds between checks of whether a slow reader has taken anything.
 const LOOKS_APART: f64 = 0.25;
 
 thread_local! {
@@ -39,7 +41,7 @@ thread_local! {
     static WRITES: RefCell<Vec<u8>> = RefCell::default();
 }
 
-/// Lends the buffer for reads. Nothing that is called meanwhile may ask for it again.
+/// Lends the shared read buffer to `work`, which must not ask for it again.
 pub fn with_buffer<T>(work: impl FnOnce(&mut [u8]) -> T) -> T {
     READS.with_borrow_mut(|buffer| work(buffer))
 }
@@ -79,13 +81,13 @@ pub struct Wire {
     /// What has been read, and has yet to be used.
     pub unread: Vec<u8>,
     unsent: Vec<u8>,
-    /// So much of `unsent` has gone since.
+    /// How much of `unsent` has already been sent.
     sent: usize,
-    /// Of a write. It is reported once all that the other end had sent is read.
+    /// The error of a failed write. A read reports it once all that the other end had sent is read.
     error: Option<i32>,
     /// We have said that we will send no more.
     is_shut: bool,
-    /// What its last read has yet to cost its task, out of the work that a task may do in one turn.
+    /// The units of Tokio's budget that the last read has yet to be charged.
     debt: u8,
 }
 
@@ -116,12 +118,12 @@ impl Wire {
 
     // Reading.
 
-    /// Zero at the end of the stream. It passes over `unread`.
+    /// Reads from the socket, ignoring `unread`. Returns zero at the end of the stream.
     pub fn poll_socket(&mut self, cx: &mut Context, into: &mut [u8]) -> Poll<io::Result<usize>> {
         ready!(self.poll_turn(cx));
         let mut into = ReadBuf::new(into);
         match ready!(either!(&mut self.stream, it => Pin::new(it).poll_read(cx, &mut into))) {
-            // Many end TLS with no goodbye.
+            // TLS is often closed with no close_notify, so that counts as a normal end.
             Err(error) if error.kind() != ErrorKind::UnexpectedEof => Poll::Ready(Err(error)),
             _ if into.filled().is_empty() => Poll::Ready(self.check().map(|()| 0)),
             _ => {
@@ -139,7 +141,7 @@ impl Wire {
         Poll::Ready(())
     }
 
-    /// Zero at the end of the stream. `unread` comes first.
+    /// Reads from `unread` first, and then from the socket. Returns zero at the end of the stream.
     pub fn poll_read(&mut self, cx: &mut Context, into: &mut [u8]) -> Poll<io::Result<usize>> {
         ready!(self.poll_turn(cx));
         if self.unread.is_empty() {
@@ -156,7 +158,8 @@ impl Wire {
         size
     }
 
-    /// Takes a body out of what `poll_read` gave, and keeps what follows. Returns its size.
+    /// Decodes a body in place in the `data` from `poll_read`, and returns its size. Any input that
+    /// is left goes back to `unread`.
     pub fn unframe(&mut self, body: &mut BodyReader, data: &mut [u8]) -> Result<usize, Malformed> {
         let (size, used) = body.read(data)?;
         if used < data.len() {
@@ -182,7 +185,7 @@ impl Wire {
         with_buffer(|buffer| self.poll_socket(cx, buffer)).map(|read| matches!(read, Ok(1..)))
     }
 
-    /// Whether nothing has come, and it is still open.
+    /// Whether no data has come, and the connection is still open.
     pub fn is_quiet(&mut self) -> bool {
         self.debt = 0;
         self.poll_read(&mut Context::from_waker(Waker::noop()), &mut [0]).is_pending()
@@ -190,7 +193,8 @@ impl Wire {
 
     // Writing.
 
-    /// What the socket does not take now is kept for `poll_flush`, which also tells of an error.
+    /// Writes what the socket takes now, and keeps the rest for `poll_flush`, which also reports
+    /// any error.
     pub fn write(&mut self, cx: &mut Context, pieces: &[&[u8]]) {
         let size: usize = pieces.iter().map(|piece| piece.len()).sum();
         if size == 0 || self.error.is_some() || !self.unsent.is_empty() {
@@ -220,7 +224,7 @@ impl Wire {
         }
     }
 
-    /// For the next `poll_flush`.
+    /// Keeps data for the next `poll_flush` to send.
     pub fn queue(&mut self, pieces: &[&[u8]]) {
         if self.error.is_none() {
             self.unsent.drain(..std::mem::take(&mut self.sent));
@@ -228,7 +232,7 @@ impl Wire {
         }
     }
 
-    /// Makes room for so many bytes to be queued in all.
+    /// Makes room for `size` bytes to be queued in all.
     pub fn reserve(&mut self, size: usize) {
         self.unsent.reserve(size.saturating_sub(self.unsent.len()));
     }
@@ -241,7 +245,7 @@ impl Wire {
         either!(&mut self.stream, it => Pin::new(it).poll_write(cx, data))
     }
 
-    /// Pending for as long as the other end is behind.
+    /// Sends what is queued. Pending for as long as the other end is not taking it.
     pub fn poll_flush(&mut self, cx: &mut Context) -> Poll<io::Result<()>> {
         while self.queued() > 0 {
             let rest = &self.unsent[self.sent..];
@@ -262,7 +266,7 @@ impl Wire {
         Poll::Ready(self.check())
     }
 
-    /// Sends what is left, and then says that no more will come.
+    /// Sends what is left, and then shuts down our sending side.
     pub fn poll_shut(&mut self, cx: &mut Context) -> Poll<io::Result<()>> {
         ready!(self.poll_flush(cx))?;
         if !self.is_shut {
@@ -273,12 +277,13 @@ impl Wire {
         Poll::Ready(Ok(()))
     }
 
-    /// Sends all that must go before an orderly close.
+    /// Sends all that must go before an orderly close, including TLS's close_notify.
     pub fn poll_goodbye(&mut self, cx: &mut Context) -> Poll<io::Result<()>> {
         ready!(self.poll_flush(cx))?;
         match &mut self.stream {
             Stream::Plain(_) => {}
-            Stream::Rustls(stream) => stream.get_mut().1.send_close_notify(), // only once
+            // Repeated calls send it only once.
+            Stream::Rustls(stream) => stream.get_mut().1.send_close_notify(),
             Stream::Openssl(_) => return self.poll_shut(cx),
         }
         self.poll_flush(cx)
@@ -298,7 +303,7 @@ impl Wire {
         self.error.map_or(Ok(()), |number| Err(io::Error::from_raw_os_error(number)))
     }
 
-    // What the socket tells.
+    // The socket's state.
 
     pub fn socket(&self) -> BorrowedFd<'_> {
         match &self.stream {
@@ -321,9 +326,10 @@ impl Wire {
         matches!(&self.stream, Stream::Rustls(it) if it.get_ref().1.alpn_protocol() == Some(b"h2"))
     }
 
-    /// Where a close ends a body, only a reset shows that it was cut.
+    /// Sets whether closing the socket resets the connection, even if the process is killed.
     ///
-    /// This holds even if the process is killed. A reset discards what has yet to be sent.
+    /// If a close marks the end of a body, only a reset shows that the body was cut. A reset
+    /// discards what has yet to be sent.
     pub fn reset_on_close(&self, reset: bool) {
         let _ = SockRef::from(&self.socket()).set_linger(reset.then_some(Duration::ZERO));
     }
@@ -349,7 +355,8 @@ impl Wire {
     }
 }
 
-/// A slow reader is welcome. One that has taken nothing for `timeouts.idle` is not.
+/// Tracks a reader that is behind. A slow reader is allowed, but not one that has taken nothing for
+/// `timeouts.idle`.
 pub struct Stall {
     backlog: Option<usize>,
     since: f64,

@@ -12,7 +12,7 @@ use tokio::io::Interest;
 
 use super::{BYTES_IN_A_STEP, READ, Stream, Wire};
 
-/// For less, a read and a write cost no more.
+/// The smallest body that is spliced. For less, a read and a write cost no more.
 const LEAST: u64 = 32 << 10;
 
 thread_local!(static PIPE: Option<(OwnedFd, OwnedFd)> = open_pipe());
@@ -28,8 +28,8 @@ pub fn prepare() {
 }
 
 impl Wire {
-    /// Moves up to `most` bytes to a wire that has been flushed, and says how many, which is zero at
-    /// the end of the stream. None if they are to be read and written instead.
+    /// Moves up to `most` bytes to a wire that has been flushed. Returns how many, which is zero at
+    /// the end of the stream, or None if they must be read and written instead.
     pub fn poll_splice(
         &mut self,
         cx: &mut Context,
@@ -57,7 +57,7 @@ impl Wire {
                 }
             };
             self.debt = (size / BYTES_IN_A_STEP) as u8;
-            // If the receiver has failed, the write of what is left tells of that.
+            // If the receiver has failed, the later write of what is left reports the error.
             let mut rest = vec![0; size - splice(out, None, sink, None, size, flags).unwrap_or(0)];
             if !rest.is_empty() && rustix::io::read(out, &mut rest) != Ok(rest.len()) {
                 std::process::abort(); // what is still in the pipe would reach another client
