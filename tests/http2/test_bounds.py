@@ -6,7 +6,7 @@ from h2.settings import SettingCodes
 
 from stickylb.settings import Limits, Timeouts
 from tests.harness.http2 import Type, connect, fields, frame, is_served
-from tests.harness.stage import CHUNKED, OK
+from tests.harness.stage import CHUNKED, GET, OK
 from tests.harness.wire import eventually
 
 MOST_STREAMS = 128
@@ -65,6 +65,23 @@ def test_streams_count_against_their_clients_connections_and_each_connection_off
         client.get()
         stage.backend.asked()
     assert clients[1].get().head().status == 429
+
+
+def test_the_end_of_a_refused_stream_makes_no_room_for_its_client(stage):
+    stage.start(limits=Limits(client_connections=6))
+    client = connect(stage, source="127.23.0.2", initial_window_size=0)
+    other, *_ = [connect(stage, source="127.23.0.2") for _ in range(5)]
+    client.get()
+    stage.backend.asked()
+    refused = client.get()  # it stays open, as its body cannot be sent
+    assert refused.head().status == 429
+    other.wire.reset()
+    eventually(lambda: stage.gauges()[2] == 5)
+    client.get()
+    stage.backend.asked()
+    refused.reset()
+    stage.settle()
+    assert stage.connect(source="127.23.0.2").send(GET).refusal()[0] == 429
 
 
 # Header lists.

@@ -40,13 +40,22 @@ struct Streams {
 }
 
 /// Counts as one open stream until it is dropped.
-struct Open(Rc<Streams>);
+struct Open {
+    streams: Rc<Streams>,
+    is_refused: bool,
+}
 
 impl Drop for Open {
     fn drop(&mut self) {
-        let streams = &self.0;
+        let streams = &self.streams;
         streams.open.set(streams.open.get() - 1);
-        streams.counted.borrow_mut().pop();
+        // A refused stream made no claim, so it must not give back another stream's.
+        let mut counted = streams.counted.borrow_mut();
+        let unclaimed = || counted.iter().position(|(_, claim)| claim.is_none());
+        match self.is_refused.then(unclaimed).flatten() {
+            Some(at) => drop(counted.swap_remove(at)),
+            None => drop(counted.pop()),
+        }
         if streams.open.get() == 0 {
             streams.idle_since.set(monotonic());
             // Wake the connection at the next sweep, to work out its idle deadline.
@@ -167,12 +176,13 @@ impl ClientConnection {
                 .borrow_mut()
                 .push((shared.admission.add(Count::Streams), claim.flatten()));
         }
-        let (open, wire) = (Open(streams.clone()), Rc::downgrade(&self.wire));
+        let open = Open { streams: streams.clone(), is_refused: refusal.is_some() };
+        let wire = Rc::downgrade(&self.wire);
         let head_limit = shared.routes().setup.head_limit;
         let mut stream = stream::open(opened, streams.allowance.clone(), wire, head_limit);
         // Tokio copies a task's future as it starts and as it ends, unless that is boxed.
         spawn_local(Box::pin(async move {
-            stream::serve(shared, &open.0.sender, &mut stream, refusal).await;
+            stream::serve(shared, &open.streams.sender, &mut stream, refusal).await;
             drop(open);
         }));
     }
