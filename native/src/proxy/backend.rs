@@ -86,6 +86,10 @@ impl Backend {
         self.multiplexers.clear();
     }
 
+    pub fn has_idle(&self) -> bool {
+        !self.idle.is_empty() || self.multiplexers.has_idle()
+    }
+
     pub fn close_idle(&self, now: f64) {
         self.idle.sweep(now);
         self.multiplexers.sweep(now);

@@ -64,6 +64,7 @@ impl Dialler {
                 Err(error) if may_free && self.free(&error, &dial.backend.spec().endpoint) => {
                     shortages::note(&error);
                     may_free = false;
+                    tokio::task::yield_now().await; // for the tasks of HTTP/2 connections to end
                 }
                 outcome => return outcome,
             }
@@ -85,6 +86,7 @@ impl Dialler {
         for backend in self.backends.borrow().iter() {
             if !is_for_a_port || is_same(&backend.spec().endpoint) {
                 freed |= backend.idle.close(is_for_a_port);
+                freed |= backend.multiplexers.close_idle(is_for_a_port);
             }
         }
         freed

@@ -205,7 +205,7 @@ impl Server {
     fn beat(&self, shared: &Shared, now: f64) {
         // Find what this worker lacks to serve a new client. Idle backend connections count as free
         // descriptors, as they would be closed to make room.
-        let has_idle = || shared.dialler.backends.borrow().iter().any(|each| !each.idle.is_empty());
+        let has_idle = || shared.dialler.backends.borrow().iter().any(|each| each.has_idle());
         let lack = if !shared.admission.has_room(shared.admission.count(Count::Greeting)) {
             Lack::Room
         } else if has_idle() || shortages::has_two_descriptors() {

@@ -166,6 +166,21 @@ impl Multiplexers {
         self.open.borrow_mut().retain(|it| is_in_use(it) && it.takes_streams(monotonic()));
     }
 
+    pub fn has_idle(&self) -> bool {
+        self.open.borrow().iter().any(|it| it.streams.get() == 0)
+    }
+
+    /// Closes the idle connections, and returns whether there were any. Their sockets are closed
+    /// when their tasks next run. Only a reset frees a port at once.
+    pub fn close_idle(&self, reset: bool) -> bool {
+        let mut open = self.open.borrow_mut();
+        let closing = open.extract_if(.., |it| it.streams.get() == 0).inspect(|it| {
+            it.wire.borrow().reset_on_close(reset);
+            it.task.0.abort();
+        });
+        closing.count() > 0
+    }
+
     /// Gives no new stream to this stream's connection. The connection's other streams go on.
     pub fn remove(&self, stream: &BackendStream) {
         self.open.borrow_mut().retain(|each| !Rc::ptr_eq(each, &stream.multiplexer));
