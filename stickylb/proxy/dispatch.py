@@ -175,6 +175,8 @@ class Dispatch(ABC):
         self._order, session = order, self.session
         if failed.spec.relayed and session is not None and session.pinned is not None:
             self.session = session.unpinnable(failed.name)
+        if session is not None:
+            session.move_placement(backend.row)
         failed.row.words[FAILOVERS] += 1
         self._retries += 1
         self._release()

@@ -324,3 +324,15 @@ def test_a_snapshot_that_finds_no_descriptor_changes_nothing_and_can_come_again(
     stage.settle()
     client.expect(OK).send(GET)
     moved.asked()
+
+
+def test_a_session_that_is_being_placed_counts_for_the_backend_that_it_fails_over_to(stage):
+    origins = stage.origin(listening=False), stage.origin()
+    sticky = LEARNING.placing("least_sessions")
+    # The first request is counted for the backend that listens, so the second tries the other.
+    stage.start(*origins, sticky=sticky)
+    for _ in range(2):
+        stage.connect().send(GET)
+        origins[1].asked()
+    assert stage.count(counters.FAILOVERS)
+    assert [stage.count(counters.PLACED, name) for name in "AB"] == [0, 2]

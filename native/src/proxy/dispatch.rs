@@ -17,7 +17,7 @@ use super::shared::Shared;
 use super::sticky::session::Session;
 use crate::alarms::{monotonic, sleep};
 use crate::http1::request::Request;
-use crate::ipc::counters::{ErrorKind, FAILOVERS, IN_FLIGHT};
+use crate::ipc::counters::{ErrorKind, FAILOVERS, Gauge, IN_FLIGHT, PLACED};
 use crate::{dialling, shortages};
 
 /// The most backends that one request dials. It also stops once its dials have taken three connect
@@ -153,6 +153,13 @@ impl Dispatch {
         next.flatten().ok_or(Refusal::new(502, "no backend could be reached"))
     }
 
+    /// Counts a session that is being placed for `backend`, and no longer for the first choice.
+    pub fn move_placement(&mut self, backend: &Backend) {
+        if let Some(placed) = self.session.as_mut().and_then(|session| session.placed.as_mut()) {
+            *placed = Gauge::raise(&backend.row, PLACED);
+        }
+    }
+
     /// The next backend on the preference list, if there is one.
     pub fn fail_over(&mut self, pool: &Pool, failed: &Backend) -> Option<Rc<Backend>> {
         let view = pool.view();
@@ -165,6 +172,7 @@ impl Dispatch {
         {
             session.make_unpinnable(failed.token);
         }
+        self.move_placement(&view.backends[next]);
         failed.row.add(FAILOVERS, 1);
         (self.retries, self.at) = (self.retries + 1, None);
         Some(view.backends[next].clone())

@@ -9,7 +9,6 @@ use std::task::Poll;
 
 use super::Exchange;
 use crate::alarms::monotonic;
-use crate::ipc::counters::{Gauge, PLACED};
 use crate::ipc::snapshot::Placement;
 use crate::proxy::backend::{Backend, LOOKS_APART};
 use crate::proxy::client::{Client, Failure};
@@ -152,11 +151,7 @@ impl<C: Client> Exchange<'_, C> {
         if self.client.has_hung_up() {
             return Err(Failure::Gone);
         }
-        if let Some(placed) =
-            self.dispatch.session.as_mut().and_then(|session| session.placed.as_mut())
-        {
-            *placed = Gauge::raise(&slot.backend.row, PLACED);
-        }
+        self.dispatch.move_placement(&slot.backend);
         Ok(Some(slot))
     }
 
