@@ -12,7 +12,7 @@ from stickylb.http1.syntax import CHUNKED, Field, Malformed
 MOST_HEADERS = 1000
 TOO_LARGE = "the request's head is too large"
 NO_HTTP2 = "HTTP/2 is not supported here; it needs `engine: native` and `http2` on the listener"
-AUTHORITY = re.compile(r"(\[[0-9A-Fa-f:.]+\]|[A-Za-z0-9._-]+)(?::(\d*))?")  # a host and a port
+AUTHORITY = re.compile(r"(\[[0-9A-Fa-f:.]+\]|[A-Za-z0-9._-]+)(?::([0-9]*))?")  # a host and a port
 Version = tuple[int, int]
 
 # A method may have no lower-case letters, because some backends would treat "head" as HEAD while we
@@ -22,7 +22,7 @@ _REQUEST_LINE = re.compile(rb"(%b+) +([^\x00-\x20\x7f]+) +HTTP/(\d)\.(\d) *" % _
 _BEGINS_WITH_METHOD = re.compile(rb"%b+(?: |\Z)" % _METHOD).match
 _ABSOLUTE_FORM = re.compile(
     r"[A-Za-z][\w+.-]*://(?:[^/?#@]*+@)*(\[[^/?#@\]]++\][:\d]*+|[^/?#@\[]++)((?:[/?#].*)?)",
-    re.DOTALL,
+    re.DOTALL | re.ASCII,
 ).fullmatch
 
 

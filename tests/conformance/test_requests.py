@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from stickylb.settings import Headers, Listener
-from tests.harness.stage import FORWARDED, GET, OK, closing, forwarded, post, request
+from tests.harness.stage import FORWARDED, GET, OK, closing, forwarded, get, post, request
 
 METHODS = b"""DELETE GET POST PUT OPTIONS TRACE COPY LOCK MKCOL MOVE PROPFIND PROPPATCH SEARCH
 BIND REBIND UNBIND ACL REPORT MKACTIVITY CHECKOUT MERGE M-SEARCH NOTIFY SUBSCRIBE UNSUBSCRIBE PATCH
@@ -249,6 +249,7 @@ def test_a_pipelined_fault_is_refused_in_its_turn(stage):
         (b"GET /\r\n", 400),
         *((request(line=x), 400) for x in (b"GET /", b"GET / RTSP/1.0", b"POST / RTSP/1.1")),
         (request(line=b"GET http://[]@ HTTP/1.1"), 400),
+        *((get(x.encode()), 400) for x in ("hé://h/", "http://[::1]:\u0663/")),
         (request(line=b"GET / HTTP/2.0"), 505),
         *((request(line=b"CONNECT %b HTTP/1.1" % x), 501) for x in (b"h:443", b"/")),
     ],
