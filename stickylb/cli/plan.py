@@ -65,7 +65,8 @@ def _live(url: str) -> dict[str, Present]:
     with Client(url) as client:
         status = client.status()
     if not status.ready:
-        raise Failure(f"{status.node} is starting or stopping; ask again, or ask another balancer")
+        reason = status.unready or "it is starting or stopping"  # the first release gives none
+        raise Failure(f"{status.node} is not ready: {reason}; ask again, or ask another balancer")
     return {name: _present(pool) for name, pool in status.pools.items()}
 
 

@@ -46,8 +46,6 @@ class Backend(Struct):
     # The first release does not say these.
     conditions: tuple[str, ...] = ()
     backup: bool = False
-    max_requests: int | None = None
-    in_flight: int = 0
     queued: int = 0
 
 

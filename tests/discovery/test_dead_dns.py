@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.harness.balancers import command
 from tests.harness.clients import addresses, fetch, placement
 from tests.harness.dns import FAIL, HANG
 from tests.harness.waiting import until
@@ -33,6 +34,8 @@ async def test_a_lookup_that_hangs_does_not_keep_it_from_saying_why(dns, rig):
     balancer = await dns.start(rig.prepare([DISCOVERY]))
 
     assert await balancer.readyz() == (503, UNREADY)
+    planned = await command("plan", balancer.file, "--admin", balancer.admin)
+    assert (planned.status, UNREADY in planned.err) == (1, True)
 
 
 async def test_one_empty_pool_among_others_leaves_it_ready(dns, rig):
