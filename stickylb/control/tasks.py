@@ -66,7 +66,7 @@ class Tasks:
         try:
             yield
         except Exception as error:
-            self.failed(name, error)
+            self.failed(name, error, is_retried=True)
 
     def _unhandled(self, loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
         """Record an exception from a callback, or from a task that was not started here."""
@@ -75,7 +75,7 @@ class Tasks:
         else:
             loop.default_exception_handler(context)
 
-    def failed(self, name: str, error: BaseException) -> None:
+    def failed(self, name: str, error: BaseException, is_retried: bool = False) -> None:
         self.failures[name] += 1
         shortages.note(error)
         self._latest[name] = monotonic(), describe(error)
@@ -83,7 +83,8 @@ class Tasks:
         if not isinstance(error, OSError | MemoryError):  # so it is a fault of the code
             details = type(error), error, error.__traceback__
             fields["traceback"] = logging.Formatter().formatException(details)
-        self._complaints.log("error", f"the {name} task failed, and is tried again", **fields)
+        outlook = ", and is tried again" if is_retried else ""
+        self._complaints.log("error", f"the {name} task failed{outlook}", **fields)
 
     def failing(self) -> dict[str, str]:
         """The reason for each task that has failed within `FAILING_FOR`."""
