@@ -8,7 +8,9 @@ from time import monotonic
 from aiohttp import web
 
 MOST_CONNECTIONS = 256
-_REQUEST_WITHIN = 0.25  # seconds that a new connection gets to send its request before a restart
+# Seconds that a new connection gets to send its request before a restart. This allows for a lost
+# packet, which TCP takes at least 0.2 s to send again.
+_REQUEST_WITHIN = 1.0
 _ANSWERED_WITHIN = 10.0  # seconds that requests get to be answered before a restart
 
 

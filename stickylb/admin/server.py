@@ -25,7 +25,7 @@ from stickylb.proxy_protocol import Ends
 
 LARGEST_BODY = 65536
 IDLE = 75.0
-_HANDSHAKE_WITHIN = 0.5  # before a restart
+_HANDSHAKE_WITHIN = 1.0  # seconds that a handshake gets to finish before a restart
 _BACKEND = "/api/pools/{pool}/backends/{name:[^/]+}"
 _HEADERS = {"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff"}
 _METRICS_TYPE = "text/plain; version=0.0.4; charset=utf-8"
