@@ -71,6 +71,7 @@ async def test_without_holds_a_drain_moves_new_requests_and_lets_open_ones_finis
         await balancer.change("PATCH", "A", {"draining": True, "force": True})
         await tunnel.receive()
         assert tunnel.closed
+    await balancer.until_backend("A", in_flight=0, tunnels=0)
     left = await balancer.change("GET", "A")
     assert (left["requests"], left["tunnels"]) == (0, 0)
     assert (await balancer.change("PATCH", "A", {"draining": False}))["backend"]["overrides"] == {}
@@ -117,7 +118,7 @@ async def test_state_is_set_aside_when_damaged_never_shared_and_never_taken_on_t
     assert json.loads(file.read_text())["version"] == 1
     file.write_bytes(damaged := file.read_bytes()[:-20])
     await balancer.start()
-    (line,) = balancer.logged("set aside")
+    (line,) = await balancer.until_logged("set aside")
     await balancer.change("PATCH", "B", {"weight": 2})
     assert Path(line["file"]).read_bytes() == damaged
 

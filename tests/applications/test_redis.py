@@ -106,7 +106,7 @@ async def test_clients_keep_their_server_through_a_join_a_drain_and_anothers_dea
     assert {before[each] for each in clients if after[each] != before[each]} == {"B"}
     await until_everywhere(both, "B", state="down")
     assert await homes(second, clients) == await homes(first, clients)
-    assert await first.metric("requests_total", code="tcp") == 3 * len(clients)
+    await first.until_metric("requests_total", 3 * len(clients), code="tcp")
     assert not await first.metric("requests_total", code="502")
 
 

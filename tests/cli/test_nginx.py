@@ -290,5 +290,5 @@ async def test_without_client_ip_header_all_land_on_one_backend_and_a_warning_na
     assert set((await ask_as(theirs, PROXY, sources)).values()) == set("ABCD")
     placed = await ask_as(ours.url, PROXY, sources)
     assert Counter(placed.values()) == {(await fetch(theirs, PROXY)).backend: len(sources)}
-    (warning,) = await until(lambda: ours.logged("`client_ip_header: X-Real-IP`"))
+    (warning,) = await ours.until_logged("`client_ip_header: X-Real-IP`")
     assert warning["level"] == "warning"

@@ -5,7 +5,6 @@ import pytest
 from tests.harness.balancers import command
 from tests.harness.clients import addresses, fetch, placement
 from tests.harness.dns import FAIL, HANG
-from tests.harness.waiting import until
 
 ONE, TWO, STRANGER = "127.0.9.1", "127.0.9.2", "127.0.9.66"
 DISCOVERY = {"dns": "app.test.:9000", "refresh": "100ms"}
@@ -19,12 +18,12 @@ async def test_it_is_unready_and_says_why_until_dns_answers(dns, rig, backend):
     balancer = await dns.start(rig.prepare([backend]))
 
     assert await balancer.readyz() == (503, UNREADY)
-    assert balancer.logged("cannot serve requests", level="error", reason=UNREADY)
+    await balancer.until_logged("cannot serve requests", level="error", reason=UNREADY)
     assert not balancer.logged("ready", level="info")
     assert (await fetch(f"{balancer.admin}/healthz")).status == 200
 
     dns.names["app.test"] = [ONE]
-    await until(lambda: balancer.logged("ready", level="info"))
+    await balancer.until_logged("ready", level="info")
     assert (await balancer.readyz())[0] == 200
     assert (await fetch(balancer.url)).backend == "A"
 

@@ -55,8 +55,8 @@ async def test_backends_follow_the_answers_and_outlast_failures(dns, rig):
         await dns.looked_up("app.test")
         assert await placement(balancer.url, clients) == homes(NAMES, clients)
         assert set((await placement(f"{balancer.url}/named", clients)).values()) == {NAMES[0]}
-    assert len(balancer.logged("keeping its last answer", host="app.test")) == 1
-    assert len(balancer.logged("write `dns:`", level="warning", host="many.test")) == 1
+    assert len(await balancer.until_logged("keeping its last answer", host="app.test")) == 1
+    assert len(await balancer.until_logged("write `dns:`", level="warning", host="many.test")) == 1
     assert not balancer.logged("backend removed")
 
     # The next pod at an address does not inherit the last one's overrides.

@@ -43,7 +43,7 @@ async def test_a_late_seed_a_pod_that_leaves_and_lookups_that_hang(dns, rig):
     balancers = await asyncio.gather(*(dns.start(prepare(rig, number)) for number in (1, 2)))
     first, second = balancers
     assert await members(second) == {"lb-2": "alive"}
-    assert second.logged("a name does not resolve", host="seeds.test")
+    await second.until_logged("a name does not resolve", host="seeds.test")
 
     dns.names |= {"seeds.test": ["127.0.8.1"], "lb-2.test": ["127.0.8.2"]}
     await agreed(balancers)

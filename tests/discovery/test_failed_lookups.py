@@ -54,7 +54,7 @@ async def test_a_family_whose_lookup_fails_stays_until_it_is_known_to_be_gone(
     dns.names["app.test", failing] = FAIL
     await dns.looked_up("app.test")
     assert await pool(balancer) == {kept, other}
-    (warning,) = balancer.logged("keeping its last answer")
+    (warning,) = await balancer.until_logged("keeping its last answer")
     assert warning["reason"].startswith(f"the {record} lookup failed")
 
     dns.names["app.test"] = [moved]
@@ -78,7 +78,7 @@ async def test_a_short_name_does_not_fall_through_to_a_wildcard(dns, rig, own, w
         await dns.looked_up("app.corp.test")
         assert await pool(balancer) == {ONE}
     assert (await fetch(balancer.url)).backend == "own"
-    (warning,) = balancer.logged("write the full name")
+    (warning,) = await balancer.until_logged("write the full name")
     assert (warning["using"], warning["ignored"]) == ("app.svc.test.", "app.corp.test.")
 
     dns.names["app.svc.test"] = [TWO]
@@ -132,7 +132,7 @@ async def test_any_error_of_a_lookup_is_logged_and_the_lookups_go_on(dns, rig, t
     balancer = await start(dns, rig, "app.test.", PYTHONPATH=f"{ROOT}{os.pathsep}{site}")
 
     switch.touch()
-    await until(lambda: balancer.logged("keeping its last answer", reason=error))
+    await balancer.until_logged("keeping its last answer", reason=error)
     assert await pool(balancer) == {ONE}
 
     dns.names["app.test"] = [TWO]

@@ -12,7 +12,6 @@ from tests.harness import native
 from tests.harness.balancers import ROOT, command
 from tests.harness.clients import fetch
 from tests.harness.ports import free_port
-from tests.harness.waiting import until
 from tests.harness.wire import Wire
 
 OURS, ANOTHER = f"echo stickylb-native {__version__}", "echo stickylb-native 0.0.1"
@@ -144,7 +143,7 @@ async def test_auto_serves_beside_another_release_and_says_so(rig, script):
     balancer.install_native(script(ANOTHER))
     await balancer.start()
     assert (await fetch(balancer.url)).backend == "A"
-    assert balancer.logged("using the aiohttp engine, as stickylb-native is", level="warning")
+    await balancer.until_logged("using the aiohttp engine, as stickylb-native is", level="warning")
     shown = " ".join((await command("status", "--admin", balancer.admin)).out.split())
     assert f"stickylb {__version__}, aiohttp engine" in shown
     assert "Engine: using the aiohttp engine, as stickylb-native is release 0.0.1" in shown
@@ -158,7 +157,7 @@ async def test_a_client_that_speaks_http2_to_aiohttp_is_told_why_and_so_is_the_l
         client.through(b"it needs `engine: native` and `http2` on the listener")
         client.close()
     await balancer.stop()
-    assert len(await until(lambda: balancer.logged(SPOKE_HTTP2, level="warning"))) == 1
+    assert len(await balancer.until_logged(SPOKE_HTTP2, level="warning")) == 1
 
 
 @pytest.mark.parametrize(("offers", "lines"), [(["grpc-exp", "h2"], 1), (["h2", "http/1.1"], 0)])

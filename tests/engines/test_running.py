@@ -47,7 +47,7 @@ async def test_auto_takes_it_and_the_log_the_status_and_the_metrics_name_it(rig)
     balancer = await on_auto(rig, await rig.apps("A"))
     assert (await fetch(balancer.url)).backend == "A"
     assert list(map(runs_native, balancer.workers())) == [True]
-    assert balancer.logged("starting", engine="native")
+    await balancer.until_logged("starting", engine="native")
     assert (await balancer.status())["engine"] == "native"
     assert await balancer.metric("build_info", engine="native") == 1
     shown = (await command("status", "--admin", balancer.admin)).out
@@ -80,7 +80,7 @@ async def test_a_restart_changes_engines_and_drops_nothing(rig, was, now):
     assert not load.failures
     await balancer.until_no_former_workers()
     assert list(map(runs_native, balancer.workers())) == [now == "native"] * 2
-    assert balancer.logged("restarted", engine=now)
+    await balancer.until_logged("restarted", engine=now)
     assert not balancer.logged("", level="error")
 
 
@@ -104,7 +104,7 @@ async def test_a_worker_is_replaced_by_the_same_code_whatever_is_on_disk(
         balancer.install_native(script(ANOTHER))
     (worker,) = balancer.workers()
     os.kill(worker, signal.SIGKILL)
-    await until(lambda: balancer.logged("the native engine has changed on disk", level="warning"))
+    await balancer.until_logged("the native engine has changed on disk", level="warning")
     assert (await fetch(balancer.url)).backend == "A"
     assert (await balancer.reload())["needs_restart"] == []
     assert await balancer.metric("worker_deaths_total") == 1

@@ -205,7 +205,7 @@ async def test_systemd_hears_of_readiness_reloads_a_restart_and_the_stop(rig, tm
         balancer.process.send_signal(signal.SIGUSR2)
         assert re.fullmatch(RELOADING + "restarting", await heard())
         assert await heard() == SERVING
-        await until(lambda: balancer.logged("restarted"))
+        await balancer.until_logged("restarted")
 
         assert await balancer.stop() == 0
         assert await heard() == "STOPPING=1\nSTATUS=stopping"

@@ -48,5 +48,5 @@ async def test_without_learn_sessions_fail_and_one_warning_names_it(rig, example
     assert outcome.lost > 0
     (warning,) = (await balancer.status())["warnings"]
     assert "`sticky.learn: true`" in warning["message"]
-    (logged,) = balancer.logged("learn")
+    (logged,) = await balancer.until_logged("learn")
     assert (logged["level"], logged["message"]) == ("warning", warning["message"])

@@ -205,9 +205,9 @@ async def test_the_docs_name_every_metric_and_every_field_of_the_access_log(rig,
     await balancer.change("PUT", "B", {"address": app.address})
     await balancer.until_backend("B", conditions=["warming"])  # or that metric has no sample
     await fetch(balancer.url)
-    (line,) = await until(lambda: balancer.logged("request", status=200))
+    (line,) = await balancer.until_logged("request", status=200)
     await fetch(f"{balancer.url}/admin")
-    line |= (await until(lambda: balancer.logged("request", status=403)))[0]
+    line |= (await balancer.until_logged("request", status=403))[0]
     text = (await fetch(f"{balancer.admin}/metrics")).body.decode()
 
     exported = {

@@ -82,6 +82,7 @@ async def test_both_apps_work_in_a_browser_each_with_its_own_settings(ports, rig
         out, _ = await asyncio.to_thread(check.communicate, timeout=300)
 
     assert (check.returncode, out.splitlines()[-1:]) == (0, ["both apps work"]), out
+    assert await balancer.stop() == 0  # so that the log is whole
     requests = [line for line in balancer.logged("request") if "status" in line]
     assert len({line["request_id"] for line in requests}) == len(requests)
     assert [line["path"] for line in requests if line["status"] >= 500] == ["/shop/report"]

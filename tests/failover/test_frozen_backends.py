@@ -34,7 +34,7 @@ async def test_requests_are_replayed_or_failed_and_tunnels_closed(rig, hold):
         )
         assert (await tunnel.receive()).type in (WSMsgType.CLOSED, WSMsgType.ERROR)
     assert (get.status, get.backend, post.status) == (200, "B", 504)
-    assert balancer.logged("closing the tunnels of a frozen backend", backend="A")
+    await balancer.until_logged("closing the tunnels of a frozen backend", backend="A")
 
 
 async def test_a_backend_that_only_fails_its_probes_keeps_what_is_open(rig):

@@ -27,7 +27,7 @@ async def test_killing_a_backend_under_load_fails_no_get_and_moves_only_its_clie
 
     assert load.failures == []
     assert load.moved() == {c: "A" + without("A", c) for c in clients if RING.owner(c) == "A"} != {}
-    (line,) = await until(lambda: balancer.logged("backend is down"))
+    (line,) = await balancer.until_logged("backend is down")
     assert line["reason"] == "by 1 of 1 observer: connection refused"
     assert await balancer.metric("backend_up", backend="A") == 0
     assert await balancer.metric("failovers_total", backend="A") > 0
@@ -87,7 +87,7 @@ async def test_failing_endpoints_move_nobody_when_they_alternate_or_all_fail(rig
     for app in apps:
         app.healthy = False
     await until(lambda: len(balancer.logged("backend is down", reason=FAILING)) == 4)
-    await until(lambda: balancer.logged("no backend is usable"))
+    await balancer.until_logged("no backend is usable")
     assert await placement(balancer.url, clients) == expected
 
 

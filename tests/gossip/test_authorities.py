@@ -91,7 +91,7 @@ async def test_a_renewed_file_is_taken_with_no_reload_once_it_is_whole(
     ca.write_text(both)
     await assert_all_verify(cluster, "ABC")
     assert (await one.status())["certificates"] == []
-    assert len(one.logged("renewed a ca file", file=str(ca))) == 1
+    assert len(await one.until_logged("renewed a ca file", file=str(ca))) == 1
 
 
 async def test_an_added_backend_may_be_under_the_pools_authority_or_the_systems(
@@ -156,7 +156,7 @@ async def test_a_file_that_is_too_large_to_share_is_named_and_works_for_its_owne
     await agreed(cluster)
     await assert_all_verify(cluster, "A")
     assert (await two.status())["drift"] == []
-    assert [each["file"] for each in two.logged("too large to share")] == [str(ca)]
+    assert [each["file"] for each in await two.until_logged("too large to share")] == [str(ca)]
 
 
 @pytest.mark.parametrize("older", [0, 1], ids=["the older file rules", "the newer file rules"])

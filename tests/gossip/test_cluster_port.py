@@ -98,7 +98,7 @@ async def test_bad_packets_are_counted_and_a_relay_goes_only_to_the_pool(rig):
             sockets.enter_context(socket.create_connection(where))
         assert await relay(balancer, "default", "A") == CONFIRMED
 
-    assert len(balancer.logged("dropped gossip")) == 2
+    await until(lambda: len(balancer.logged("dropped gossip")) == 2)
     assert await members(balancer) == {"lb-1": "alive"}
     assert (await fetch(balancer.url)).backend == "A"
 
@@ -124,7 +124,7 @@ async def assert_apart(stayer, stranger):
             return await balancer.metric("gossip_rejected_total", reason="foreign") > before
 
         await until(hears_the_other)
-        assert balancer.logged("another cluster, or sealed with another secret")
+        await balancer.until_logged("another cluster, or sealed with another secret")
     assert await members(stranger) == {"lb-2": "alive"}
     assert list(await stranger.backends()) == ["B"]
     assert list(await stayer.backends()) == ["A"]

@@ -38,7 +38,7 @@ async def test_a_rolling_change_of_backends_and_then_of_the_secret(rig):
     homes = {client: ring.owner(client) for client in clients}
     for balancer in balancers:
         assert await placement(balancer.url, clients) == homes
-        assert balancer.logged("drifted apart", level="warning", reason=drift)
+        await balancer.until_logged("drifted apart", level="warning", reason=drift)
 
     client = next(client for client in clients if homes[client] == "D")
     async with websocket(f"{first.url}/ws", client) as socket:

@@ -46,7 +46,7 @@ async def test_a_drain_applies_among_140_held_pools(rig):
 
     # A new worker is sent every descriptor at once.
     os.kill(two.workers()[0], signal.SIGKILL)
-    await until(lambda: two.logged("a worker died"))
+    await two.until_logged("a worker died")
     assert set((await reached(addresses(30, 3))).values()) == {"B"}
     assert await reached(homes) == homes
 

@@ -60,13 +60,13 @@ async def test_a_balancer_dials_through_a_peer_until_its_own_path_works(network,
     await assert_all_traffic_arrives(cut_off, homes)
     assert await placement(second.url, list(homes)) == homes
     assert [count > 0 for count in await detours()] == [True, True, False]
-    await until(lambda: cut_off.logged("dialling through a peer", backend="A"))
+    await cut_off.until_logged("dialling through a peer", backend="A")
 
     # A peer that is stopping still gossips, but is passed over, and is let go of in good time.
     last_request = asyncio.create_task(fetch(f"{second.url}/wait"))
     await until(lambda: a.waiting + b.waiting + c.waiting)
     second.process.terminate()
-    await until(lambda: second.logged("stopping"))
+    await second.until_logged("stopping")
     for _ in range(5):
         await assert_all_traffic_arrives(cut_off, homes)
     for app in a, b, c:
@@ -118,7 +118,7 @@ async def test_a_session_on_a_busy_backend_is_relayed_to_it(network, rig):
     await until(peer_finds_it_busy)
     network.block(cut_off, apps[0].port, "reject")
     assert (await fetch(cut_off.url, client)).backend == "A"
-    assert await cut_off.metric("detours_total", backend="A") == 1
+    await cut_off.until_metric("detours_total", 1, backend="A")
     for each in load:
         each.cancel()
 

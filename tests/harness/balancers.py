@@ -161,6 +161,10 @@ class Balancer:
         events = (json.loads(line) for line in lines if line.startswith("{"))
         return [e for e in events if message in e["message"] and fields.items() <= e.items()]
 
+    async def until_logged(self, message, **fields):
+        """A thread writes the log, so a line may come after the effects of what it tells."""
+        return await until(lambda: self.logged(message, **fields))
+
     async def api(self, method, path, body=None, expect=200):
         token = self.config["admin"].get("token")
         headers = {"Authorization": f"Bearer {token}"} if token else {}
@@ -223,6 +227,19 @@ class Balancer:
             if sample.name == f"stickylb_{name}" and labels.items() <= sample.labels.items()
         ]
         return sum(values) if values else None
+
+    async def until_metric(self, name, value, **labels):
+        """A worker counts a request after it has answered, and tells control later still."""
+        seen = None
+
+        async def has_it():
+            nonlocal seen
+            return (seen := await self.metric(name, **labels)) == value
+
+        try:
+            await until(has_it)
+        except AssertionError:
+            raise AssertionError(f"{name} {labels} is {seen}, not {value}") from None
 
 
 async def agreed(balancers):

@@ -68,7 +68,7 @@ async def test_curl_and_h2load_are_served_over_tls(rig, authority):
     report = await output("h2load", "-n", "2000", "-c", "4", "-m", "20", url)
     assert "Application protocol: h2" in report
     assert "2000 succeeded, 0 failed" in report
-    assert await balancer.metric("requests_total", backend="A") == 2001
+    await balancer.until_metric("requests_total", 2001, backend="A")
 
 
 async def test_a_restart_loses_no_request_and_cuts_no_event_stream(rig):

@@ -62,7 +62,7 @@ async def test_a_new_worker_needs_no_file(rig, authority):
     for file in served.cert, served.key, ca:
         Path(file).write_text("garbage")
     os.kill(balancer.workers()[0], signal.SIGKILL)
-    await until(lambda: balancer.logged("a worker died"))
+    await balancer.until_logged("a worker died")
 
     def status_line():
         client = Wire.to(port).secure(authority.client()).send(GET)
@@ -116,7 +116,7 @@ async def test_a_pair_is_taken_with_no_reload_once_it_is_whole_and_matches(rig, 
         await until(partial(is_refused_for, words))
         assert served_name(listen, authority) == "old.test"
     assert "is not in use" in (await at(balancer, "status")).out
-    assert balancer.logged("cannot be used", level="warning", file=pair.cert)
+    await balancer.until_logged("cannot be used", level="warning", file=pair.cert)
 
     Path(pair.cert).write_bytes(chain)
     await until(lambda: {served_name(listen, authority) for _ in range(20)} == {"new.test"})
@@ -124,7 +124,7 @@ async def test_a_pair_is_taken_with_no_reload_once_it_is_whole_and_matches(rig, 
     assert (certificate["names"], certificate["problem"]) == (["new.test"], None)
     assert (await asyncio.to_thread(old.send(GET).head)).startswith(b"HTTP/1.1 200 ")
     old.close()
-    assert len(balancer.logged("renewed a certificate")) == 1
+    assert len(await balancer.until_logged("renewed a certificate")) == 1
     assert await balancer.metric("reloads_total") == 0
 
 
@@ -139,7 +139,7 @@ async def test_a_good_pair_does_not_give_way_to_one_that_clients_would_reject(ri
     await until(lambda: any("no chain" in x["reason"] for x in balancer.logged("cannot be used")))
     with open(pair.cert, "ab") as file:
         file.write(Path(authority.file).read_bytes())
-    await until(lambda: balancer.logged("cannot be used", reason="the certificate is expired"))
+    await balancer.until_logged("cannot be used", reason="the certificate is expired")
     assert served_name(listen, authority) == "old.test"
 
 
@@ -165,14 +165,15 @@ async def test_an_expired_certificate_is_served_but_not_in_silence(rig, authorit
     ended = datetime(2021, 6, 1, tzinfo=UTC)
     pair, renewed = authority.issue("a.test", not_after=ended), authority.issue("a.test")
     balancer = await rig.balancer([await rig.app("A")], listen=[secure_listener(pair)])
-    assert len(balancer.logged("expired on 2021-06-01", level="error", file=pair.cert)) == 1
+    lines = await balancer.until_logged("expired on 2021-06-01", level="error", file=pair.cert)
+    assert len(lines) == 1
     assert "expired on 2021-06-01" in (await at(balancer, "status")).out
     expiry = partial(balancer.metric, "certificate_expiry_timestamp_seconds", file=pair.cert)
     assert await expiry() == ended.timestamp()
 
     shutil.copy(renewed.key, pair.key)
     shutil.copy(renewed.cert, pair.cert)
-    await until(lambda: balancer.logged("renewed a certificate"))
+    await balancer.until_logged("renewed a certificate")
     assert await expiry() > datetime.now(UTC).timestamp()
     warning = await balancer.metric("certificate_warning_timestamp_seconds", file=pair.cert)
     assert await expiry() - warning == 14 * 86_400

@@ -91,7 +91,7 @@ async def test_a_task_that_fails_is_started_again(rig, tmp_path, task):
         await stir_until(is_called_again)
         assert await echoed_by(tunnel) in "AB"
     assert (load.failures, load.moved()) == ([], {})
-    assert victim.logged(f"the {task} task failed", reason="RuntimeError: injected")
+    await victim.until_logged(f"the {task} task failed", reason="RuntimeError: injected")
 
     # All that control does, it still does.
     await victim.reload(backends=[a.entry(), b.entry()])
@@ -100,7 +100,7 @@ async def test_a_task_that_fails_is_started_again(rig, tmp_path, task):
     b.healthy = False
     await victim.until_backend("B", usable=False, share=0)
     os.kill(victim.workers()[0], signal.SIGKILL)
-    await until(lambda: victim.logged("a worker died"))
+    await victim.until_logged("a worker died")
     late, before = addresses(1, 3), await held(victim)
     assert await placement(victim.url, late) == {late[0]: "A"}
 
@@ -118,6 +118,6 @@ async def test_the_status_names_a_task_that_is_failing(rig, tmp_path):
     balancer.may_log_tracebacks = True
     (tmp_path / "broken").touch()
     await balancer.start()
-    await until(lambda: balancer.logged("the loads task failed"))
+    await balancer.until_logged("the loads task failed")
     shown = await command("status", "--admin", balancer.admin)
     assert shown.out.splitlines()[1] == "The loads task is failing: RuntimeError: injected"

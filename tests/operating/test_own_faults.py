@@ -53,11 +53,11 @@ async def test_a_second_process_on_the_same_state_moves_nobody(rig):
     slow = asyncio.create_task(fetch(f"{first.url}/wait", next(iter(homes))))
     await until(lambda: a.waiting + b.waiting)
     first.process.terminate()
-    await until(lambda: first.logged("waiting for requests"))
+    await first.until_logged("waiting for requests")
 
     same = {key: first.config[key] for key in ("listen", "state_dir", "sticky")}
     second = await rig.balancer([a, b], **same)
-    assert second.logged("use `stickylb restart`", level="warning")
+    await second.until_logged("use `stickylb restart`", level="warning")
     assert (await second.backends())["C"]["usable"]
     assert await placement(first.url, list(homes)) == homes
 
@@ -81,14 +81,14 @@ async def test_a_weight_that_changes_with_one_descriptor_to_spare_is_applied_lat
 
     with limited(pid, resource.RLIMIT_NOFILE, spare + 1):
         assert (await peer.change("PATCH", "A", {"weight": 5}))["silent"] == ["lb-1"]
-        await until(lambda: balancer.logged("the publisher task failed"))
+        await balancer.until_logged("the publisher task failed")
         assert await placement(balancer.url, clients) == before
 
     async def is_applied():
         return await placement(balancer.url, clients) != before
 
     await until(is_applied)
-    assert balancer.logged("the publisher task failed", reason="too many open files")
+    await balancer.until_logged("the publisher task failed", reason="too many open files")
     assert await balancer.metric("shortages_total", resource="descriptors") > 0
 
 
@@ -130,7 +130,7 @@ async def test_a_worker_that_dies_after_an_upgrade_on_disk_leaves_it_unready_unt
     reason = await balancer.until_readyz(503, "`stickylb restart`")
     assert reason.startswith("no worker is serving: ")
     assert await balancer.metric("ready") == 0
-    await until(lambda: balancer.logged("cannot serve requests"))
+    await balancer.until_logged("cannot serve requests")
 
     waiting = asyncio.create_task(fetch(balancer.url))
     source.write_text(sound)
@@ -196,7 +196,7 @@ async def test_a_stop_that_cannot_save_the_holds_is_exit_1(small_disk, rig):
     balancer = await rig.balancer(await rig.apps("AB"), sticky=HOLD, state_dir=str(small_disk))
     await placement(balancer.url, addresses(10))
     assert await balancer.stop() == 1
-    (line,) = balancer.logged("state is not saved", level="error")
+    (line,) = await balancer.until_logged("state is not saved", level="error")
     assert "no space left on device" in line["reason"]
 
 
@@ -204,7 +204,7 @@ async def test_the_status_says_so_while_holds_are_not_saved(small_disk, rig):
     with pytest.raises(OSError, match="No space"):
         (small_disk / "ballast").write_bytes(bytes(1 << 20))
     balancer = await rig.balancer(await rig.apps("AB"), sticky=HOLD, state_dir=str(small_disk))
-    await until(lambda: balancer.logged("holds are not saved"))
+    await balancer.until_logged("holds are not saved")
     (failing,) = (await balancer.status())["failing"]
     assert failing["task"] == "saver"
     assert "no space left on device" in failing["reason"]
@@ -237,4 +237,4 @@ async def test_a_down_verdict_does_not_wait_for_a_ring(rig, installed, tmp_path)
     assert not balancer.logged("backend added")
     gate.unlink()
     await reloading
-    await until(lambda: balancer.logged("backend added"))
+    await balancer.until_logged("backend added")

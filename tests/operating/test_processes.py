@@ -46,12 +46,12 @@ async def test_a_stop_finishes_what_is_in_flight(rig):
         await until(lambda: app.requests == 3)
 
         balancer.signal_all(signal.SIGTERM)  # as a service manager does
-        await until(lambda: balancer.logged("stopping"))
+        await balancer.until_logged("stopping")
         assert (await fetch(f"{balancer.admin}/readyz")).status == 503
         assert (await fetch(balancer.url)).status == 200
         await until(lambda: refuses(balancer.port))
         assert await idle.read() == b""
-        await until(lambda: balancer.logged("waiting for requests and WebSockets", open=3))
+        await balancer.until_logged("waiting for requests and WebSockets", open=3)
 
         more.set()
         app.release.set()
@@ -74,7 +74,7 @@ async def test_at_the_deadline_a_stop_cuts_what_is_left(rig):
     assert await balancer.exited() == 0
     with pytest.raises(aiohttp.ClientError):
         await waiting
-    assert balancer.logged("closing connections at timeouts.shutdown", open=1)
+    await balancer.until_logged("closing connections at timeouts.shutdown", open=1)
 
 
 async def test_workers_share_the_load_route_alike_and_lose_no_count_in_death(rig):
@@ -90,17 +90,19 @@ async def test_workers_share_the_load_route_alike_and_lose_no_count_in_death(rig
         async with AsyncExitStack() as stack:
             for _ in range(300):
                 stack.enter_context(socket.create_connection(("127.0.0.1", balancer.port)))
-            await until(lambda: has(balancer, "connections_open", 300))
+            await balancer.until_metric("connections_open", 300)
             taken = [len(os.listdir(f"/proc/{pid}/fd")) - before[pid] for pid in workers]
         assert min(taken) > 50  # of 100 each, six deviations down
 
     assert await placement(balancer.url, clients) == expected
+    await balancer.until_metric("request_duration_seconds_count", 90)
+    await balancer.until_metric("requests_total", 90, code="200")
     for pid in workers:
         os.kill(pid, signal.SIGKILL)
     await until(lambda: len(balancer.logged("a worker died", reason="killed by signal 9")) == 3)
     assert await placement(balancer.url, clients) == expected
-    assert await balancer.metric("requests_total", code="200") == 180
-    assert await balancer.metric("request_duration_seconds_count") == 180
+    await balancer.until_metric("requests_total", 180, code="200")
+    await balancer.until_metric("request_duration_seconds_count", 180)
     assert await balancer.metric("worker_deaths_total") == 3
 
     await until(lambda: len(balancer.workers()) == 3)
@@ -110,10 +112,6 @@ async def test_workers_share_the_load_route_alike_and_lose_no_count_in_death(rig
         balancer.process.kill()
         await until(lambda: not any(map(is_running, workers)))
     assert refuses(balancer.port)
-
-
-async def has(balancer, metric, value):
-    return await balancer.metric(metric) == value
 
 
 async def test_a_busy_port_is_refused_even_when_it_is_another_stickylbs(rig):
@@ -156,4 +154,6 @@ async def test_a_text_log_has_one_line_for_each_event_whatever_a_name_holds(rig)
 async def test_too_few_descriptors_are_a_warning_that_gives_the_mend(rig):
     balancer = rig.prepare(await rig.apps("A"), limits={"connections": 1000})
     await balancer.start((tool("prlimit"), "--nofile=512"))
-    assert balancer.logged("raise the hard limit", descriptors=512, connections_per_worker=1000)
+    await balancer.until_logged(
+        "raise the hard limit", descriptors=512, connections_per_worker=1000
+    )

@@ -37,7 +37,7 @@ async def test_reloads_fail_no_request_close_nothing_and_carry_everything_over(r
     assert (backends["C"]["state"], backends["D"]["draining"]) == ("down", True)
     assert c.requests == d.requests == 0
     answered = sum(map(len, load.answers.values()))
-    assert await balancer.metric("requests_total", code="200") == answered + 10
+    await balancer.until_metric("requests_total", answered + 10, code="200")
     assert await balancer.metric("reloads_total", result="success") == 11
     assert sorted(balancer.workers()) == workers
 
@@ -58,7 +58,7 @@ async def test_a_bad_file_changes_nothing_and_a_key_that_needs_a_restart_is_name
 
     result = await balancer.reload(state_dir="elsewhere", backends=[a.entry()])
     assert result["needs_restart"] == ["state_dir"]
-    await until(lambda: balancer.logged("until a restart", keys="state_dir"))
+    await balancer.until_logged("until a restart", keys="state_dir")
     assert set((await placement(balancer.url, clients)).values()) == {"A"}
     assert await balancer.metric("requests_total", backend="B") is None
     assert await balancer.metric("backend_up", backend="B") is None

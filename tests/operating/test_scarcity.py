@@ -98,7 +98,7 @@ async def test_running_out_of_descriptors_sheds_load_and_blames_no_backend(rig, 
     assert crowd[-1].ended() == b""
 
     patient = Wire.to(proxied).send(b"PROXY UNKNOWN\r\n")
-    await until(lambda: balancer.logged("cannot accept connections"))
+    await balancer.until_logged("cannot accept connections")
     assert crowd[0].send(GET).refusal() == (503, "the balancer is overloaded")
     for client in crowd:
         client.close()
@@ -114,7 +114,7 @@ async def test_running_out_of_descriptors_sheds_load_and_blames_no_backend(rig, 
     assert not await balancer.metric("backend_errors_total")
     assert await balancer.metric("backend_up") == 1
     assert balancer.workers() == [worker]
-    await until(lambda: balancer.logged("refusing requests", reason="too many open files"))
+    await balancer.until_logged("refusing requests", reason="too many open files")
 
 
 async def test_running_out_of_ports_is_503_and_moves_no_session(network, rig):
@@ -137,7 +137,7 @@ async def test_running_out_of_ports_is_503_and_moves_no_session(network, rig):
         await until(lambda: shortages() > 5)  # more probes than it takes to call a backend down
     wire.close()
     assert await placement(balancer.url, list(homes)) == homes
-    assert balancer.logged("out of ports")
+    await balancer.until_logged("out of ports")
     assert not balancer.logged("backend is down")
     assert not await balancer.metric("backend_errors_total")
 

@@ -159,7 +159,7 @@ async def test_a_failing_backends_sessions_move_after_grace_and_a_trickle_finds_
 
     await ask_until(is_released, second.url, victims)
     await until_avoided(balancers, "A", "failing", state="up", released=True)
-    assert third.logged("backend is failing", backend="A")
+    await third.until_logged("backend is failing", backend="A")
     route = await command("route", victims[0], "--admin", third.admin)
     assert "is failing" in route.out
     replies = await asyncio.gather(*(fetch(third.url, client, "POST") for client in victims))

@@ -8,7 +8,6 @@ import pytest
 from tests.harness.balancers import agreed, all_hold, command
 from tests.harness.clients import addresses, fetch, placement
 from tests.harness.engines import each_engine
-from tests.harness.waiting import until
 
 HEALTH = {"path": "/healthz", "interval": "100ms"}
 
@@ -67,7 +66,7 @@ async def test_a_backend_that_recovers_reaches_its_share_and_no_client_moves_twi
     b.healthy = False
     await lb.until_backend("B", state="down")
     b.healthy = True
-    await until(lambda: lb.logged("backend is warming", backend="B"))
+    await lb.until_logged("backend is warming", backend="B")
     returned = [set()]
     while not lb.logged("takes its whole share of newcomers", backend="B"):
         returned.append(
@@ -105,7 +104,7 @@ async def test_none_of_them_is_in_force_beside_the_first_release(rig, first_rele
     for lb in old, new:
         await lb.start()
     await agreed([old, new])
-    await until(lambda: new.logged("backup, max_load, slow_start are not in force"))
+    await new.until_logged("backup, max_load, slow_start are not in force")
     assert set((await placement(new.url, addresses(30))).values()) == {"A", "Z"}
     await old.stop()
     await new.until_backend("Z", backup=True)

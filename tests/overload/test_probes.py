@@ -4,7 +4,6 @@ import aiohttp
 import pytest
 
 from tests.harness.clients import addresses, echoed_by, fetch, placement, websocket
-from tests.harness.waiting import until
 
 HEALTH = {"path": "/healthz", "interval": "100ms"}
 
@@ -33,5 +32,5 @@ async def test_on_down_closes_tunnels_after_grace_and_by_default_they_stay(rig, 
         apps[0].healthy = False
         await keeping.until_backend("A", state="down")
         assert (await closed.receive()).type in (aiohttp.WSMsgType.CLOSED, aiohttp.WSMsgType.ERROR)
-        await until(lambda: closing.logged("health.on_down", backend="A"))
+        await closing.until_logged("health.on_down", backend="A")
         assert await echoed_by(kept) == "A"

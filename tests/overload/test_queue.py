@@ -135,7 +135,8 @@ async def test_the_size_of_the_queue_is_over_all_workers_and_a_burst_gives_way(r
     refused = [each for each in await asyncio.gather(*burst) if each.status != 200]
     told = {(each.status, each.headers["Retry-After"], each.body) for each in refused}
     assert told == {(503, "1", b"the queue for the backend is full\n")}
-    assert await lb.metric("requests_refused_total", reason="queue_full") == len(refused) == 45
+    assert len(refused) == 45
+    await lb.until_metric("requests_refused_total", 45, reason="queue_full")
 
 
 async def test_a_reload_that_lifts_the_cap_lets_the_queue_go(rig):

@@ -103,4 +103,4 @@ async def test_a_former_name_brings_back_none_of_its_overrides(rig):
     await balancer.restart(cluster=balancer.config["cluster"] | {"node": "renamed"})
     backends = await balancer.backends()
     assert [backends[name]["weight"] for name in "AB"] == [1, 2]
-    assert balancer.logged("older state is set aside")
+    await balancer.until_logged("older state is set aside")

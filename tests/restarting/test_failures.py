@@ -160,7 +160,7 @@ async def test_if_the_new_workers_cannot_serve_the_former_ones_go_on(balancer, i
         assert await balancer.readyz() == (200, "ready")
 
         source.write_text(sound)
-        await until(lambda: balancer.logged("a former worker has finished"))
+        await balancer.until_logged("a former worker has finished")
         await load.rounds()
     assert load.failures == []
 
@@ -177,7 +177,7 @@ def gate(installed, tmp_path):
 
 async def test_one_restart_at_a_time_and_signals_wait_their_turn(balancer, gate):
     first = asyncio.create_task(balancer.restart())
-    await until(lambda: balancer.logged("restarting"))
+    await balancer.until_logged("restarting")
     assert (await balancer.restart(expect=409))["message"].endswith("a restart is under way")
     for number in signal.SIGHUP, signal.SIGUSR2, signal.SIGUSR2, signal.SIGUSR2:
         balancer.signal_all(number)
@@ -191,7 +191,7 @@ async def test_one_restart_at_a_time_and_signals_wait_their_turn(balancer, gate)
 
 async def test_a_stop_ends_a_restart_that_is_in_its_trial(balancer, gate):
     restarting = asyncio.create_task(command("restart", "--admin", balancer.admin))
-    await until(lambda: balancer.logged("restarting"))
+    await balancer.until_logged("restarting")
     assert await balancer.stop() == 0
     assert (await restarting).status != 0
     assert not balancer.logged("restarted")
@@ -214,7 +214,7 @@ async def test_a_stop_that_comes_while_the_new_code_loads_is_an_orderly_one(
     balancer.process.terminate()
     marker.unlink()
     assert await balancer.exited() == 0
-    assert balancer.logged("stopped")
+    await balancer.until_logged("stopped")
     assert "the balancer is stopping" in (await restarting).err
 
 
@@ -257,7 +257,7 @@ async def test_a_reload_during_a_stop_opens_no_port_again(rig):
     balancer = await rig.balancer(await rig.apps("A"), timeouts={"shutdown": "10m"})
     async with websocket(f"{balancer.url}/ws"):
         balancer.process.terminate()
-        await until(lambda: balancer.logged("waiting for requests"))
+        await balancer.until_logged("waiting for requests")
         finished = await command("reload", "--admin", balancer.admin)
         assert (finished.status, "the balancer is stopping" in finished.err) == (1, True)
         with pytest.raises(ConnectionRefusedError):

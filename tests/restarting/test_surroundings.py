@@ -10,7 +10,6 @@ from contextlib import closing
 from tests.harness.balancers import command
 from tests.harness.clients import echoed_by, fetch, websocket
 from tests.harness.tools import tool, unavailable
-from tests.harness.waiting import until
 
 
 async def test_systemd_is_told_each_step(rig, tmp_path_factory):
@@ -46,13 +45,13 @@ async def test_as_process_1(rig):
     if subprocess.run([*unshare, "true"], capture_output=True).returncode:
         unavailable("a process namespace needs root")
     balancer = await rig.prepare(await rig.apps("A")).start(unshare)
-    assert balancer.logged("starting", pid=1)
+    await balancer.until_logged("starting", pid=1)
     (control,) = balancer.workers()
     async with websocket(f"{balancer.url}/ws") as tunnel:
         os.kill(control, signal.SIGUSR2)
-        await until(lambda: balancer.logged("restarted"))
+        await balancer.until_logged("restarted")
         assert await echoed_by(tunnel) == (await fetch(balancer.url)).backend == "A"
-    await until(lambda: balancer.logged("a former worker has finished"))
+    await balancer.until_logged("a former worker has finished")
     os.kill(control, signal.SIGTERM)
     assert await balancer.exited() == 0
 
@@ -72,6 +71,6 @@ async def test_the_command_needs_the_token_and_works_over_tls(rig, authority):
     assert (await restart()).status != 0
     assert not balancer.logged("restarting")
     assert (await restart(STICKYLB_TOKEN=token)).out.startswith("restarted: stickylb 0.1.0, ")
-    assert balancer.logged("restarted")
+    await balancer.until_logged("restarted")
     balancer.file.write_text("workres: 2\n")
     assert (await restart(STICKYLB_TOKEN=token)).status == 2

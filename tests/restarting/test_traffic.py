@@ -123,7 +123,7 @@ async def test_a_former_worker_shows_and_still_counts_for_metrics_and_drains(rig
         row = f"{worker} 0.1.0 {rig.engine or 'aiohttp'} 1 0 1 "
         assert row in " ".join(shown.partition("FORMER WORKER")[2].split())
         assert await balancer.metric("former_workers") == 1
-        assert await balancer.metric("tunnels_open", backend=name) == 1
+        await balancer.until_metric("tunnels_open", 1, backend=name)
         assert (await balancer.change("PATCH", name, {"draining": True}))["tunnels"] == 1
 
         forced = await command("backend", "drain", name, "--force", "--admin", balancer.admin)
@@ -155,7 +155,7 @@ async def test_at_the_handover_timeout_what_is_left_is_closed(rig):
         await tunnel.receive()
         assert tunnel.closed
     await balancer.until_no_former_workers()
-    assert balancer.logged("timeouts.handover", level="warning")
+    await balancer.until_logged("timeouts.handover", level="warning")
     assert await balancer.metric("worker_deaths_total") == 0
 
 
@@ -168,7 +168,7 @@ async def test_a_stop_waits_for_former_workers_too(rig):
     await balancer.restart()
     workers = balancer.workers()
     balancer.process.terminate()
-    await until(lambda: balancer.logged("waiting for requests", open=1))
+    await balancer.until_logged("waiting for requests", open=1)
     app.release.set()
     assert (await slow).status == 200
     assert await balancer.exited() == 0

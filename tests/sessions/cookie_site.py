@@ -42,7 +42,7 @@ class Site:
     async def only_error(self):
         """Waits for the pool's one warning in the status, which the log must have once too."""
         (warning,) = await until(self.warnings)
-        (logged,) = self.balancer.logged("", level="error", pool=self.pool)
+        (logged,) = await self.balancer.until_logged("", level="error", pool=self.pool)
         assert logged["message"] == warning["message"]
         return warning["message"]
 

@@ -231,7 +231,7 @@ async def test_two_balancers_in_a_row_with_the_default_name_lose_no_user(rig):
         return (await outer.status())["warnings"]
 
     assert [warning["kind"] for warning in await until(warnings)] == ["nested"]
-    assert len(outer.logged("its own sticky.cookie.name", level="error")) == 1
+    assert len(await outer.until_logged("its own sticky.cookie.name", level="error")) == 1
 
 
 @pytest.mark.parametrize(

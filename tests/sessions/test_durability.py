@@ -116,7 +116,7 @@ async def test_a_file_that_was_deleted_or_cut_short_is_written_afresh(rig):
     path.write_bytes(path.read_bytes()[:-3])
     await balancer.start()
     assert (await balancer.status())["pools"]["default"]["sessions"] == 40
-    assert len(balancer.logged("we start with its sound part", level="error")) == 1
+    assert len(await balancer.until_logged("we start with its sound part", level="error")) == 1
     await until_saved(balancer, homes)
 
 

@@ -67,7 +67,7 @@ async def test_every_framing_crosses_whole_though_the_backend_closes_meanwhile(r
         response = await reader.read()
         writer.close()
         assert (response.count(b"\r\nK: key"), response.endswith(ending)) == (1, True), name
-        assert await balancer.metric("sessions_learned_total") == number
+        await balancer.until_metric("sessions_learned_total", number)
 
 
 async def test_a_client_that_leaves_during_the_wait_leaves_nothing_open(rig, origin):

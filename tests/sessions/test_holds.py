@@ -99,7 +99,7 @@ async def test_within_grace_a_session_returns_to_its_backend_unless_it_opened_a_
     route = await balancer.api("GET", f"/route?key={talker}")
     assert (route["backend"], route["preference"]) == ("B", ["A", "B"])
     assert route["reason"].startswith("a hold keeps this session on B")
-    assert await balancer.metric("sessions_moved_total", cause="failover") == 1
+    await balancer.until_metric("sessions_moved_total", 1, cause="failover")
 
 
 async def test_a_drained_backends_count_reaches_zero_but_a_tunnel_is_activity(rig):
@@ -135,7 +135,7 @@ async def test_a_full_table_serves_everyone_and_a_restart_keeps_every_hold(rig):
 
     assert await placement(balancer.url, held) == before
     assert await placement(balancer.url, others) == {x: three.owner(x) for x in others}
-    assert await balancer.metric("sessions_held") == 20
+    await balancer.until_metric("sessions_held", 20)
     (saved,) = (balancer.directory / "state").glob("*/holds.bin")
     assert b"127." not in saved.read_bytes()
 

@@ -64,7 +64,7 @@ async def test_a_cookie_spreads_an_office_and_is_honoured_by_a_balancer_that_nev
         (replacement,) = {reply.backend for reply in replies}
         assert replacement in "AD"
         assert replies[0].headers["Set-Cookie"].startswith(cookie(replacement))
-    assert await second.metric("sessions_moved_total", cause="down") == 3
+    await second.until_metric("sessions_moved_total", 3, cause="down")
 
     async with session() as http:
         tunnel = await http.ws_connect(f"{first.url}/ws", headers={"Cookie": cookie("gone")})

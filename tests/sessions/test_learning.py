@@ -124,7 +124,7 @@ async def test_a_key_reaches_no_file_log_or_reply(rig):
     route = await balancer.api("GET", f"/route?key={key}")
     assert route["backend"] == backend
     seen = [route, await balancer.status(), (await fetch(f"{balancer.admin}/metrics")).body]
-    assert await balancer.metric("sessions_learned_total") == 1
+    await balancer.until_metric("sessions_learned_total", 1)
     assert await balancer.stop() == 0
     (saved,) = (balancer.directory / "state").glob("*/holds.bin")
     assert key not in str([seen, balancer.log_text(), saved.read_bytes()])
@@ -139,7 +139,7 @@ async def test_without_learn_one_warning_names_it_and_goes_when_it_is_set(rig):
     assert users.lost
     (warning,) = await until(lambda: warnings(balancer))
     assert "`sticky.learn: true`" in warning["message"]
-    assert len(balancer.logged("sticky.learn", level="warning", pool="default")) == 1
+    assert len(await balancer.until_logged("sticky.learn", level="warning", pool="default")) == 1
 
     lucky = {key: b for key, b in users.keys.items() if OF_THREE.owner(key) == b}
     await balancer.reload(
@@ -163,7 +163,7 @@ async def test_a_key_that_nobody_issued_follows_the_ring_and_makes_no_hold(rig):
         assert (reply.status, reply.backend) == (404, OF_THREE.owner(f"made-up-{number}"))
     assert (await one.metric("sessions_unknown_total"), await held(one)) == (12, 0)
     (warning,) = await until(lambda: warnings(one))
-    assert (warning["kind"], len(one.logged("unknown key"))) == ("unknown", 1)
+    assert (warning["kind"], len(await one.until_logged("unknown key"))) == ("unknown", 1)
 
 
 @each_mix
@@ -224,7 +224,7 @@ async def test_a_frozen_peer_or_control_delays_no_more_than_a_few_responses(rig)
     os.kill(one.process.pid, signal.SIGSTOP)
     users.keys |= [await begin(one.url) for _ in range(20)]
     os.kill(one.process.pid, signal.SIGCONT)
-    assert await one.metric("sessions_unconfirmed_total") == before + 20
+    await one.until_metric("sessions_unconfirmed_total", before + 20)
 
     async def has_all():
         return await held(two) == await held(one) >= len(users.keys)
@@ -301,4 +301,4 @@ async def test_keys_that_never_come_back_give_way_in_a_full_table(rig):
     await users.come_back()
     assert (users.lost, await balancer.metric("sessions_evicted_total")) == ([], 90)
     (warning,) = await until(lambda: warnings(balancer))
-    assert (warning["kind"], len(balancer.logged("sticky.capacity"))) == ("full", 1)
+    assert (warning["kind"], len(await balancer.until_logged("sticky.capacity"))) == ("full", 1)

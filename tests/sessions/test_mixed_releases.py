@@ -90,7 +90,7 @@ async def test_a_new_setting_waits_until_the_last_balancer_is_upgraded(rig, firs
 
     (warning,) = await until(warnings)
     assert "lb-2" in warning["message"]
-    assert len(new.logged("learn are not in force")) == 1
+    assert len(await new.until_logged("learn are not in force")) == 1
     for user in "abcdefgh":
         replies = [await fetch(each.url, headers={"X-User": user}) for each in cluster]
         assert {reply.backend for reply in replies} == {OF_THREE.owner(user)}
@@ -144,7 +144,7 @@ async def test_an_older_peer_holds_arg_back_and_knows_nothing_of_policies(rig, f
     new, old = cluster = rig.prepare_cluster(2, await rig.apps("ABC"))
     new.config |= {"sticky": {"by": "arg:room"}, "request_id": True, "limits": {"body": "1MB"}}
     await start(cluster, first_release, old=[old])
-    await until(lambda: new.logged("by: arg"))
+    await new.until_logged("by: arg")
     clients = addresses(20)
     for balancer in cluster:
         placed = await placement(f"{balancer.url}/?room=1", clients)
