@@ -7,7 +7,7 @@ from ruamel.yaml import YAML
 from tests.harness.balancers import ROOT
 from tests.harness.ports import free_port
 
-PAGES = {page.stem: page for page in sorted(ROOT.glob("docs/recipes/*.md"))}
+PAGES = {page.stem: page for page in sorted(ROOT.glob("docs/recipes/[a-z]*.md"))}
 
 
 def file_of(recipe):
