@@ -10,18 +10,26 @@ from tests.harness.stage import GET, OK, get
 __all__ = ["apart", "network"]
 
 
-def test_an_idle_connection_gives_up_its_port(network, apart):
+def test_idle_connections_give_up_their_ports_to_requests_that_come_together(network, apart):
     origin = apart.origin()
-    pools = {"default": [origin], "h2": [(origin, HTTP2)]}
-    apart.start(pools=pools, routes=(Route("h2", path="/h2"),))
+    pools = {"default": [origin], "a": [(origin, HTTP2)], "b": [(origin, HTTP2)]}
+    apart.start(pools=pools, routes=(Route("a", path="/a"), Route("b", path="/b")))
     with no_port_free_to(origin.port) as taken:
+        taken.pop().reset()
         taken.pop().reset()
         while origin.was_dialled():
             pass
-        client = apart.keep(unbound(apart.ports[0])).send(get(b"/h2"))
-        Server(origin).asked().respond(("content-length", "2"))
-        client.through(b"\r\n\r\nok")
-        client.send(GET)
-        origin.asked().send(OK)
-        client.expect(OK)
-    assert shortages(apart) == {"ports": 1}
+        clients = [apart.keep(unbound(apart.ports[0])) for _ in range(2)]
+        for client, path in zip(clients, (b"/a", b"/b"), strict=True):
+            client.send(get(path))
+            Server(origin).asked().respond(("content-length", "2"))
+            client.through(b"\r\n\r\nok")
+        apart.settle()
+        with apart.frozen():
+            for client in clients:
+                client.send(GET)
+        for backend in origin.asked(), origin.asked():
+            backend.send(OK)
+        for client in clients:
+            client.expect(OK)
+    assert shortages(apart).keys() == {"ports"}

@@ -1,6 +1,6 @@
 //! Making a connection to one backend, through a peer if only this balancer's path is broken.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::io::{self, ErrorKind};
 use std::rc::Rc;
 
@@ -17,6 +17,9 @@ use crate::ipc::counters::{self, ERRORS, RELAYS};
 use crate::ipc::snapshot::{Endpoint, Setup};
 use crate::logs::{Level, Throttle};
 use crate::shortages::{self, Resource, is_shortage};
+
+/// Seconds that one turn of the event loop takes at most, even on a starved machine.
+const LONGEST_TURN: f64 = 1.0;
 
 /// What a peer sends down a relay once it has reached the backend.
 pub const CONFIRMED: u8 = 1;
@@ -41,13 +44,15 @@ pub struct Dialler {
     /// The backends of every pool.
     pub backends: RefCell<Vec<Rc<Backend>>>,
     pub connectors: Connectors,
+    /// When idle HTTP/2 connections were last closed, which takes effect only once their tasks run.
+    multiplexers_closed: Cell<f64>,
     complaints: Throttle,
 }
 
 impl Dialler {
     pub fn new(control: &'static ControlLink) -> Self {
-        let (backends, connectors) = Default::default();
-        Self { control, backends, connectors, complaints: Throttle::new(10.0) }
+        let (backends, connectors, multiplexers_closed) = Default::default();
+        Self { control, backends, connectors, multiplexers_closed, complaints: Throttle::new(10.0) }
     }
 
     /// After a reload, read the system's certificate authorities again, and let throttled errors be
@@ -86,10 +91,13 @@ impl Dialler {
         for backend in self.backends.borrow().iter() {
             if !is_for_a_port || is_same(&backend.spec().endpoint) {
                 freed |= backend.idle.close(is_for_a_port);
-                freed |= backend.multiplexers.close_idle(is_for_a_port);
+                if backend.multiplexers.close_idle(is_for_a_port) {
+                    self.multiplexers_closed.set(monotonic());
+                }
             }
         }
-        freed
+        // Another dial in this turn of the event loop may have been the one to close them.
+        freed || monotonic() < self.multiplexers_closed.get() + LONGEST_TURN
     }
 
     async fn dial_once(&self, dial: Dial<'_>) -> io::Result<Dialled> {
