@@ -228,7 +228,7 @@ class Driver:
         if self._timer is not None:
             self._timer.cancel()
         now, self._timer = time.monotonic(), None
-        with self._tasks.containing("gossip"):
+        with self._tasks.containing("gossip", is_retried=True):
             self._advance(now)
         self._earliest = now + (_AFTER_A_FAILURE if self._unheard else _LEAST_GAP)
         self._step_at(max(self.node.next_due, self._earliest))

@@ -43,7 +43,7 @@ class Tasks:
         pause = 0.0
         while True:
             started = monotonic()
-            with self.containing(name):
+            with self.containing(name, is_retried=True):
                 await run()
                 return
             pause = 0.0 if monotonic() - started > FAILING_FOR else pause
@@ -62,11 +62,11 @@ class Tasks:
             self.failed(name, error)
 
     @contextmanager
-    def containing(self, name: str) -> Iterator[None]:
+    def containing(self, name: str, is_retried: bool = False) -> Iterator[None]:
         try:
             yield
         except Exception as error:
-            self.failed(name, error, is_retried=True)
+            self.failed(name, error, is_retried)
 
     def _unhandled(self, loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
         """Record an exception from a callback, or from a task that was not started here."""
