@@ -39,5 +39,14 @@ def pinned_by(old: View, new: View) -> str | None:
     was, now = old.sticky, new.sticky
     if was.by == now.by == "cookie":
         return "cookie" if was.cookie.name == now.cookie.name else None
-    same_keys = was.by == now.by and (now.by != "ip" or was.ipv4_prefix == now.ipv4_prefix)
+    # A pool that takes up `learn` still honours our cookie and holds on addresses, and one that
+    # takes up our cookie still honours learned keys.
+    if was.by == "cookie" and now.learn:
+        return "cookie" if was.cookie.name == now.cookie.name else None
+    if was.learn and now.by == "cookie":
+        return "hold"
+    if was.by == "ip":
+        same_keys = (now.by == "ip" or now.learn) and was.ipv4_prefix == now.ipv4_prefix
+    else:
+        same_keys = was.by == now.by
     return "hold" if old.holds and new.holds and same_keys else None

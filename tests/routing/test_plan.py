@@ -137,6 +137,19 @@ def test_cookies_keep_sessions_for_as_long_as_they_keep_their_name():
     assert renamed.sessions[:2] == (None, pytest.approx(0.75, abs=0.01))
 
 
+def test_sessions_stay_as_a_pool_takes_up_learning_and_then_our_cookie():
+    learning = replace(HOLD, by="cookie:SID", learn=True)
+
+    def fate(old, new):
+        return plan("p", now(pool(sticky=old)), pool(sticky=new)).sessions[:2]
+
+    assert fate(HOLD, learning) == ("hold", 0)
+    assert fate(COOKIE, learning) == ("cookie", 0)
+    assert fate(learning, COOKIE) == ("hold", 0)
+    assert fate(HOLD, replace(learning, ipv4_prefix=24))[0] is None
+    assert fate(HOLD, replace(learning, learn=False))[0] is None
+
+
 def test_learned_sessions_stay_through_a_join_and_a_change_of_placement():
     learning = Sticky(by="header:k", learn=True, hold=60)
     present = now(pool("ABC", sticky=learning), held={"A": 10, "B": 10, "C": 10})
