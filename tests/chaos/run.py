@@ -145,12 +145,15 @@ async def _survey(http, balancers, clients, clock):
     for name, status in await ask_all("status"):
         survey.digests[name] = status["routing_digest"]
         survey.members[name] = {member["name"]: member["state"] for member in status["members"]}
-    seen = clock()  # the lookups only confirm it, and take seconds on a busy machine
-    for client in () if disagreement(survey) else clients:
+
+    async def look_up(client):
         if key := client.address if client.pool == BY_ADDRESS else client.key:
             routes = await ask_all(f"route?pool={client.pool}&key={key}")
             survey.routes[key] = {name: route["backend"] for name, route in routes}
-    return survey._replace(time=seen)
+
+    if not disagreement(survey):  # one after another, they would take seconds on a busy machine
+        await asyncio.gather(*map(look_up, clients))
+    return survey._replace(time=clock())
 
 
 def failure(seed, seconds, engine, faults, breaches, overload_only=False):

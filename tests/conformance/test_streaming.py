@@ -34,7 +34,7 @@ def test_requests_may_be_split_anywhere(stage):
     for pieces in ways_to_split(head + b"abc" + GET):
         stage.feed(client, pieces)
         for expected in forwarded(head) + b"abc", forwarded(GET):
-            stage.backend.accept().expect(expected).send(LAST).close()
+            assert stage.backend.accept().expect(expected).send(LAST).ended() == b""
             client.expect(OK)
 
 
@@ -44,7 +44,7 @@ def test_a_chunked_request_may_be_split_anywhere(stage):
         stage.feed(client, pieces)
         backend = stage.backend.asked()
         assert backend.chunked() == (b"abc", b"")
-        backend.send(LAST).close()
+        assert backend.send(LAST).ended() == b""
         client.expect(OK)
 
 
