@@ -127,11 +127,13 @@ class Causes:
 
     def _downs(self, backend, balancer):
         """When a balancer may have called a backend down."""
-        failures = [
-            (fault.start, fault.end)
-            for fault in self._history.faults_of("kill backend", "freeze backend", on=backend)
-            if fault.kind == "kill backend" or fault.end - fault.start > UNNOTICED_FREEZE
-        ]
+        failures = []
+        for fault in sorted(self._history.faults_of("kill backend", "freeze backend", on=backend)):
+            if failures and fault.start < failures[-1][1] + RISE:
+                # It may not have risen from the last failure, so its `grace` does not begin again.
+                failures[-1] = failures[-1][0], fault.end
+            elif fault.kind == "kill backend" or fault.end - fault.start > UNNOTICED_FREEZE:
+                failures.append((fault.start, fault.end))
         # A hold-down for flapping adds nothing, as sessions stay through it.
         for start, end in failures + self._pathless.get((balancer, backend), []):
             yield start, end + RISE + NEWS

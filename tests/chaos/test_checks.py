@@ -129,6 +129,7 @@ GRACE_OVER = 10.5 + GRACE
         ("1 A, 11 B, 21 A", [KILLED], {"failover": 1}),
         ("1 A, 11 B lb-1 websocket, 40 B", [KILLED], {"failover": 1}),
         (f"1 A, {GRACE_OVER} B, 40 B", [FROZEN], {"down": 1}),
+        ("1 A, 24.5 B, 40 B", [KILLED, "21 23 freeze backend: A"], {"down": 1}),
         ("1 A, 12 B, 40 B", [FROZEN, "2 3 remove backend: A"], {"left": 1}),
         ("1 A, 11 B, 12 A lb-2", [CUT, ISOLATED], {"no path": 1}),
         ("1 A, 15 B, 30 B", [ISOLATED, "4 9 freeze backend: A"], {"partition": 1}),
@@ -165,6 +166,7 @@ def test_a_move_with_a_cause(visits, faults, moves):
         ("1 A, 15 B", [ISOLATED]),  # both sides had its hold
         ("11 A, 13 B lb-2", ["10 20 cut link: lb-1 lb-2"]),  # the third carries holds
         ("1 A, 15 B", [ISOLATED, "2 5 freeze backend: A"]),  # up again before they parted
+        ("1 A, 26 B", [KILLED, "24 30 freeze backend: A"]),  # it rose, so `grace` began again
         ("11 A, 30 B lb-2", [ISOLATED]),  # long healed
         ("1 A, 17 B", [ISOLATED, *AWAY_AS_A_LEFT]),  # it has reloaded by now
         ("1 A, 16 B", [ISOLATED, "11 15 kill balancer: lb-1"]),  # the hold was on its disk
