@@ -33,10 +33,15 @@ class HoldStreams:
         members = self._driver.node.membership.peers
         return [Peer(member.boot, member.address, member.since) for member in members]
 
-    async def run(self, stepped: Callable[[list[Done]], None]) -> None:
+    async def run(
+        self, hear_workers: Callable[[], None], stepped: Callable[[list[Done]], None]
+    ) -> None:
         """`stepped` is called after each step, with the waits that it ended."""
         loop = asyncio.get_running_loop()
         while True:
+            if self._replication.is_asked:
+                # The key that is asked about may be in a worker's channel, and not yet read.
+                hear_workers()
             self._woken.clear()
             done = []
             for command in self._replication.advance(self.peers(), monotonic()):

@@ -116,7 +116,9 @@ class HoldKeeper:
 
     async def gather(self) -> None:
         """Take the holds that the balancer must have to be ready: a peer's, and those on disk."""
-        self._tasks.keep("holds", partial(self.streams.run, self._stepped))
+        self._tasks.keep(
+            "holds", partial(self.streams.run, self._supervisor.hear_all, self._stepped)
+        )
         if self._replication.filled:
             return await self._await_followers()
         self._replication.fetch(self.streams.peers() * bool(self.store.tables), monotonic())

@@ -74,6 +74,12 @@ class Supervisor:
             worker.channel.send(messages.Resume())
         self._woken.set()
 
+    def hear_all(self) -> None:
+        """Deliver what the workers have said, without waiting for the event loop to notice it."""
+        for worker in list(self.workers):
+            if worker not in self._unheard:
+                worker.channel.read()
+
     def hand_over(self) -> handover.Workers:
         for worker in self.workers:
             worker.channel.send(messages.Pause())

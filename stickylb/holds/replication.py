@@ -58,6 +58,7 @@ class Replication:
         self._confirming: Rounds[int] = Rounds(CONFIRM_WITHIN)  # by the peer's boot
         self._catching_up: Rounds[Source] = Rounds(CATCH_UP_WITHIN)
         self.filled = False  # the caller sets this once the initial holds are loaded
+        self.is_asked = False  # a worker or a peer has asked to catch up since the last `advance`
         self.next_due = -math.inf
 
     @property
@@ -86,6 +87,7 @@ class Replication:
 
     def catch_up(self, ticket: int, now: float) -> None:
         self._catching_up.wait(ticket, now)
+        self.is_asked = True
 
     # Events.
 
@@ -102,6 +104,7 @@ class Replication:
             self._take(subscription, frame, now)
         elif isinstance(frame, Receipt) and (feed := self._feeds.get(link)):
             feed.unanswered = frame.question or feed.unanswered
+            self.is_asked |= bool(frame.question)
             if frame.answer and feed.follow.boot is not None:
                 self._confirming.answered(feed.follow.boot, frame.answer, now)
 
@@ -142,6 +145,7 @@ class Replication:
     def advance(self, peers: Sequence[Peer], now: float) -> list[Command]:
         """`peers` are the live ones, beginning with this balancer's successor."""
         commands: list[Command] = []
+        self.is_asked = False
         if _STALL < now - self.next_due < math.inf:
             # This process was stalled, so the timeouts are not the peers' fault. They will
             # reconnect at once, so keep waiting for them.

@@ -79,7 +79,7 @@ class Channel:
     def open(self) -> None:
         """Begin to read."""
         if not self._closing:
-            self._loop.add_reader(self.end.stream.fileno(), self._read)
+            self._loop.add_reader(self.end.stream.fileno(), self.read)
             self.flush()
 
     def send(self, message: Message, descriptors: Sequence[int] = ()) -> bool:
@@ -133,7 +133,10 @@ class Channel:
                 sock.close()
             self.closed.set()
 
-    def _read(self) -> None:
+    def read(self) -> None:
+        """Deliver what has arrived. The event loop calls this too, once the channel is open."""
+        if self.closed.is_set():
+            return
         try:
             data = self.end.stream.recv(_READ)
         except BlockingIOError:

@@ -24,7 +24,7 @@ from stickylb.ipc.messages import (
     Troubled,
     Visits,
 )
-from stickylb.proxy.waits import Waits
+from stickylb.proxy.waits import Waiter, Waits
 
 VISITS_WITHIN = 0.01
 # The wait for a confirmation, chosen so that no response is delayed by more than 250 ms.
@@ -73,7 +73,7 @@ class ControlLink:
         self._ticked, self._caught_up = float("inf"), 0.0
         # When control came back from a restart or, during one, the latest time at which it is due.
         self.away_until = 0.0
-        self.confirmation = Waits(CONFIRMED_WITHIN, self._tickets, partial(self._ask, Confirm))
+        self._confirmation = Waits(CONFIRMED_WITHIN, self._tickets, partial(self._ask, Confirm))
         self.catching_up = Waits(CAUGHT_UP_WITHIN, self._tickets, partial(self._ask, CatchUp))
 
     def reconfigure(self) -> None:
@@ -83,12 +83,12 @@ class ControlLink:
 
     def pause(self) -> None:
         self.away_until = monotonic() + RESTARTED_WITHIN
-        for waits in self.confirmation, self.catching_up:
+        for waits in self._confirmation, self.catching_up:
             waits.patient_until = self.away_until
 
     def resume(self) -> None:
         self.away_until = min(self.away_until, monotonic())
-        self.confirmation.ask_again()
+        self._confirmation.ask_again()
         self.catching_up.ask_again()
         for question, _ in self._relays.values():
             self._channel.send(question)
@@ -129,12 +129,22 @@ class ControlLink:
             for first in range(0, len(listed), _VISITS_IN_ONE_MESSAGE):
                 self._channel.send(Visits(pool, listed[first : first + _VISITS_IN_ONE_MESSAGE]))
 
+    def confirm(self, waiter: Waiter) -> bool:
+        """Wait until the table and every peer have the holds of all visits so far. Return False if
+        the caller must go on without waiting."""
+        if self._confirmation.join(waiter):
+            return True
+        # The client is about to get its key. A catch-up finds it only if control has been sent it.
+        self.flush()
+        self._channel.flush()
+        return False
+
     def _ask(self, question: type[Confirm | CatchUp], ticket: int) -> bool:
         self.flush()
         return self._channel.send(question(ticket))
 
     def waited(self, ticket: int, by_all: bool) -> None:
-        self.confirmation.answered(ticket, by_all)
+        self._confirmation.answered(ticket, by_all)
         self.catching_up.answered(ticket, by_all)
 
     def warn(self, pool: str, trouble: Trouble) -> None:

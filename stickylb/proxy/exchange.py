@@ -240,7 +240,7 @@ class Exchange(Witness):
         self._has_learned, self._answered = True, monotonic()
         if not self.pool.learn(session, backend, self.request, response):
             return False
-        if self._control.confirmation.join(self._confirmed):
+        if self._control.confirm(self._confirmed):
             self._client.deadline = _NEVER  # the wait for a confirmation has its own timeout
             return True
         self.pool.row.words[UNCONFIRMED] += 1

@@ -1,6 +1,9 @@
 """What a worker asks of control, and does when control asks: holds, relays, snapshots, stopping."""
 
+import fcntl
+import os
 import resource
+import signal
 import socket
 import sys
 import time
@@ -67,6 +70,29 @@ def test_a_response_that_issues_a_key_asks_for_its_hold_to_be_confirmed(stage):
     stage.worker.send(messages.Waited(stage.told(messages.Confirm).ticket, by_all=False))
     client.expect(ISSUING)
     assert stage.count(counters.UNCONFIRMED) == 1
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs F_SETSIG")
+def test_control_is_told_of_a_key_before_the_client_even_when_it_is_overdue(stage):
+    client, backend = stage.start(sticky=LEARNING).ask()
+    backend.send(ISSUING)
+    client.expect(ISSUING).send(GET)  # which came once control's answer was overdue
+    backend.head()
+    stage.told(messages.Visits)
+
+    # The kernel stops the worker in the very call that gives the client its response.
+    flags, pid = fcntl.fcntl(client.socket, fcntl.F_GETFL), stage.worker.process.pid
+    fcntl.fcntl(client.socket, fcntl.F_SETOWN, pid)
+    fcntl.fcntl(client.socket, fcntl.F_SETSIG, signal.SIGSTOP)
+    fcntl.fcntl(client.socket, fcntl.F_SETFL, flags | os.O_ASYNC)
+    try:
+        backend.send(second := ISSUING.replace(b"s3cret", b"second"))
+        client.expect(second)
+        issued = learned_key("second"), token("default", "A"), Seen.ISSUED
+        assert stage.told(messages.Visits).visits == [issued]
+    finally:
+        fcntl.fcntl(client.socket, fcntl.F_SETFL, flags)
+        os.kill(pid, signal.SIGCONT)
 
 
 def test_a_key_that_is_unknown_waits_for_the_peers_holds(stage):

@@ -102,12 +102,17 @@ impl Sender {
 
     pub async fn flush(&self) {
         while !self.unsent.borrow().is_empty() && self.stream.writable().await.is_ok() {
-            let mut unsent = self.unsent.borrow_mut();
-            match self.stream.try_write(&unsent) {
-                Ok(count) => drop(unsent.drain(..count)),
-                Err(error) if error.kind() == ErrorKind::WouldBlock => {}
-                Err(_) => unsent.clear(), // control is gone, but its last messages may be unread
-            }
+            self.write_now();
+        }
+    }
+
+    /// Writes as much of the queued messages as the socket takes without waiting.
+    pub fn write_now(&self) {
+        let mut unsent = self.unsent.borrow_mut();
+        match self.stream.try_write(&unsent) {
+            Ok(count) => drop(unsent.drain(..count)),
+            Err(error) if error.kind() == ErrorKind::WouldBlock => {}
+            Err(_) => unsent.clear(), // control is gone, but its last messages may be unread
         }
     }
 }

@@ -185,7 +185,14 @@ impl ControlLink {
 
     /// The answer comes once the table and every peer have the holds of all visits so far.
     pub fn confirm(&'static self) -> Option<oneshot::Receiver<bool>> {
-        self.confirmation.join(|| self.ask(|ticket| ToControl::Confirm { ticket }))
+        let answer = self.confirmation.join(|| self.ask(|ticket| ToControl::Confirm { ticket }));
+        if answer.is_none() {
+            // The client is about to get its key. A catch-up finds it only if control has been sent
+            // it.
+            self.flush();
+            self.channel.write_now();
+        }
+        answer
     }
 
     /// The answer comes once the table has every hold that a peer has now.
