@@ -46,6 +46,8 @@ def unexplained_failures(history):
             continue
         spans = _spans(history.faults_of(*OUTAGES, "kill worker", on=request.balancer), NEWS)
         suspects = BACKENDS if request.error in _NO_BACKEND else ()
+        if request.error == "503":  # after a reset, it waited for a backend that it never reached
+            reached = [each for each in reached if not history.met("reset backend", each)]
         for backend in {each.backend for each in reached} or suspects:
             faults = history.faults_of("kill backend", "freeze backend", on=backend)
             cuts = history.faults_of("cut path", on=backend)

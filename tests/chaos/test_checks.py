@@ -513,6 +513,12 @@ def test_a_request_that_is_counted_for_ever(history):
     assert broken(history) == ["freed_slots"]
 
 
+@pytest.mark.parametrize(("cut", "excused"), [("lb-1 B", True), ("lb-2 B", False)])
+def test_a_request_that_was_reset_may_be_refused_for_a_fault_of_another_backend(cut, excused):
+    history = failed("503", RESETS, f"10 20 cut path: {cut}", delivered=True)
+    assert broken(history) == ["unexplained_failures"] * (not excused)
+
+
 def test_at_most_two_backends_fail_at_once_and_each_has_one_fault_of_its_process():
     own = "kill backend", "freeze backend", *AILMENTS
     for seed in range(20):
