@@ -37,11 +37,9 @@ def rekeying(old: View, new: View) -> Iterator[str]:
 def pinned_by(old: View, new: View) -> str | None:
     """What keeps live sessions in place through a change, for as long as they are in use."""
     was, now = old.sticky, new.sticky
-    if was.by == now.by == "cookie":
-        return "cookie" if was.cookie.name == now.cookie.name else None
     # A pool that takes up `learn` still honours our cookie and holds on addresses, and one that
     # takes up our cookie still honours learned keys.
-    if was.by == "cookie" and now.learn:
+    if was.by == "cookie" and (now.by == "cookie" or now.learn):
         return "cookie" if was.cookie.name == now.cookie.name else None
     if was.learn and now.by == "cookie":
         return "hold"
